@@ -1,0 +1,1 @@
+//! A stateful Azure Resource Manager for tests, the demo and benchmarks.

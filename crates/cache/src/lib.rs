@@ -1,0 +1,1 @@
+//! A keyed cache with single flight and explicit freshness.

@@ -1,0 +1,1 @@
+//! A cloud controller manager for Kubernetes on Azure.

@@ -1,0 +1,1 @@
+//! Reads and checks azure.json into plain typed data.

@@ -1,0 +1,1 @@
+//! The lists of scale sets and VMs, and the GET of one VM, that all readers share.

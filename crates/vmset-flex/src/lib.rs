@@ -1,0 +1,1 @@
+//! The VmSet for Flexible scale sets.

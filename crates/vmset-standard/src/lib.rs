@@ -1,0 +1,1 @@
+//! The VmSet for availability set and standalone VMs.

@@ -1,0 +1,1 @@
+//! The VmSet for Uniform scale sets.

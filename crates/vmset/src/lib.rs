@@ -1,0 +1,1 @@
+//! The VmSet trait, its vocabulary, a registry and a conformance suite.

@@ -1,0 +1,1 @@
+//! Runs the real binaries against a real kube-apiserver and a simulated Azure.
