@@ -1,1 +1,50 @@
-//! A client for Azure Resource Manager that stays inside its request limits.
+//! A client for Azure Resource Manager (ARM) that stays inside its request limits.
+//!
+//! It knows nothing of Kubernetes or of any config file. Every request passes one pipeline, and nothing beneath it
+//! retries:
+//!
+//! ```text
+//! budget -> token -> write gate -> send -> classify -> retry
+//! ```
+//!
+//! - [`Client`] has the verbs, over any serde type; [`compute`] and [`network`] have models that keep unknown fields.
+//! - [`Budget`] mirrors Azure's buckets. Share one among all clients of a process.
+//! - A [`Call`] says how urgent a request is, how long it may take and why it is made.
+//! - [`Error`] says what happened in types: no caller needs to read a message.
+
+#[macro_use]
+mod model;
+
+mod auth;
+mod budget;
+mod call;
+mod client;
+mod cloud;
+pub mod compute;
+mod error;
+mod hooks;
+mod id;
+mod name;
+pub mod network;
+mod operation;
+mod pipeline;
+mod reply;
+mod retry;
+mod route;
+mod transport;
+
+pub use crate::{
+    auth::{Credential, ManagedIdentity, MetadataSource, Principal, Proof, SecondTenant, VaultSecret},
+    budget::{Budget, Ceiling, Gauge, Rate},
+    call::{Call, Precondition, Priority, Target},
+    client::{Client, Settings},
+    cloud::{ApiProfile, Cloud, Endpoints},
+    error::{Error, Fault, Missing, Result},
+    hooks::{Exchange, Observer, WriteGate},
+    id::{Etag, GroupId, InvalidId, Kind, ResourceId},
+    model::{Child, ExtendedLocation, Extra, Link, Resource, Sku, Tags},
+    name::{Name, Word},
+    operation::Operation,
+    retry::Retry,
+    transport::Transport,
+};

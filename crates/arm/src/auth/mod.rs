@@ -1,0 +1,155 @@
+//! Signing in.
+//!
+//! Files are read anew at each sign-in, so a rotated certificate or token needs no restart.
+
+mod certificate;
+mod flows;
+mod holder;
+
+use std::path::PathBuf;
+
+use http::HeaderValue;
+use secrecy::SecretString;
+
+use self::holder::Holder;
+use crate::{Endpoints, Error, Name, Result, Transport, route::Route};
+
+/// Who signs in, and how.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Credential {
+    /// An application in Entra ID or AD FS.
+    Application(Principal),
+    /// The identity of the machine.
+    Managed(ManagedIdentity, MetadataSource),
+    /// Nobody: every call fails, and says so.
+    None,
+}
+
+/// An application.
+#[derive(Clone, Debug)]
+pub struct Principal {
+    /// Its tenant; `adfs` for AD FS.
+    pub tenant: String,
+    /// Its client ID.
+    pub client_id: String,
+    /// How it shows who it is.
+    pub proof: Proof,
+    /// A login host other than the cloud's.
+    pub authority: Option<String>,
+}
+
+/// How an application shows who it is.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Proof {
+    /// A client secret.
+    Secret(SecretString),
+    /// A certificate with its RSA key.
+    Certificate {
+        /// A PEM or PKCS#12 file.
+        path: PathBuf,
+        /// The password of a PKCS#12 file.
+        password: Option<SecretString>,
+    },
+    /// Workload identity: a file with a token from an issuer that the application trusts.
+    TokenFile(PathBuf),
+}
+
+/// Which of a machine's identities to use.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum ManagedIdentity {
+    /// The system-assigned one.
+    System,
+    /// A user-assigned one, by client ID.
+    ClientId(String),
+    /// A user-assigned one, by resource ID.
+    ResourceId(String),
+}
+
+/// Where a machine gets the tokens of its identities.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum MetadataSource {
+    /// The instance metadata service at this base URL.
+    Instance(String),
+    /// The endpoint of `IDENTITY_ENDPOINT` and `IDENTITY_HEADER`.
+    Endpoint {
+        /// Its URL.
+        url: String,
+        /// The secret that it wants in `X-IDENTITY-HEADER`.
+        header: SecretString,
+    },
+}
+
+/// A subscription that belongs to another tenant.
+///
+/// Calls to it carry that tenant's token. Writes elsewhere carry it as an auxiliary token, since they may refer to its
+/// resources.
+#[derive(Clone, Debug)]
+pub struct SecondTenant {
+    /// The tenant. An application signs in to it as it does to its own.
+    pub tenant: String,
+    /// The subscription.
+    pub subscription: Name,
+    /// Where a managed identity, which cannot sign in there, finds a token.
+    pub vault: Option<VaultSecret>,
+}
+
+/// A secret in Key Vault that holds a token.
+#[derive(Clone, Debug)]
+pub struct VaultSecret {
+    /// The vault's name.
+    pub vault: String,
+    /// The secret's name.
+    pub secret: String,
+}
+
+pub(crate) struct Authorization {
+    pub(crate) primary: HeaderValue,
+    pub(crate) auxiliary: Option<HeaderValue>,
+}
+
+pub(crate) struct Authorizer {
+    credential: Credential,
+    home: Holder,
+    second: Option<(SecondTenant, Holder)>,
+}
+
+impl Authorizer {
+    pub(crate) fn new(credential: Credential, second: Option<SecondTenant>) -> Self {
+        Self { credential, home: Holder::default(), second: second.map(|second| (second, Holder::default())) }
+    }
+
+    pub(crate) async fn authorize(
+        &self,
+        route: &Route,
+        endpoints: &Endpoints,
+        via: &Transport,
+    ) -> Result<Authorization> {
+        let flows = flows::Flows { endpoints, transport: via };
+        let home = self.home.token(flows.sign_in(&self.credential, None, &endpoints.audience));
+        let Some((second, holder)) = &self.second else {
+            return Ok(Authorization { primary: home.await?, auxiliary: None });
+        };
+        let foreign = holder.token(async {
+            match (&self.credential, &second.vault) {
+                (Credential::Managed(..), Some(vault)) => flows.read_vault(&self.credential, vault).await,
+                (Credential::Managed(..), None) => Err(Error::SignIn("a managed identity cannot cross tenants".into())),
+                _ => flows.sign_in(&self.credential, Some(&second.tenant), &endpoints.audience).await,
+            }
+        });
+        if route.subscription == second.subscription {
+            return Ok(Authorization { primary: foreign.await?, auxiliary: None });
+        }
+        let auxiliary = if route.is_write() { Some(foreign.await?) } else { None };
+        Ok(Authorization { primary: home.await?, auxiliary })
+    }
+
+    /// ARM did not accept `token`.
+    pub(crate) fn reject(&self, token: &HeaderValue) {
+        self.home.reject(token);
+        self.second.iter().for_each(|(_, holder)| holder.reject(token));
+    }
+}

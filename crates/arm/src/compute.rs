@@ -1,0 +1,133 @@
+//! Models of `Microsoft.Compute`.
+
+use crate::{Child, Link, Name, Resource, ResourceId, Word};
+
+/// A VM, or an instance of a Uniform scale set.
+pub type VirtualMachine = Resource<VirtualMachineProperties>;
+/// A scale set of either mode.
+pub type ScaleSet = Resource<ScaleSetProperties>;
+/// An availability set.
+pub type AvailabilitySet = Resource<AvailabilitySetProperties>;
+
+models! {
+    /// The properties of a [`VirtualMachine`].
+    VirtualMachineProperties {
+        "provisioningState" => provisioning_state: Word,
+        /// Tells apart two VMs that have had the same name.
+        "vmId" => vm_id: Name,
+        "hardwareProfile" => hardware_profile: HardwareProfile,
+        "osProfile" => os_profile: OsProfile,
+        "networkProfile" => network_profile: NetworkProfile,
+        /// Only instances of Uniform sets have it.
+        "networkProfileConfiguration" => network_profile_configuration: NetworkTemplate,
+        "availabilitySet" => availability_set: Option<Link>,
+        /// Only VMs of Flexible sets have it.
+        "virtualMachineScaleSet" => scale_set: Option<Link>,
+        "instanceView" => instance_view: Option<InstanceView>,
+    }
+
+    /// A VM's size.
+    HardwareProfile {
+        "vmSize" => vm_size: Word,
+    }
+
+    /// A VM's host name, or a scale set's pattern for them.
+    OsProfile {
+        "computerName" => computer_name: Name,
+        "computerNamePrefix" => computer_name_prefix: Name,
+    }
+
+    /// A VM's NICs.
+    NetworkProfile {
+        "networkInterfaces" => interfaces: Vec<Child<InterfaceReference>>,
+    }
+
+    /// How a VM uses one NIC.
+    InterfaceReference {
+        "primary" => primary: Option<bool>,
+    }
+
+    /// The NICs that Azure makes for a scale set's VMs.
+    NetworkTemplate {
+        "networkInterfaceConfigurations" => interfaces: Vec<Child<InterfaceTemplate>>,
+    }
+
+    /// One such NIC.
+    InterfaceTemplate {
+        "primary" => primary: Option<bool>,
+        "ipConfigurations" => ip_configurations: Vec<crate::network::IpConfiguration>,
+    }
+
+    /// The running state of a VM.
+    InstanceView {
+        "computerName" => computer_name: Name,
+        "platformFaultDomain" => platform_fault_domain: Option<i32>,
+        "statuses" => statuses: Vec<Status>,
+    }
+
+    /// One entry of an [`InstanceView`], such as `PowerState/running`.
+    Status {
+        "code" => code: Word,
+    }
+
+    /// The properties of a [`ScaleSet`].
+    ScaleSetProperties {
+        "provisioningState" => provisioning_state: Word,
+        "orchestrationMode" => orchestration_mode: Word,
+        "virtualMachineProfile" => profile: ScaleSetProfile,
+    }
+
+    /// The model of a scale set's VMs.
+    ScaleSetProfile {
+        "osProfile" => os_profile: OsProfile,
+        "networkProfile" => network_profile: NetworkTemplate,
+        "storageProfile" => storage_profile: StorageProfile,
+    }
+
+    /// A VM's image and disks.
+    StorageProfile {
+        "imageReference" => image_reference: ImageReference,
+    }
+
+    /// A VM's image.
+    ImageReference {
+        "id" => id: ResourceId,
+    }
+
+    /// The properties of an [`AvailabilitySet`].
+    AvailabilitySetProperties {
+        "virtualMachines" => virtual_machines: Vec<Link>,
+    }
+}
+
+impl InstanceView {
+    /// The state after `PowerState/`. Azure now and then leaves it out.
+    pub fn power_state(&self) -> Option<Word> {
+        self.status("PowerState/")
+    }
+
+    /// The state after `ProvisioningState/`.
+    pub fn provisioning_state(&self) -> Option<Word> {
+        self.status("ProvisioningState/")
+    }
+
+    fn status(&self, prefix: &str) -> Option<Word> {
+        let status = self.statuses.iter().find(|status| status.code.starts_with(prefix))?;
+        status.code.as_str().split('/').nth(1).map(Word::from)
+    }
+}
+
+impl NetworkProfile {
+    /// The NIC that is marked primary, else the first.
+    pub fn primary(&self) -> Option<&ResourceId> {
+        let marked = self.interfaces.iter().find(|nic| nic.properties.primary == Some(true));
+        marked.or(self.interfaces.first()).map(|nic| &nic.id)
+    }
+}
+
+impl NetworkTemplate {
+    /// The index of the NIC that is marked primary, else 0.
+    pub fn primary_index(&self) -> usize {
+        self.interfaces.iter().position(|nic| nic.properties.primary == Some(true)).unwrap_or(0)
+    }
+}

@@ -1,0 +1,227 @@
+//! The one way to Azure: budget, token, write gate, send, classify, retry.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{HeaderMap, Request, Response, header};
+use parking_lot::Mutex;
+use tokio::{sync::OnceCell, time::Instant};
+use url::Url;
+
+use crate::{
+    Call, Cloud, Endpoints, Error, Exchange, Precondition, Result, Settings,
+    auth::{Authorization, Authorizer},
+    cloud, reply,
+    route::Route,
+};
+
+/// ARM gives a provider 60 s.
+const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(65);
+const DISCOVERY_PAUSE: Duration = Duration::from_secs(2);
+
+pub(crate) struct Pipeline {
+    pub(crate) settings: Settings,
+    authorizer: Authorizer,
+    discovered: OnceCell<Endpoints>,
+    discovery_failure: Mutex<Option<(Instant, Error)>>,
+}
+
+pub(crate) struct Outgoing<'a> {
+    pub(crate) route: &'a Route,
+    pub(crate) url: &'a Url,
+    pub(crate) body: Bytes,
+    pub(crate) precondition: Precondition,
+    pub(crate) call: &'a Call,
+}
+
+impl<'a> Outgoing<'a> {
+    pub(crate) fn read(route: &'a Route, url: &'a Url, call: &'a Call) -> Self {
+        Self { route, url, body: Bytes::new(), precondition: Precondition::None, call }
+    }
+}
+
+/// A failed attempt, and whether another may follow.
+enum Setback {
+    Final(Error),
+    /// After a backoff, and no sooner than the wait given.
+    Transient(Error, Duration),
+    /// At once: the budget does the waiting, or the token has been given up.
+    Again(Error),
+}
+
+impl From<Error> for Setback {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::SignIn(_) | Error::Unavailable(_) => Self::Transient(error, Duration::ZERO),
+            _ => Self::Final(error),
+        }
+    }
+}
+
+impl Pipeline {
+    pub(crate) fn new(settings: Settings) -> Self {
+        let authorizer = Authorizer::new(settings.credential.clone(), settings.second_tenant.clone());
+        Self { settings, authorizer, discovered: OnceCell::new(), discovery_failure: Mutex::default() }
+    }
+
+    pub(crate) async fn endpoints(&self) -> Result<&Endpoints> {
+        let (url, name) = match &self.settings.cloud {
+            Cloud::Known(endpoints) => return Ok(endpoints),
+            Cloud::Described { url, name } => (url, name.as_deref()),
+        };
+        let discover = || async {
+            if let Some((_, error)) =
+                self.discovery_failure.lock().as_ref().filter(|(at, _)| at.elapsed() < DISCOVERY_PAUSE)
+            {
+                return Err(error.clone());
+            }
+            let found = Box::pin(cloud::discover(&self.settings.transport, url, name)).await;
+            found.inspect_err(|error| *self.discovery_failure.lock() = Some((Instant::now(), error.clone())))
+        };
+        self.discovered.get_or_try_init(discover).await
+    }
+
+    /// A link from an answer, if it may be given our token.
+    pub(crate) async fn trusted(&self, link: &str) -> Result<Url> {
+        let origin = self.endpoints().await?.resource_manager.origin();
+        let url = Url::parse(link).ok().filter(|url| url.origin() == origin);
+        url.ok_or_else(|| Error::Malformed("it links to a host other than ARM".into()))
+    }
+
+    /// Sends a request until it succeeds, fails for good, or its time is up.
+    pub(crate) async fn send(&self, request: Outgoing<'_>) -> Result<Response<Bytes>> {
+        let deadline = Instant::now() + request.call.timeout;
+        let policy = &self.settings.retry;
+        let mut retry = 0;
+        loop {
+            let (error, pause) = match Box::pin(self.attempt(&request, deadline)).await {
+                Ok(response) => return Ok(response),
+                Err(Setback::Final(error)) => return Err(error),
+                Err(Setback::Transient(error, least)) => (error, policy.delay(retry).max(least)),
+                Err(Setback::Again(error @ Error::Forbidden(_))) if retry > 0 => return Err(error),
+                Err(Setback::Again(error)) => (error, Duration::ZERO),
+            };
+            if !request.call.retries || retry >= policy.retries || Instant::now() + pause >= deadline {
+                return Err(error);
+            }
+            tracing::debug!(%error, path = %request.route.path, ?pause, "Trying a call to Azure again");
+            tokio::time::sleep(pause).await;
+            retry += 1;
+        }
+    }
+
+    async fn authorize(&self, route: &Route, deadline: Instant) -> Result<Authorization> {
+        let authorize =
+            async { self.authorizer.authorize(route, self.endpoints().await?, &self.settings.transport).await };
+        tokio::time::timeout_at(deadline, authorize)
+            .await
+            .unwrap_or_else(|_| Err(Error::SignIn("no token in time".into())))
+    }
+
+    async fn attempt(&self, request: &Outgoing<'_>, deadline: Instant) -> Result<Response<Bytes>, Setback> {
+        let Outgoing { route, call, .. } = *request;
+        let settings = &self.settings;
+        // Also before the budget, so that a slow sign-in does not come between admission and sending.
+        self.authorize(route, deadline).await?;
+
+        let arrived = Instant::now();
+        let ceiling = route.kind.and_then(|kind| settings.ceilings.get(&kind)).copied().unwrap_or_default();
+        let admitted =
+            settings.budget.admit(route, call.priority, ceiling, deadline.min(arrived + call.patience)).await;
+        let group = route.path.group().map(|group| group.name).unwrap_or_default();
+        let mut exchange = Exchange {
+            subscription: route.subscription.as_str(),
+            group: group.as_str(),
+            kind: route.kind,
+            verb: route.verb,
+            priority: call.priority,
+            waited: arrived.elapsed(),
+            took: None,
+            status: None,
+            code: None,
+            throttled: false,
+        };
+        let observe =
+            |exchange: &Exchange<'_>| settings.observer.iter().for_each(|observer| observer.exchanged(exchange));
+        let permit = admitted.map_err(|until| Error::Throttled { until }).inspect_err(|_| observe(&exchange))?;
+
+        let authorization = self.authorize(route, deadline).await?;
+        let message = self.build(request, &authorization)?;
+        let gate = settings.write_gate.as_ref().filter(|_| route.is_write());
+        let _entered = gate.map(|gate| gate.enter().ok_or(Error::Fenced)).transpose()?;
+        let sent = Instant::now();
+        // A write that is sent gets its full time, however late: cutting it short would only hide its outcome.
+        let left = deadline.saturating_duration_since(sent).clamp(Duration::from_secs(5), ATTEMPT_TIMEOUT);
+        let answer = settings.transport.send(message, if route.is_write() { ATTEMPT_TIMEOUT } else { left }).await;
+
+        let response = answer.as_ref().ok();
+        let fault = response.filter(|response| !response.status().is_success()).map(reply::fault);
+        exchange.took = Some(sent.elapsed());
+        exchange.status = response.map(|response| response.status().as_u16());
+        exchange.code = fault.as_ref().map(|fault| fault.code.as_str());
+        exchange.throttled = fault.as_ref().is_some_and(reply::is_throttling);
+        observe(&exchange);
+        log(request, &exchange, response.map(Response::headers));
+
+        let response = answer.map_err(|silence| match route.is_write() && silence.maybe_received {
+            true => Error::UnknownOutcome(silence.reason.into()),
+            false => Error::Unavailable(silence.reason.into()),
+        })?;
+        let headers = response.headers();
+        if let Some(fault) = fault.as_ref().filter(|fault| reply::is_throttling(fault)) {
+            return Err(Setback::Again(Error::Throttled { until: permit.throttled(route, headers, fault) }));
+        }
+        permit.passed(route, headers);
+        let Some(fault) = fault else { return Ok(response) };
+        Err(match fault.status {
+            408 | 500.. if route.is_write() => Setback::Final(Error::UnknownOutcome(fault.to_string().into())),
+            408 | 500.. => {
+                let least = reply::retry_after(headers).unwrap_or_default();
+                Setback::Transient(Error::Unavailable(fault.to_string().into()), least)
+            }
+            401 => {
+                self.authorizer.reject(&authorization.primary);
+                Setback::Again(reply::refusal(fault, headers))
+            }
+            _ => Setback::Final(reply::refusal(fault, headers)),
+        })
+    }
+
+    fn build(&self, request: &Outgoing<'_>, authorization: &Authorization) -> Result<Request<Bytes>> {
+        let mut message = Request::builder()
+            .method(request.route.method.clone())
+            .uri(request.url.as_str())
+            .header(header::AUTHORIZATION, &authorization.primary)
+            .header(header::USER_AGENT, &self.settings.user_agent)
+            .header(header::ACCEPT, "application/json")
+            // New each time: with a reused id, a write has been seen to succeed and change nothing.
+            .header("x-ms-client-request-id", uuid::Uuid::new_v4().to_string());
+        if let Some(auxiliary) = &authorization.auxiliary {
+            message = message.header("x-ms-authorization-auxiliary", auxiliary);
+        }
+        if request.route.is_write() {
+            message = message
+                .header(header::CONTENT_TYPE, "application/json")
+                .header(header::CONTENT_LENGTH, request.body.len());
+        }
+        message = match &request.precondition {
+            Precondition::None => message,
+            Precondition::Unchanged(etag) => message.header(header::IF_MATCH, &etag.0),
+            Precondition::Absent => message.header(header::IF_NONE_MATCH, "*"),
+        };
+        message.body(request.body.clone()).map_err(|error| Error::Invalid(error.to_string().into()))
+    }
+}
+
+/// Each write is one line of the audit trail; reads show only when debugging.
+fn log(request: &Outgoing<'_>, exchange: &Exchange<'_>, headers: Option<&HeaderMap>) {
+    let Exchange { verb, status, code, .. } = *exchange;
+    let resource = request.route.path.as_str();
+    let correlation_id = headers.and_then(|headers| reply::header(headers, "x-ms-correlation-request-id"));
+    if request.route.is_write() {
+        let (method, cause) = (request.route.method.as_str(), request.call.cause.as_deref());
+        tracing::info!(target: "audit", method, resource, cause, status, code, correlation_id, "Sent a write to Azure");
+    } else {
+        tracing::debug!(verb, resource, status, code, correlation_id, "Read from Azure");
+    }
+}

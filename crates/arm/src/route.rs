@@ -1,0 +1,96 @@
+//! What a path and method mean: the API version to ask for, and the limits that the request counts against.
+
+use http::Method;
+
+use crate::{ApiProfile, Kind, Name, ResourceId, budget::Policy};
+
+/// All that the pipeline needs to know about a request, apart from its URL and body.
+#[derive(Clone, Debug)]
+pub(crate) struct Route {
+    pub(crate) method: Method,
+    pub(crate) path: ResourceId,
+    pub(crate) subscription: Name,
+    pub(crate) kind: Option<Kind>,
+    pub(crate) verb: &'static str,
+    pub(crate) policy: Policy,
+    /// What the policy's per-resource limit counts by, if it has one for this call.
+    pub(crate) resource: Option<ResourceId>,
+    is_network: bool,
+    is_scale_set_network: bool,
+}
+
+impl Route {
+    pub(crate) fn new(method: Method, path: &ResourceId) -> Self {
+        let (provider, rest) = path.split_at_provider().unwrap_or_default();
+        let has_type = |name: &str| rest.iter().step_by(2).any(|found| found.eq_ignore_ascii_case(name));
+        let is_compute = provider.eq_ignore_ascii_case("Microsoft.Compute");
+        let is_scale_set_network = is_compute && (has_type("networkInterfaces") || has_type("publicIPAddresses"));
+        let is_network = is_scale_set_network || provider.eq_ignore_ascii_case("Microsoft.Network");
+
+        // A last segment without a name after it is a collection, or else an action or view of what precedes it.
+        let is_open = rest.len() % 2 == 1;
+        let before = path.as_str().rsplit_once('/').map(|(before, _)| ResourceId::unchecked(before.into()));
+        let is_list = is_open && method == Method::GET && path.name() != "instanceView";
+        let subject = if is_open && !is_list { before.clone().unwrap_or_default() } else { path.clone() };
+        let kind = match is_scale_set_network {
+            true if has_type("publicIPAddresses") => Some(Kind::PublicIPAddress),
+            true => Some(Kind::Interface),
+            false => subject.kind().or_else(|| subject.parent()?.kind()),
+        };
+        let policy = Policy::of(&method, kind, is_network, is_list, is_open.then(|| path.name()));
+        let resource = match is_list {
+            true => before.filter(|_| kind == Some(Kind::VirtualMachineScaleSetVM)),
+            false => Some(subject),
+        };
+        let verb = match method {
+            Method::GET if is_list => "list",
+            Method::GET => "get",
+            Method::PUT => "create_or_update",
+            Method::PATCH => "update",
+            Method::DELETE => "delete",
+            _ => "action",
+        };
+        let subscription = path.subscription().unwrap_or_default();
+        Self {
+            method,
+            path: path.clone(),
+            subscription,
+            kind,
+            verb,
+            policy,
+            resource,
+            is_network,
+            is_scale_set_network,
+        }
+    }
+
+    /// The poll, at `poll_path`, of the operation that this request began.
+    pub(crate) fn poll(&self, poll_path: &str) -> Self {
+        let policy = match self.policy {
+            _ if self.is_network => Policy::NetworkRead,
+            Policy::Unlisted(kind, _) => Policy::Unlisted(kind, false),
+            _ => Policy::Operation,
+        };
+        let resource = Some(ResourceId::unchecked(poll_path.into()));
+        Self { method: Method::GET, verb: "poll", policy, resource, ..self.clone() }
+    }
+
+    pub(crate) fn is_write(&self) -> bool {
+        self.method != Method::GET
+    }
+
+    pub(crate) fn api_version(&self, profile: ApiProfile) -> &'static str {
+        let is_provider = self.path.split_at_provider().is_none_or(|(_, rest)| rest.is_empty());
+        let (current, stack) = match self.kind {
+            _ if is_provider => ("2021-04-01", "2018-05-01"),
+            _ if self.is_scale_set_network => ("2018-10-01", "2017-03-30"),
+            _ if self.is_network => ("2025-05-01", "2018-11-01"),
+            Some(Kind::VirtualMachine) => ("2025-04-01", "2017-12-01"),
+            Some(Kind::Disk) => ("2025-01-02", "2019-07-01"),
+            Some(Kind::Deployment) => ("2021-04-01", "2018-05-01"),
+            Some(Kind::FileShare) => ("2024-01-01", "2019-06-01"),
+            _ => ("2025-04-01", "2019-07-01"),
+        };
+        if profile == ApiProfile::Stack { stack } else { current }
+    }
+}
