@@ -1,0 +1,69 @@
+//! `Microsoft.Compute`.
+
+use serde_json::{Value, json};
+
+use crate::{
+    Call, State,
+    fleet::TEMPLATE,
+    store::{items, items_mut, key, text},
+    wire::{Answer, Outcome, require},
+};
+
+fn merge(target: &mut Value, patch: &Value) {
+    match (target.as_object_mut(), patch.as_object()) {
+        (Some(fields), Some(changes)) => {
+            changes.iter().for_each(|(name, change)| merge(fields.entry(name).or_insert(Value::Null), change));
+        }
+        _ => *target = patch.clone(),
+    }
+}
+
+impl State {
+    pub(crate) fn instance_view(&self, vm: &Value) -> Value {
+        let power = self.fleet.power.get(&key(vm)).map_or("running", String::as_str);
+        let provisioning = text(&vm["properties"]["provisioningState"]).to_lowercase();
+        let mut statuses = vec![json!({"code": format!("ProvisioningState/{provisioning}")})];
+        statuses.extend((!power.is_empty()).then(|| json!({"code": format!("PowerState/{power}")})));
+        json!({"platformFaultDomain": 1, "platformUpdateDomain": 0, "statuses": statuses})
+    }
+
+    pub(crate) fn filter_vms<'a>(&self, call: &Call, mut vms: Vec<&'a Value>) -> Outcome<Vec<&'a Value>> {
+        if call.shape != "virtualmachines" {
+            let mode = self.store.get(&call.prefix(8)).map(|set| text(&set["properties"]["orchestrationMode"]));
+            require(mode == Some("Uniform"), "OperationNotAllowed", "a Flexible scale set")?;
+            return Ok(vms);
+        }
+        let filter = call.parameter("$filter");
+        require(filter.is_some() || !call.query.contains_key("$expand"), "BadRequest", "$expand without $filter")?;
+        if let Some(filter) = filter {
+            let set = filter.strip_prefix("'virtualMachineScaleSet/id' eq '").and_then(|rest| rest.strip_suffix('\''));
+            require(set.is_some(), "InvalidParameter", "this $filter")?;
+            vms.retain(|vm| {
+                set.is_some_and(|set| key(&vm["properties"]["virtualMachineScaleSet"]) == set.to_lowercase())
+            });
+        }
+        Ok(vms)
+    }
+
+    pub(crate) fn write_compute(&mut self, call: &Call) -> Outcome<()> {
+        let mut document = self.existing(call)?.clone();
+        let template = match (call.method.as_str(), call.shape.as_str()) {
+            ("PATCH", "virtualmachinescalesets/*") => "/properties/virtualMachineProfile/networkProfile",
+            ("PUT", "virtualmachinescalesets/*/virtualmachines/*") => "/properties/networkProfileConfiguration",
+            _ => return Err(Answer::error(405, "MethodNotAllowed", "This write is not simulated.")),
+        };
+        let pointer = format!("{template}{TEMPLATE}");
+        let before = document.pointer(&pointer).cloned().unwrap_or_default();
+        merge(&mut document, &call.body);
+        let after = document.pointer(&pointer).cloned().unwrap_or_default();
+        self.change_pools(&call.path, items(&before), items(&after))?;
+        self.store.put(&call.path, document, "Updating");
+        self.store.edit(&format!("{}/networkInterfaces/nic", call.path), |nic| {
+            for (actual, wanted) in items_mut(nic, "/properties/ipConfigurations").iter_mut().zip(items(&after)) {
+                let pools = items(&wanted["properties"]["loadBalancerBackendAddressPools"]);
+                actual["properties"]["loadBalancerBackendAddressPools"] = pools.into();
+            }
+        });
+        Ok(())
+    }
+}

@@ -1,0 +1,171 @@
+use std::time::Duration;
+
+use azure_ccm_arm::{Call, Ceiling, Client, Error, Kind, Precondition, Priority, Rate, ResourceId, Result};
+use azure_ccm_arm_sim::{Fault, Mode, Sim, network_id};
+use futures::future::join_all;
+use proptest::prelude::*;
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep};
+
+use crate::{id, normal, seeded, settings, start, table};
+
+const SECOND: Duration = Duration::from_secs(1);
+
+async fn read_many(client: &Client, id: &ResourceId, count: usize, call: &Call) -> Vec<Result<Value>> {
+    join_all((0..count).map(|_| client.get(id, call))).await
+}
+
+fn throttled(sim: &Sim) -> usize {
+    sim.calls().iter().filter(|call| call.throttled).count()
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_closed_policy_costs_one_request_and_holds_up_no_other() {
+    let (sim, client) = start();
+    let vm = id(&sim.add_vm("vm", "vm").id);
+    sim.exhaust("NetworkRead", 30 * SECOND);
+    let (began, call, table) = (Instant::now(), normal(), table());
+    let other = async {
+        sleep(SECOND).await;
+        client.get::<Value>(&vm, &call).await.map(|_| began.elapsed())
+    };
+    let (reads, other) = tokio::join!(read_many(&client, &table, 100, &call), other);
+    assert!(reads.iter().all(Result::is_ok));
+    assert!(other.unwrap() < 2 * SECOND);
+    assert_eq!(throttled(&sim), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_caller_that_cannot_wait_learns_at_once_when_to_come_back() {
+    let (sim, client) = start();
+    sim.exhaust("reads", 100 * SECOND);
+    let began = Instant::now();
+    let error = client.get::<Value>(table(), &normal().patience(5 * SECOND)).await.unwrap_err();
+    assert!(matches!(error, Error::Throttled { until } if until >= began + 100 * SECOND), "{error}");
+    assert!(began.elapsed() < SECOND);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_limit_on_one_scale_set_closes_no_other() {
+    let (sim, client) = start();
+    let [busy, calm] = ["busy", "calm"].map(|name| id(&sim.add_scale_set(name, Mode::Uniform)).join("virtualMachines"));
+    let body = json!({"error": {"code": "OperationNotAllowed", "details": [{"code": "TooManyRequests", "target": "HighCostGetVMScaleSetResource"}]}});
+    sim.inject(move |call| {
+        call.path.contains("busy").then(|| Fault::Raw(429, vec![("retry-after", "600".into())], body.to_string()))
+    });
+    assert!(matches!(client.list(busy, &normal(), Some::<Value>).await, Err(Error::Throttled { .. })));
+    assert!(client.list(calm, &normal().patience(SECOND), Some::<Value>).await.is_ok());
+}
+
+#[tokio::test(start_paused = true)]
+async fn busy_closes_nothing() {
+    let (sim, client) = start();
+    let body =
+        json!({"error": {"code": "RetryableError", "details": [{"code": "RetryableErrorDueToAnotherOperation"}]}});
+    sim.inject(move |_| Some(Fault::Raw(429, vec![("retry-after", "14".into())], body.to_string())));
+    let (body, call) = (json!({"location": "eastus"}), normal().patience(SECOND));
+    let error = client.put(table(), &body, Precondition::None, &call).await.unwrap_err();
+    assert!(matches!(error, Error::Busy { retry_after: Some(wait), .. } if wait == 14 * SECOND));
+    sim.heal();
+    assert!(client.put(table(), &body, Precondition::None, &call).await.is_ok());
+}
+
+#[tokio::test(start_paused = true)]
+async fn every_form_of_retry_after_is_obeyed() {
+    let date = |seconds| format!("Wed, 21 Oct 2015 07:28:{seconds} GMT");
+    for headers in [
+        vec![("retry-after", "17".to_owned())],
+        vec![("retry-after-ms", "17000".into()), ("retry-after", "1".into())],
+        vec![("x-ms-retry-after-ms", "17000".into())],
+        vec![("retry-after", date(27)), ("date", date(10))],
+    ] {
+        let (sim, client) = start();
+        let mut first = Some(Fault::Raw(429, headers, String::new()));
+        sim.inject(move |_| first.take());
+        client.get::<Value>(table(), &normal()).await.unwrap();
+        let calls = sim.calls();
+        assert_eq!((calls[1].at - calls[0].at).as_secs(), 17);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn urgent_work_overtakes_and_background_work_still_ends() {
+    let (sim, client) = start();
+    let (table, patient) = (table(), |priority| Call::new(priority).timeout(600 * SECOND));
+    let timed = async |delay: u32, count, priority| {
+        sleep(delay * SECOND).await;
+        let began = Instant::now();
+        assert!(read_many(&client, &table, count, &patient(priority)).await.iter().all(Result::is_ok));
+        began.elapsed()
+    };
+    let stream = join_all((0..40).map(|step| timed(step * 5, 150, Priority::Normal)));
+    let (_, urgent, background) =
+        tokio::join!(stream, timed(100, 5, Priority::Urgent), timed(100, 5, Priority::Background));
+    assert!(urgent < SECOND, "{urgent:?}");
+    assert!(background > 5 * SECOND && background < 60 * SECOND, "{background:?}");
+    assert_eq!(throttled(&sim), 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn lifecycle_reads_take_a_third() {
+    let (sim, client) = start();
+    read_many(&client, &table(), 2000, &Call::new(Priority::Lifecycle).timeout(30 * SECOND)).await;
+    assert!((300..=(250 + 30 * 25) / 3).contains(&sim.calls().len()), "{}", sim.calls().len());
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_older_windows_are_followed() {
+    let (sim, client) = start();
+    sim.configure(|knobs| knobs.older_windows = true);
+    let sets: Vec<_> =
+        (0..20).map(|n| id(&sim.add_scale_set(&format!("s{n}"), Mode::Uniform)).join("virtualMachines")).collect();
+    for set in sets.iter().cycle().take(260) {
+        client.list(set, &Call::new(Priority::Background).timeout(600 * SECOND), Some::<Value>).await.unwrap();
+    }
+    assert_eq!(throttled(&sim), 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_ceiling_slows_only_its_own_kind_and_direction() {
+    let sim = Sim::new();
+    let mut settings = settings(&sim);
+    settings.ceilings.insert(Kind::RouteTable, Ceiling { read: Some(Rate { per_second: 1.0, burst: 1 }), write: None });
+    let (client, began, call, table) = (Client::new(settings), Instant::now(), normal(), table());
+    let others = async {
+        read_many(&client, &id(&network_id("networkSecurityGroups", "nsg")), 20, &call).await;
+        client
+            .put(&table, &json!({"location": "eastus"}), Precondition::None, &call)
+            .await
+            .unwrap()
+            .finish()
+            .await
+            .unwrap();
+        began.elapsed()
+    };
+    let (reads, others) = tokio::join!(read_many(&client, &table, 20, &call), others);
+    assert!(reads.iter().all(Result::is_ok) && began.elapsed() >= 19 * SECOND && others < 2 * SECOND);
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn no_mix_of_bursts_is_throttled_whatever_others_spent_first(
+        spent in 0..240_u32,
+        bursts in prop::collection::vec((0..20_u32, 1..200_usize, 0..4_usize), 1..5),
+    ) {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+        let sim = runtime.block_on(async {
+            let (sim, client) = start();
+            let burst = async |&(delay, count, priority): &(u32, usize, usize)| {
+                let priority = [Priority::Urgent, Priority::Normal, Priority::Lifecycle, Priority::Background][priority];
+                sleep(delay * SECOND).await;
+                read_many(&client, &table(), count, &Call::new(priority).timeout(600 * SECOND)).await
+            };
+            sim.spend("reads", spent);
+            assert!(join_all(bursts.iter().map(burst)).await.iter().flatten().all(Result::is_ok));
+            sim
+        });
+        prop_assert_eq!(throttled(&sim), 0);
+    }
+}
