@@ -1,0 +1,46 @@
+//! Availability sets and standalone VMs.
+#![allow(clippy::unwrap_used)]
+
+use std::{sync::Arc, time::Duration};
+
+use azure_ccm_arm::{GroupId, Priority};
+use azure_ccm_arm_sim::{GROUP, SUBSCRIPTION, Sim};
+use azure_ccm_inventory::{Inventory, Policy};
+use azure_ccm_vmset::{
+    Error, Freshness, Read, Registry, VmSet,
+    conformance::{self, Subject},
+};
+use azure_ccm_vmset_standard::Standard;
+
+fn build(inventory: Inventory) -> Arc<dyn VmSet> {
+    Arc::new(Standard::new(inventory, Policy::ttl(Duration::from_mins(10))))
+}
+
+#[tokio::test(start_paused = true)]
+async fn availability_sets_conform() {
+    conformance::run(Subject { build, add_machines: |sim, count| sim.grow(&sim.add_availability_set("set"), count) })
+        .await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn standalone_vms_conform_whatever_their_host_names() {
+    let add_machines =
+        |sim: &Sim, count| (0..count).map(|n| sim.add_vm(&format!("worker-{n}"), &format!("WIN{n}"))).collect();
+    conformance::run(Subject { build, add_machines }).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_host_name_beats_a_resource_name_and_a_shared_one_is_refused() {
+    let sim = Sim::new();
+    let vms = [("a", "other"), ("b", "a"), ("c", "clone"), ("d", "clone"), ("e", "image")]
+        .map(|(name, host)| sim.add_vm(name, host));
+    let inventory = conformance::inventory(&sim);
+    let registry = Registry::new(inventory.clone(), vec![build(inventory)]);
+    let find = async |name: &str| {
+        let read = Read::new(Freshness::Ttl, Priority::Normal);
+        registry.find_by_node_names(&[name.into()], &GroupId::new(SUBSCRIPTION, GROUP), read).await.remove(0)
+    };
+    assert_eq!(find("a").await.unwrap().unwrap().to_string(), vms[1].provider_id());
+    assert_eq!(find("e").await.unwrap().unwrap().to_string(), vms[4].provider_id());
+    assert!(matches!(find("clone").await, Err(Error::Ambiguous(_))));
+}
