@@ -31,6 +31,7 @@ mod pipeline;
 mod reply;
 mod retry;
 mod route;
+mod tagging;
 mod transport;
 
 pub use crate::{
@@ -46,5 +47,6 @@ pub use crate::{
     name::{Name, Word},
     operation::Operation,
     retry::Retry,
+    tagging::Tagging,
     transport::Transport,
 };

@@ -1,1 +1,18 @@
-//! What both programs share: flags, logs, events, the Lease and the HTTPS port.
+//! What makes a program a Kubernetes component: flags, logs, clients, watches, events, the Lease and the HTTPS port.
+//!
+//! It knows nothing of Azure. It serves this project's two programs, and is not meant for others to link.
+
+pub mod backoff;
+pub mod clients;
+pub mod events;
+pub mod fence;
+pub mod flags;
+pub mod health;
+pub mod labels;
+pub mod lease;
+pub mod logs;
+pub mod metrics;
+pub mod node;
+pub mod process;
+pub mod serving;
+pub mod watch;

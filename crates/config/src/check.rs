@@ -31,10 +31,10 @@ fn identity(config: &Config, reader: &mut Reader) {
         reader.error("aadFederatedTokenFile", "workload identity needs it, or AZURE_FEDERATED_TOKEN_FILE");
     }
     match identity.credential() {
+        Some(Credential::Managed(_))
+            if identity.foreign_network_tenant().is_none() || identity.auxiliary_token_provider.is_some() => {}
         Some(Credential::Managed(_)) => {
-            if identity.foreign_network_tenant().is_some() && identity.auxiliary_token_provider.is_none() {
-                reader.error("auxiliaryTokenProvider", "a managed identity needs it to reach networkResourceTenantID");
-            }
+            reader.error("auxiliaryTokenProvider", "a managed identity needs it to reach networkResourceTenantID");
         }
         Some(_) => {
             if identity.tenant_id.is_none() {

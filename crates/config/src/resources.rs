@@ -111,7 +111,7 @@ section! {
         "disableAvailabilitySetNodes" => disable_availability_set_nodes: bool,
         /// Look for nodes in Flexible scale sets despite `disableAvailabilitySetNodes`.
         "enableVmssFlexNodes" => enable_vmss_flex_nodes: bool,
-        /// No effect: the controller manager asks ARM about every node, and the node manager has its own flag.
+        /// The controller manager initialises the Node that it runs on from instance metadata, and all others through ARM.
         "useInstanceMetadata" => use_instance_metadata: bool,
         /// A Node younger than this is never deleted for lack of a VM.
         "nodeInstanceNotFoundGracePeriodInSeconds" => not_found_grace_period: Duration = Duration::from_secs(300),

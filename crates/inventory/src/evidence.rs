@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, fmt, sync::Arc, time::Duration};
 
-use azure_ccm_arm::{Missing, ResourceId, Word};
+use azure_ccm_arm::{Fault, Missing, ResourceId};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
 
@@ -36,13 +36,18 @@ pub struct Proof {
 #[derive(Clone, Debug)]
 enum Evidence {
     Deleting,
-    NotFound { code: Word, apart: Duration },
+    NotFound { fault: Arc<Fault>, apart: Duration },
 }
 
 impl Proof {
     /// The VM that it is about.
     pub fn vm(&self) -> &ResourceId {
         &self.vm
+    }
+
+    /// The correlation id of Azure's last 404.
+    pub fn correlation_id(&self) -> Option<&str> {
+        if let Evidence::NotFound { fault, .. } = &self.evidence { fault.correlation_id.as_deref() } else { None }
     }
 
     /// The moment after which it must not be acted on.
@@ -55,7 +60,8 @@ impl fmt::Display for Proof {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.evidence {
             Evidence::Deleting => write!(f, "Azure shows {} in state Deleting", self.vm),
-            Evidence::NotFound { code, apart } => {
+            Evidence::NotFound { fault, apart } => {
+                let code = &fault.code;
                 write!(f, "Azure answered 404 {code} for {} twice in a row, {} s apart", self.vm, apart.as_secs())
             }
         }
@@ -68,7 +74,7 @@ pub(crate) struct Miss {
     pub(crate) asked: Instant,
     pub(crate) answered: Instant,
     pub(crate) missing: Missing,
-    pub(crate) code: Word,
+    pub(crate) fault: Arc<Fault>,
 }
 
 /// For each VM, the 404s since any other news of it.
@@ -135,8 +141,10 @@ impl Inventory {
                             let witness = read.with(Freshness::Since(first.asked));
                             self.scale_sets(&self.options.own_group, witness).await?;
                         }
-                        let evidence =
-                            Evidence::NotFound { code: second.code.clone(), apart: second.asked - first.answered };
+                        let evidence = Evidence::NotFound {
+                            fault: Arc::clone(&second.fault),
+                            apart: second.asked - first.answered,
+                        };
                         return absent(evidence, second.answered);
                     }
                 },

@@ -51,7 +51,7 @@ impl Inventory {
         if let Err(azure_ccm_arm::Error::NotFound { missing, fault }) = &answer {
             let in_other_group = id.group().is_some_and(|group| group.name != self.options.own_group.name);
             if *missing == Missing::Resource || (*missing == Missing::Group && in_other_group) {
-                self.misses.add(id, Miss { asked, answered, missing: *missing, code: fault.code.clone() });
+                self.misses.add(id, Miss { asked, answered, missing: *missing, fault: Arc::clone(fault) });
                 return Ok(None);
             }
         }

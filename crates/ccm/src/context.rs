@@ -1,0 +1,58 @@
+//! What the controllers of one generation share.
+
+use std::sync::Arc;
+
+use azure_ccm_arm::{Client, GroupId};
+use azure_ccm_component::{clients::Clients, events::Recorder, health::Health, node::NodeView};
+use azure_ccm_config::Config;
+use azure_ccm_connect::identity::{self, Unidentified};
+use azure_ccm_vmset::{Detail, ProviderId, Read, Registry};
+
+use crate::{flags::Flags, source::Setup};
+
+pub(crate) struct Context {
+    pub(crate) flags: Arc<Flags>,
+    pub(crate) config: Config,
+    pub(crate) clients: Clients,
+    pub(crate) health: Health,
+    pub(crate) azure: Client,
+    pub(crate) machines: Machines,
+}
+
+impl Context {
+    pub(crate) fn new(flags: Arc<Flags>, clients: Clients, health: Health, setup: &Setup) -> Self {
+        let (config, azure) = (setup.config.clone(), Client::new(setup.settings.clone()));
+        let inventory = azure_ccm_connect::inventory(&config, azure.clone());
+        // A further kind of VM goes at the head of this list.
+        let kinds = azure_ccm_connect::built_in_kinds(&config, &inventory);
+        let machines =
+            Machines { registry: Registry::new(inventory, kinds), own_group: azure_ccm_connect::own_group(&config) };
+        Self { flags, config, clients, health, azure, machines }
+    }
+
+    /// Events have a rate limit of their own, so that they never delay the work that they report.
+    pub(crate) fn recorder(&self, account: &'static str, source: &'static str) -> Recorder {
+        Recorder::new(self.clients.controller(account), source)
+    }
+}
+
+/// The machines of Nodes.
+#[derive(Clone)]
+pub(crate) struct Machines {
+    pub(crate) registry: Registry,
+    pub(crate) own_group: GroupId,
+}
+
+impl Machines {
+    /// The machine of each Node, with the lists read that will answer questions of this `detail` about them.
+    pub(crate) async fn identify(
+        &self,
+        nodes: &[&NodeView],
+        detail: Detail,
+        read: Read,
+    ) -> Vec<Result<ProviderId, Unidentified>> {
+        let ids = identity::identify(&self.registry, &self.own_group, nodes, read).await;
+        self.registry.prefetch(&ids.iter().flatten().cloned().collect::<Vec<_>>(), detail, read).await;
+        ids
+    }
+}

@@ -1,0 +1,79 @@
+//! Starts the watches once, and the controllers anew with each config.
+
+use std::sync::Arc;
+
+use azure_ccm_component::{clients::Clients, flags::given, health::Health, node::NodeView, watch::Index};
+use kube::{Api, runtime::watcher};
+use tokio::{sync::watch, task::JoinSet};
+
+use crate::{
+    context::Context,
+    flags::{Controller, Flags},
+    nodes::{self, Initialiser, Ipam, Lifecycle},
+    routes,
+    source::Setup,
+};
+
+/// What outlives a reload.
+struct Lasting {
+    /// The Nodes that pass `--node-filter-requirements`.
+    nodes: Index<NodeView>,
+    /// Ranges and routes concern every Node: one that was hidden would lose its routes, and have its range given away.
+    all_nodes: Index<NodeView>,
+    initialised: Arc<nodes::Initialised>,
+    ranges: Arc<nodes::Ranges>,
+}
+
+/// Ends only if a controller or a watch does, which is a fault.
+pub(crate) async fn run(flags: Arc<Flags>, clients: Clients, health: Health, mut setup: watch::Receiver<Arc<Setup>>) {
+    let mut watches = JoinSet::new();
+    let mut watch_nodes = |selector: Option<&str>| {
+        let (index, selection) = (
+            Index::<NodeView>::default(),
+            watcher::Config { label_selector: selector.map(Into::into), ..Default::default() },
+        );
+        watches.spawn(index.clone().follow(Api::all(clients.unfenced()), selection));
+        index
+    };
+    let selector = given(&flags.node_filter_requirements);
+    let nodes = watch_nodes(selector);
+    let needs_all = selector.is_some() && (flags.runs(Controller::Route) || flags.runs(Controller::Ipam));
+    let all_nodes = if needs_all { watch_nodes(None) } else { nodes.clone() };
+    let lasting =
+        Lasting { nodes, all_nodes, initialised: Arc::default(), ranges: Arc::new(nodes::Ranges::new(&flags)) };
+
+    loop {
+        let current = Arc::clone(&setup.borrow_and_update());
+        let mut controllers = JoinSet::new();
+        if current.disabled {
+            tracing::warn!("disableCloudProvider is set: the controllers stay stopped until it is unset");
+        } else {
+            let context = Arc::new(Context::new(Arc::clone(&flags), clients.clone(), health.clone(), &current));
+            start(&context, &lasting, &mut controllers);
+        }
+        tokio::select! {
+            Ok(()) = setup.changed() => controllers.shutdown().await,
+            Some(_) = controllers.join_next() => return,
+            _ = watches.join_next() => return,
+        }
+    }
+}
+
+fn start(context: &Arc<Context>, lasting: &Lasting, controllers: &mut JoinSet<()>) {
+    let Lasting { nodes, all_nodes, .. } = lasting;
+    let Context { flags, health, .. } = &**context;
+    if flags.runs(Controller::Node) {
+        let initialiser = Initialiser::new(context, nodes.clone(), Arc::clone(&lasting.initialised));
+        controllers.spawn(nodes::drive(initialiser, nodes.clone(), health.clone()));
+    }
+    if flags.runs(Controller::Lifecycle) {
+        controllers.spawn(nodes::drive(Lifecycle::new(context, nodes.clone()), nodes.clone(), health.clone()));
+    }
+    if flags.runs(Controller::Ipam) {
+        let ipam = Ipam::new(context, all_nodes, Arc::clone(&lasting.ranges));
+        controllers.spawn(nodes::drive(ipam, all_nodes.clone(), health.clone()));
+    }
+    if flags.runs(Controller::Route) {
+        controllers.spawn(routes::run(Arc::clone(context), all_nodes.clone()));
+    }
+}

@@ -1,0 +1,5 @@
+//! `cloud-controller-manager`.
+
+fn main() -> std::process::ExitCode {
+    azure_ccm::main()
+}

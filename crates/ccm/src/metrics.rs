@@ -1,0 +1,74 @@
+//! The controllers' metrics. Those that upstream has keep its names and labels.
+
+use std::{sync::LazyLock, time::Duration};
+
+use azure_ccm_arm::Budget;
+use azure_ccm_component::metrics::{UNLABELLED, counter, gauge, histogram};
+use azure_ccm_config::Config;
+use prometheus::{GaugeVec, HistogramVec, IntCounterVec};
+
+const NODE_DELAYS: &[f64] = &[1.0, 4.0, 16.0, 64.0, 256.0, 1024.0];
+const OPERATION: &[&str] = &["request", "resource_group", "subscription_id", "source"];
+
+macro_rules! declare {
+    ($($name:ident: $type:ty = $make:expr;)*) => {$(
+        pub(crate) static $name: LazyLock<$type> = LazyLock::new(|| $make);
+    )*};
+}
+
+declare! {
+    CONFIG_IS_CURRENT: GaugeVec = gauge("azure_ccm_config_last_reload_successful", "0 while a bad config leaves the old in force.", &[]);
+    NODES_DELETED: IntCounterVec = counter("azure_ccm_nodes_deleted_total", "Nodes deleted on proof that their VM is gone.", &[]);
+    NODE_QUESTIONS: IntCounterVec = counter("azure_ccm_node_questions_total", "Questions about NotReady Nodes.", &["answer"]);
+    NODE_SYNC_DELAY: HistogramVec =
+        histogram("node_controller_initial_node_sync_delay_seconds", "From a Node's creation to its initialisation.", &[], NODE_DELAYS);
+    TAINT_REMOVAL_DELAY: HistogramVec =
+        histogram("node_controller_cloud_provider_taint_removal_delay_seconds", "From a Node's creation to the lifting of its taint.", &[], NODE_DELAYS);
+    ROUTE_SYNCS: IntCounterVec = counter("route_controller_route_sync_total", "Syncs of the route table.", &[]);
+    RANGES_ALLOCATED: IntCounterVec = counter("node_ipam_controller_cidrset_cidrs_allocations_total", "Pod ranges taken.", &["clusterCIDR"]);
+    RANGES_RELEASED: IntCounterVec = counter("node_ipam_controller_cidrset_cidrs_releases_total", "Pod ranges freed.", &["clusterCIDR"]);
+    RANGE_USAGE: GaugeVec = gauge("node_ipam_controller_cidrset_usage_cidrs", "The share of the cluster's range that is taken.", &["clusterCIDR"]);
+    RANGE_TRIES: HistogramVec = histogram(
+        "node_ipam_controller_cidrset_allocation_tries_per_request", "Ranges passed over in a search.", &["clusterCIDR"], &[1.0, 5.0, 25.0, 125.0, 625.0]
+    );
+    OPERATION_DURATION: HistogramVec = histogram(
+        "cloudprovider_azure_op_duration_seconds", "The time that operations took.", OPERATION,
+        &[0.1, 0.2, 0.5, 1.0, 5.0, 10.0, 15.0, 20.0, 30.0, 40.0, 50.0, 60.0, 100.0, 200.0, 300.0, 600.0, 1200.0]
+    );
+    OPERATION_FAILURES: IntCounterVec = counter("cloudprovider_azure_op_failure_count", "Operations that failed.", OPERATION);
+}
+
+/// One kind of operation on one source.
+pub(crate) struct Operation([String; 4]);
+
+impl Operation {
+    pub(crate) fn new(config: &Config, request: &str, source: &str) -> Self {
+        Self(
+            [request, &config.resources.resource_group, &config.resources.network_subscription_id, source]
+                .map(str::to_owned),
+        )
+    }
+
+    pub(crate) fn succeeded(&self, took: Duration) {
+        OPERATION_DURATION.with_label_values(&self.0).observe(took.as_secs_f64());
+    }
+
+    pub(crate) fn failed(&self) {
+        OPERATION_FAILURES.with_label_values(&self.0).inc();
+    }
+}
+
+/// Shows the metrics that have no labels from the start, and keeps the budget's gauges up to date.
+pub(crate) async fn export(budget: Budget) {
+    CONFIG_IS_CURRENT.with_label_values(UNLABELLED).set(1.0);
+    for counter in [&NODES_DELETED, &ROUTE_SYNCS] {
+        counter.with_label_values(UNLABELLED);
+    }
+    for histogram in [&NODE_SYNC_DELAY, &TAINT_REMOVAL_DELAY] {
+        histogram.with_label_values(UNLABELLED);
+    }
+    loop {
+        azure_ccm_connect::export_budget(&budget);
+        tokio::time::sleep(Duration::from_secs(5)).await;
+    }
+}

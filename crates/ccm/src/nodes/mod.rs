@@ -1,0 +1,16 @@
+//! The controllers that work Node by Node.
+
+mod chore;
+mod initialiser;
+mod ipam;
+mod lifecycle;
+mod rules;
+#[cfg(test)]
+mod tests;
+
+pub(crate) use self::{
+    chore::drive,
+    initialiser::{Initialised, Initialiser},
+    ipam::{Ipam, Ranges},
+    lifecycle::Lifecycle,
+};

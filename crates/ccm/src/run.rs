@@ -1,0 +1,101 @@
+//! The life of the process.
+
+use std::{sync::Arc, time::Duration};
+
+use azure_ccm_arm::Transport;
+use azure_ccm_component::{
+    clients::ConnectError,
+    fence::Fence,
+    health::Health,
+    lease::Elector,
+    process::termination,
+    serving::{ServingError, Site},
+};
+use tokio::sync::watch;
+
+use crate::{
+    controllers,
+    flags::Flags,
+    metrics,
+    source::{Source, SourceError},
+};
+
+/// With the release of the Lease, this stays under the 30 s that a pod is given by default.
+const DRAIN_TIME: Duration = Duration::from_secs(12);
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Fatal {
+    #[error("{}", .0.join("\n"))]
+    Flags(Vec<String>),
+    #[error(transparent)]
+    Kubernetes(#[from] ConnectError),
+    #[error("cannot make a client for Azure: {0}")]
+    Azure(#[from] azure_ccm_arm::Error),
+    #[error(transparent)]
+    Config(#[from] SourceError),
+    #[error(transparent)]
+    Serving(#[from] ServingError),
+    #[error("the Lease is lost; writes have stopped")]
+    LeaseLost,
+    #[error("a controller has stopped")]
+    ControllerStopped,
+}
+
+pub(crate) async fn run(flags: Flags) -> Result<(), Fatal> {
+    let problems = flags.problems();
+    if !problems.is_empty() {
+        return Err(Fatal::Flags(problems));
+    }
+    tracing::info!(version = env!("CARGO_PKG_VERSION"), "Starting");
+    let (fence, health) = (Fence::new(flags.lease.leader_elect), Health::default());
+    let clients = flags.kube.connect(fence.clone(), flags.use_service_account_credentials).await?;
+    let mut source = Source::new(&flags, &clients, Transport::network()?, fence.clone());
+    let mut elector =
+        flags.lease.leader_elect.then(|| Elector::new(clients.unfenced(), flags.lease.clone(), fence.clone()));
+
+    let work = async {
+        let site = Site {
+            program: "cloud-controller-manager",
+            health: health.clone(),
+            configz: flags.configz(),
+            client: clients.unfenced(),
+        };
+        let (setup, serving) = tokio::join!(source.first(), flags.serving.serve(flags.secure_port, site));
+        let (publisher, setup) = watch::channel(Arc::new(setup?));
+        serving?;
+        tokio::spawn(metrics::export(setup.borrow().settings.budget.clone()));
+        if flags.enable_dynamic_reloading {
+            tokio::spawn(source.follow(publisher.clone()));
+        }
+        let controllers = controllers::run(Arc::new(flags.clone()), clients.clone(), health, setup);
+        let Some(elector) = &mut elector else {
+            controllers.await;
+            return Err(Fatal::ControllerStopped);
+        };
+        elector.acquire().await;
+        tokio::select! {
+            () = elector.hold() => Err(Fatal::LeaseLost),
+            () = controllers => Err(Fatal::ControllerStopped),
+        }
+    };
+    // The work goes on while it drains: dropping it would abandon writes whose answers are still to come.
+    let drain = async {
+        termination().await;
+        tracing::info!("Stopping: no further write is sent");
+        tokio::select! {
+            drained = fence.shut(DRAIN_TIME) => drained,
+            () = termination() => false,
+        }
+    };
+    let drained = tokio::select! {
+        biased;
+        drained = drain => drained,
+        outcome = work => return outcome,
+    };
+    match elector {
+        Some(elector) if drained => elector.release().await,
+        Some(_) => tracing::warn!("A write is still unanswered, so the Lease is left to run out"),
+        None => {}
+    }
+    Ok(())
+}

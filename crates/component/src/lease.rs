@@ -1,0 +1,215 @@
+//! Leader election on a Lease, by client-go's rules, so that it is safe beside an upstream replica.
+//!
+//! Every write carries the resource version that was read. Another holder's Lease runs out by our own monotonic clock,
+//! counted from the last change that we saw, so clock skew does not matter.
+
+use std::{sync::LazyLock, time::Duration};
+
+use clap::Args;
+use k8s_openapi::{
+    api::coordination::v1::{Lease, LeaseSpec},
+    apimachinery::pkg::apis::meta::v1::MicroTime,
+    jiff::Timestamp,
+};
+use kube::{
+    Api, Client,
+    api::{ObjectMeta, PostParams},
+};
+use prometheus::GaugeVec;
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+use crate::{
+    clients::{describe, status_of},
+    fence::Fence,
+    flags::period,
+    metrics,
+    process::host_name,
+};
+
+static LEADING: LazyLock<GaugeVec> =
+    LazyLock::new(|| metrics::gauge("leader_election_master_status", "1 if this process leads, else 0.", &["name"]));
+
+/// How the leader is elected.
+#[derive(Args, Clone, Debug)]
+#[command(next_help_heading = "Leader election")]
+pub struct LeaseFlags {
+    /// Run the controllers only while holding the Lease
+    #[arg(long, default_value = "true")]
+    pub leader_elect: bool,
+    /// The kind of lock
+    #[arg(long, default_value = "leases", value_parser = ["leases"], value_name = "KIND")]
+    leader_elect_resource_lock: String,
+    /// The Lease's name
+    #[arg(long, default_value = "cloud-controller-manager", value_name = "NAME")]
+    leader_elect_resource_name: String,
+    /// The Lease's namespace
+    #[arg(long, default_value = "kube-system", value_name = "NAME")]
+    leader_elect_resource_namespace: String,
+    /// How long others wait after the last renewal that they saw
+    #[arg(long, default_value = "15s", value_parser = period, value_name = "DURATION")]
+    leader_elect_lease_duration: Duration,
+    /// How long the leader goes on writing after its last renewal
+    #[arg(long, default_value = "10s", value_parser = period, value_name = "DURATION")]
+    leader_elect_renew_deadline: Duration,
+    /// The time between attempts to take or renew the Lease
+    #[arg(long, default_value = "2s", value_parser = period, value_name = "DURATION")]
+    leader_elect_retry_period: Duration,
+}
+
+impl LeaseFlags {
+    /// What is wrong with them.
+    pub fn problems(&self) -> Vec<String> {
+        let rules = [
+            (
+                self.leader_elect_lease_duration > self.leader_elect_renew_deadline,
+                "--leader-elect-lease-duration must exceed --leader-elect-renew-deadline",
+            ),
+            (
+                self.leader_elect_renew_deadline > self.leader_elect_retry_period.mul_f64(1.2),
+                "--leader-elect-renew-deadline must exceed 1.2 times --leader-elect-retry-period",
+            ),
+            (!self.leader_elect_resource_name.is_empty(), "--leader-elect-resource-name must not be empty"),
+            (!self.leader_elect_resource_namespace.is_empty(), "--leader-elect-resource-namespace must not be empty"),
+        ];
+        rules
+            .into_iter()
+            .filter(|(holds, _)| self.leader_elect && !holds)
+            .map(|(_, problem)| problem.to_owned())
+            .collect()
+    }
+}
+
+/// One candidate. It opens the fence for as long as each renewal is good.
+pub struct Elector {
+    leases: Api<Lease>,
+    flags: LeaseFlags,
+    identity: String,
+    fence: Fence,
+    /// The Lease as it last changed, and when we saw that.
+    seen: Option<(LeaseSpec, Instant)>,
+    may_write_until: Instant,
+}
+
+impl Elector {
+    /// A candidate that has not yet looked at the Lease.
+    pub fn new(client: Client, flags: LeaseFlags, fence: Fence) -> Self {
+        LEADING.with_label_values(&[&flags.leader_elect_resource_name]).set(0.0);
+        let leases = Api::namespaced(client, &flags.leader_elect_resource_namespace);
+        let identity = format!("{}_{}", host_name(), uuid::Uuid::new_v4());
+        Self { leases, flags, identity, fence, seen: None, may_write_until: Instant::now() }
+    }
+
+    /// Ends once this process leads.
+    pub async fn acquire(&mut self) {
+        tracing::info!(identity = self.identity, "Waiting for the Lease");
+        while self.attempt().await != Some(true) {
+            sleep(self.flags.leader_elect_retry_period.mul_f64(1.0 + fastrand::f64() / 5.0)).await;
+        }
+        LEADING.with_label_values(&[&self.flags.leader_elect_resource_name]).set(1.0);
+        tracing::info!("Leading");
+    }
+
+    /// Renews the Lease, and ends once it is lost.
+    pub async fn hold(&mut self) {
+        let mut pause = self.flags.leader_elect_retry_period;
+        loop {
+            let deadline = self.may_write_until;
+            let renewal = async {
+                sleep(pause).await;
+                // After a pause of the whole process, both timers are due at once.
+                if Instant::now() < deadline { self.attempt().await } else { Some(false) }
+            };
+            pause = match timeout_at(deadline, renewal).await {
+                Ok(Some(true)) => self.flags.leader_elect_retry_period,
+                Ok(None) => self.flags.leader_elect_retry_period.min(Duration::from_secs(2)) / 2,
+                Ok(Some(false)) | Err(_) => return self.fence.open_until(Instant::now()),
+            };
+        }
+    }
+
+    /// Gives the Lease up if it is ours, so that another need not wait for it to run out. Stop writing first.
+    pub async fn release(&self) {
+        let name = &self.flags.leader_elect_resource_name;
+        let release = || async {
+            let mut lease = self.leases.get(name).await?;
+            if let Some(spec) = lease.spec.as_mut().filter(|spec| spec.holder_identity.as_ref() == Some(&self.identity))
+            {
+                (spec.holder_identity, spec.lease_duration_seconds) = (Some(String::new()), Some(1));
+                self.leases.replace(name, &PostParams::default(), &lease).await?;
+                tracing::info!("Released the Lease");
+            }
+            kube::Result::<()>::Ok(())
+        };
+        // The second try is for a renewal that was still on its way.
+        for _ in 0..2 {
+            if matches!(timeout(Duration::from_secs(3), release()).await, Ok(Ok(()))) {
+                return;
+            }
+        }
+        tracing::warn!("Could not release the Lease; it will run out");
+    }
+
+    /// Whether we hold the Lease, or `None` if that is not known.
+    async fn attempt(&mut self) -> Option<bool> {
+        let began = Instant::now();
+        match timeout(self.flags.leader_elect_renew_deadline / 2, self.take_or_renew()).await {
+            Ok(Ok(true)) => {
+                self.may_write_until = began + self.flags.leader_elect_renew_deadline;
+                self.fence.open_until(self.may_write_until);
+                return Some(true);
+            }
+            Ok(Ok(false)) => return Some(false),
+            Ok(Err(error)) if status_of(&error) == Some(409) => {}
+            Ok(Err(error)) => tracing::warn!(error = describe(&error), "Cannot take or renew the Lease"),
+            Err(_) => tracing::warn!("The API server did not answer about the Lease in time"),
+        }
+        None
+    }
+
+    async fn take_or_renew(&mut self) -> kube::Result<bool> {
+        let name = &self.flags.leader_elect_resource_name;
+        let found = self.leases.get_opt(name).await?;
+        if let Some(spec) = found.as_ref().map(|lease| lease.spec.clone().unwrap_or_default())
+            && self.seen.as_ref().is_none_or(|(seen, _)| *seen != spec)
+        {
+            self.seen = Some((spec, Instant::now()));
+        }
+        // If the Lease has been deleted, its last holder may still be writing.
+        let (old, changed) = self.seen.clone().unwrap_or((LeaseSpec::default(), Instant::now()));
+        let holder = old.holder_identity.as_deref().unwrap_or_default();
+        let is_ours = holder == self.identity;
+        let ours_lasts = self.flags.leader_elect_lease_duration;
+        let lasts = old
+            .lease_duration_seconds
+            .and_then(|seconds| seconds.try_into().ok())
+            .map_or(ours_lasts, Duration::from_secs);
+        if !is_ours && !holder.is_empty() && changed.elapsed() < lasts {
+            return Ok(false);
+        }
+
+        let now = Some(MicroTime(Timestamp::now()));
+        let spec = Some(LeaseSpec {
+            holder_identity: Some(self.identity.clone()),
+            lease_duration_seconds: Some(ours_lasts.as_secs_f64().ceil() as i32),
+            acquire_time: if is_ours { old.acquire_time.clone() } else { now.clone() },
+            renew_time: now,
+            lease_transitions: Some(
+                old.lease_transitions.unwrap_or(0).saturating_add((found.is_some() && !is_ours).into()),
+            ),
+            ..old
+        });
+        let post = PostParams::default();
+        match found {
+            Some(lease) => self.leases.replace(name, &post, &Lease { spec, ..lease }).await?,
+            None => {
+                self.leases
+                    .create(
+                        &post,
+                        &Lease { metadata: ObjectMeta { name: Some(name.clone()), ..Default::default() }, spec },
+                    )
+                    .await?
+            }
+        };
+        Ok(true)
+    }
+}

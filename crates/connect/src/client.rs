@@ -1,0 +1,163 @@
+//! The client's settings.
+
+use std::{path::PathBuf, sync::Arc, time::Duration};
+
+use azure_ccm_arm::{
+    ApiProfile, Ceiling, Cloud, Credential, Endpoints, Kind, ManagedIdentity, MetadataSource, Principal, Proof, Rate,
+    Retry, SecondTenant, Settings, Tagging, Transport, VaultSecret, WriteGate,
+};
+use azure_ccm_component::fence::Fence;
+use azure_ccm_config::{self as config, CloudName, Config, Environment};
+
+use crate::RequestMetrics;
+
+/// Why a config makes no client.
+#[derive(Debug, thiserror::Error)]
+pub enum SettingsError {
+    /// An endpoint is not usable.
+    #[error("resourceManagerEndpoint: {0}")]
+    Endpoint(#[from] azure_ccm_arm::Error),
+    /// Azure Stack's environment file is not usable.
+    #[error("AZURE_ENVIRONMENT_FILEPATH: {}: {}", .0.display(), .1)]
+    EnvironmentFile(PathBuf, String),
+    /// Nothing says where the Azure Stack is.
+    #[error("cloud: AzureStackCloud needs resourceManagerEndpoint or AZURE_ENVIRONMENT_FILEPATH")]
+    UnknownStack,
+}
+
+struct Gate(Fence);
+
+impl WriteGate for Gate {
+    fn enter(&self) -> Option<Box<dyn Send>> {
+        Some(Box::new(self.0.enter()?))
+    }
+}
+
+/// The settings that a config asks for. `metadata` is the base URL of the instance metadata service.
+pub fn settings(
+    config: &Config,
+    environment: Environment<'_>,
+    metadata: &str,
+    transport: Transport,
+    fence: Fence,
+) -> Result<Settings, SettingsError> {
+    let mut settings =
+        Settings::new(cloud(&config.cloud)?, credential(&config.identity, environment, metadata), transport);
+    settings.write_gate = Some(Arc::new(Gate(fence)));
+    settings.observer = Some(Arc::new(RequestMetrics));
+    settings.ceilings = ceilings(config).filter(|(_, ceiling)| *ceiling != Ceiling::default()).collect();
+    if !settings.ceilings.is_empty() {
+        tracing::warn!(
+            "The cloudProviderRateLimit keys are in force, on top of Azure's own limits. Upstream ignores them: remove them unless you want them"
+        );
+    }
+    if let Some(user_agent) = &config.cloud.user_agent {
+        settings.user_agent.clone_from(user_agent);
+    }
+    if config.cloud.is_azure_stack() {
+        settings.profile = ApiProfile::Stack;
+    }
+    let backoff = &config.backoff;
+    if backoff.enabled {
+        settings.retry = Retry {
+            retries: backoff.retries,
+            first_delay: backoff.duration,
+            exponent: backoff.exponent,
+            jitter: backoff.jitter,
+        };
+    }
+    if backoff.minimum_retry_after {
+        settings.least_poll_interval = Duration::from_secs(5);
+    }
+    let network = &config.resources.network_subscription_id;
+    let foreign = config
+        .identity
+        .foreign_network_tenant()
+        .filter(|_| !network.eq_ignore_ascii_case(&config.resources.subscription_id));
+    settings.second_tenant = foreign.map(|tenant| {
+        let provider = config.identity.auxiliary_token_provider.as_ref();
+        let vault = provider
+            .map(|provider| VaultSecret { vault: provider.vault_name.clone(), secret: provider.secret_name.clone() });
+        SecondTenant { tenant: tenant.into(), subscription: network.as_str().into(), vault }
+    });
+    Ok(settings)
+}
+
+/// The tags that a config asks for.
+pub fn tagging(config: &Config) -> Tagging {
+    Tagging::new(config.resources.tags(), config.resources.system_tags())
+}
+
+fn cloud(cloud: &config::Cloud) -> Result<Cloud, SettingsError> {
+    if let Some(path) = &cloud.environment_file {
+        let read = std::fs::read(path).map_err(|error| error.to_string());
+        let endpoints =
+            read.and_then(|json| Endpoints::from_environment_file(&json).map_err(|error| error.to_string()));
+        return endpoints.map(Cloud::Known).map_err(|why| SettingsError::EnvironmentFile(path.clone(), why));
+    }
+    if let Some(url) = &cloud.resource_manager_endpoint {
+        Endpoints::new(url, url, "")?;
+        return Ok(Cloud::Described { url: url.clone(), name: cloud.name.clone() });
+    }
+    Ok(Cloud::Known(match cloud.kind() {
+        CloudName::China => Endpoints::china()?,
+        CloudName::UsGovernment => Endpoints::us_government()?,
+        CloudName::Stack => return Err(SettingsError::UnknownStack),
+        _ => Endpoints::public()?,
+    }))
+}
+
+fn credential(identity: &config::Identity, environment: Environment<'_>, metadata: &str) -> Credential {
+    let variable = |name| environment(name).filter(|value| !value.is_empty());
+    let application = |proof, authority| {
+        let (tenant, client_id) =
+            (identity.tenant_id.clone().unwrap_or_default(), identity.client_id.clone().unwrap_or_default());
+        Credential::Application(Principal { tenant, client_id, proof, authority })
+    };
+    match identity.credential() {
+        Some(config::Credential::Workload { token_file }) => {
+            application(Proof::TokenFile(token_file.into()), variable("AZURE_AUTHORITY_HOST"))
+        }
+        Some(config::Credential::Secret(secret)) => application(Proof::Secret(secret.clone()), None),
+        Some(config::Credential::Certificate { path, password }) => {
+            application(Proof::Certificate { path: path.into(), password: password.cloned() }, None)
+        }
+        Some(config::Credential::Managed(which)) => {
+            let which = match which {
+                config::ManagedIdentity::System => ManagedIdentity::System,
+                config::ManagedIdentity::ClientId(id) => ManagedIdentity::ClientId(id.into()),
+                config::ManagedIdentity::ResourceId(id) => ManagedIdentity::ResourceId(id.into()),
+            };
+            let source = match variable("IDENTITY_ENDPOINT").zip(variable("IDENTITY_HEADER")) {
+                Some((url, header)) => MetadataSource::Endpoint { url, header: header.into() },
+                None => MetadataSource::Instance(metadata.into()),
+            };
+            Credential::Managed(which, source)
+        }
+        _ => Credential::None,
+    }
+}
+
+fn ceilings(config: &Config) -> impl Iterator<Item = (Kind, Ceiling)> {
+    let limits = &config.client_rate_limits;
+    let by_kind = [
+        (Kind::AvailabilitySet, &limits.availability_set),
+        (Kind::Disk, &limits.disk),
+        (Kind::VirtualMachine, &limits.virtual_machine),
+        (Kind::VirtualMachineScaleSet, &limits.virtual_machine_scale_set),
+        (Kind::VirtualMachineScaleSetVM, &limits.virtual_machine_scale_set),
+        (Kind::Interface, &limits.interface),
+        (Kind::LoadBalancer, &limits.load_balancer),
+        (Kind::BackendAddressPool, &limits.load_balancer),
+        (Kind::PrivateLinkService, &limits.private_link_service),
+        (Kind::PublicIPAddress, &limits.public_ip_address),
+        (Kind::RouteTable, &limits.route_table),
+        (Kind::SecurityGroup, &limits.security_group),
+        (Kind::Subnet, &limits.subnets),
+    ];
+    let rate = |rate: config::Rate| Rate { per_second: rate.per_second, burst: rate.burst };
+    by_kind.into_iter().map(move |(kind, limit)| {
+        let ceiling = config.ceiling(limit.as_ref());
+        (kind, Ceiling { read: ceiling.read.map(rate), write: ceiling.write.map(rate) })
+    })
+}

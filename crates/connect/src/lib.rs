@@ -1,0 +1,16 @@
+//! From the cloud config to Azure, for both programs: the client, the kinds of VM, and what a Node is told about its
+//! machine.
+//!
+//! It knows nothing of load balancers or routes. It serves this project's two programs, and is not meant for others to
+//! link.
+
+mod client;
+pub mod identity;
+mod machines;
+mod metrics;
+
+pub use crate::{
+    client::{SettingsError, settings, tagging},
+    machines::{built_in_kinds, inventory, own_group},
+    metrics::{RequestMetrics, export_budget},
+};

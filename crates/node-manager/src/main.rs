@@ -1,0 +1,5 @@
+//! `cloud-node-manager`.
+
+fn main() -> std::process::ExitCode {
+    azure_ccm_node_manager::main()
+}

@@ -1,0 +1,83 @@
+//! Where the Node's identity comes from.
+
+use std::path::Path;
+
+use azure_ccm_arm::{Client, GroupId, Priority, Transport};
+use azure_ccm_component::{
+    fence::Fence,
+    flags::given,
+    node::{Identity, NodeView},
+};
+use azure_ccm_config::{Config, process_environment};
+use azure_ccm_connect::identity::{self, Unidentified};
+use azure_ccm_vmset::{Freshness, Read, Registry};
+use tokio::time::Instant;
+
+use crate::flags::Flags;
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum SetupError {
+    #[error("--use-instance-metadata=false needs --cloud-config")]
+    NoConfig,
+    #[error(transparent)]
+    Config(#[from] azure_ccm_config::Error),
+    #[error(transparent)]
+    Settings(#[from] azure_ccm_connect::SettingsError),
+    #[error("cannot make a client for Azure: {0}")]
+    Azure(#[from] azure_ccm_arm::Error),
+    #[error(transparent)]
+    Metadata(#[from] azure_ccm_imds::Error),
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Unknown {
+    #[error(transparent)]
+    Machine(#[from] Unidentified),
+    #[error(transparent)]
+    Metadata(#[from] azure_ccm_imds::Error),
+}
+
+pub(crate) enum Source {
+    Metadata(azure_ccm_imds::Client),
+    Arm(Box<Registry>, GroupId),
+}
+
+impl Source {
+    pub(crate) fn new(flags: &Flags) -> Result<Self, SetupError> {
+        if flags.use_instance_metadata {
+            return Ok(Self::Metadata(azure_ccm_imds::Client::new(flags.instance_metadata_endpoint.clone())?));
+        }
+        let path = given(&flags.cloud_config).ok_or(SetupError::NoConfig)?;
+        let loaded = Config::load(Path::new(path))?;
+        loaded.warnings.iter().for_each(|warning| tracing::warn!("{}", warning.describe(path)));
+        let (config, metadata) = (&loaded.config, flags.instance_metadata_endpoint.to_string());
+        // A fence that is never opened: this program has no business writing to Azure.
+        let settings = azure_ccm_connect::settings(
+            config,
+            &process_environment,
+            &metadata,
+            Transport::network()?,
+            Fence::new(true),
+        )?;
+        let inventory = azure_ccm_connect::inventory(config, Client::new(settings));
+        let kinds = azure_ccm_connect::built_in_kinds(config, &inventory);
+        Ok(Self::Arm(Box::new(Registry::new(inventory, kinds)), azure_ccm_connect::own_group(config)))
+    }
+
+    pub(crate) async fn identity(&self, node: &NodeView) -> Result<Identity, Unknown> {
+        match self {
+            _ if identity::is_unmanaged(node) => Ok(Identity::default()),
+            Self::Metadata(client) => {
+                let instance = client.instance(azure_ccm_imds::Client::PATIENCE).await?;
+                Ok(identity::from_instance(node, &instance).map_err(Unidentified::from)?)
+            }
+            Self::Arm(registry, group) => {
+                let read = Read::new(Freshness::Since(Instant::now()), Priority::Normal);
+                let id = identity::identify(registry, group, &[node], read).await.pop();
+                let id = id.unwrap_or_else(|| Err(Unidentified::NoSuchName(group.name.clone())))?;
+                let machine = registry.machine(&id, read).await.map_err(Unidentified::from)?;
+                Ok(identity::from_machine(node, &id, &machine))
+            }
+        }
+    }
+}
