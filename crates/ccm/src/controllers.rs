@@ -10,7 +10,7 @@ use crate::{
     context::Context,
     flags::{Controller, Flags},
     nodes::{self, Initialiser, Ipam, Lifecycle},
-    routes,
+    routes, services,
     source::Setup,
 };
 
@@ -72,6 +72,9 @@ fn start(context: &Arc<Context>, lasting: &Lasting, controllers: &mut JoinSet<()
     if flags.runs(Controller::Ipam) {
         let ipam = Ipam::new(context, all_nodes, Arc::clone(&lasting.ranges));
         controllers.spawn(nodes::drive(ipam, all_nodes.clone(), health.clone()));
+    }
+    if flags.runs(Controller::Service) {
+        controllers.spawn(services::run(Arc::clone(context), nodes.clone()));
     }
     if flags.runs(Controller::Route) {
         controllers.spawn(routes::run(Arc::clone(context), all_nodes.clone()));

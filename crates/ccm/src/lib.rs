@@ -17,6 +17,7 @@ mod metrics;
 mod nodes;
 mod routes;
 mod run;
+mod services;
 mod source;
 
 use std::process::ExitCode;

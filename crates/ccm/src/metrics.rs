@@ -10,6 +10,20 @@ use prometheus::{GaugeVec, HistogramVec, IntCounterVec};
 const NODE_DELAYS: &[f64] = &[1.0, 4.0, 16.0, 64.0, 256.0, 1024.0];
 const OPERATION: &[&str] = &["request", "resource_group", "subscription_id", "source"];
 
+const NODE_SYNCS: &[f64] =
+    &[1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0, 256.0, 512.0, 1024.0, 2048.0, 4096.0, 8192.0, 16384.0];
+const RECONCILE: &[&str] = &[
+    "name",
+    "spec_load_balancer_source_ranges",
+    "annotations_allowed_service_tags",
+    "annotations_allowed_ip_ranges",
+    "annotations_internal_load_balancer",
+    "annotations_load_balancer_source_ranges",
+    "annotations_additional_public_ips",
+    "annotations_pip_name",
+    "annotations_pip_prefix",
+];
+
 macro_rules! declare {
     ($($name:ident: $type:ty = $make:expr;)*) => {$(
         pub(crate) static $name: LazyLock<$type> = LazyLock::new(|| $make);
@@ -24,6 +38,18 @@ declare! {
         histogram("node_controller_initial_node_sync_delay_seconds", "From a Node's creation to its initialisation.", &[], NODE_DELAYS);
     TAINT_REMOVAL_DELAY: HistogramVec =
         histogram("node_controller_cloud_provider_taint_removal_delay_seconds", "From a Node's creation to the lifting of its taint.", &[], NODE_DELAYS);
+    SERVICES: GaugeVec = gauge("azure_ccm_services", "Services of type LoadBalancer, by where they stand.", &["standing"]);
+    ORPHANS: GaugeVec = gauge("azure_ccm_orphaned_resources", "Public IPs and rules that look like ours and match no Service.", &[]);
+    RECONCILE_DURATION: HistogramVec = histogram(
+        "provider_reconcile_duration_seconds", "From a Service's change to its being served or cleared away.", RECONCILE,
+        &[0.1, 0.2, 0.5, 1.0, 5.0, 10.0, 60.0, 300.0, 600.0]
+    );
+    RECONCILE_ERRORS: IntCounterVec = counter("provider_reconcile_errors_counter_total", "Failures to serve or clear away a Service.", RECONCILE);
+    POOL_SYNCS: IntCounterVec = counter("service_controller_loadbalancer_sync_total", "Writes of pool members.", &[]);
+    POOL_SYNC_ERRORS: IntCounterVec = counter("service_controller_nodesync_error_total", "Writes of pool members that failed.", &[]);
+    POOL_SYNC_LATENCY: HistogramVec = histogram("service_controller_nodesync_latency_seconds", "The time that writes of pool members took.", &[], NODE_SYNCS);
+    HOST_UPDATE_LATENCY: HistogramVec =
+        histogram("service_controller_update_loadbalancer_host_latency_seconds", "The time that successful writes of pool members took.", &[], NODE_SYNCS);
     ROUTE_SYNCS: IntCounterVec = counter("route_controller_route_sync_total", "Syncs of the route table.", &[]);
     RANGES_ALLOCATED: IntCounterVec = counter("node_ipam_controller_cidrset_cidrs_allocations_total", "Pod ranges taken.", &["clusterCIDR"]);
     RANGES_RELEASED: IntCounterVec = counter("node_ipam_controller_cidrset_cidrs_releases_total", "Pod ranges freed.", &["clusterCIDR"]);
@@ -53,6 +79,12 @@ impl Operation {
         OPERATION_DURATION.with_label_values(&self.0).observe(took.as_secs_f64());
     }
 
+    /// Drops the series of a source that is gone.
+    pub(crate) fn forget(&self) {
+        // Either series may never have been made.
+        drop((OPERATION_DURATION.remove_label_values(&self.0), OPERATION_FAILURES.remove_label_values(&self.0)));
+    }
+
     pub(crate) fn failed(&self) {
         OPERATION_FAILURES.with_label_values(&self.0).inc();
     }
@@ -61,10 +93,10 @@ impl Operation {
 /// Shows the metrics that have no labels from the start, and keeps the budget's gauges up to date.
 pub(crate) async fn export(budget: Budget) {
     CONFIG_IS_CURRENT.with_label_values(UNLABELLED).set(1.0);
-    for counter in [&NODES_DELETED, &ROUTE_SYNCS] {
+    for counter in [&NODES_DELETED, &ROUTE_SYNCS, &POOL_SYNCS, &POOL_SYNC_ERRORS] {
         counter.with_label_values(UNLABELLED);
     }
-    for histogram in [&NODE_SYNC_DELAY, &TAINT_REMOVAL_DELAY] {
+    for histogram in [&NODE_SYNC_DELAY, &TAINT_REMOVAL_DELAY, &POOL_SYNC_LATENCY, &HOST_UPDATE_LATENCY] {
         histogram.with_label_values(UNLABELLED);
     }
     loop {

@@ -41,6 +41,7 @@ pub(crate) enum SourceError {
     Moved(String),
 }
 
+#[expect(clippy::large_enum_variant, reason = "there is only one")]
 enum Place {
     File(PathBuf),
     Secret { secrets: Api<Secret>, name: String, key: String },

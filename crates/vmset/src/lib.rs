@@ -21,7 +21,9 @@ pub use azure_ccm_inventory::{
 pub use crate::{
     provider_id::{InvalidProviderId, ProviderId},
     registry::{Condition, Registry},
-    vocabulary::{Detail, Machine, Pace, ParentSet, Pool, PoolChange, PoolOutcome, PoolTarget, Search, Skip, Write},
+    vocabulary::{
+        Detail, Machine, Pace, ParentSet, Pause, Pool, PoolChange, PoolOutcome, PoolTarget, Search, Skip, Write,
+    },
 };
 
 /// One kind of VM. Every error means "unknown".

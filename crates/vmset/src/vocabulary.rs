@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use azure_ccm_arm::{Call, Name, ResourceId, Tags, Word, network::Family};
-use tokio::sync::{RwLock, RwLockReadGuard, RwLockWriteGuard};
+use tokio::sync::{OwnedRwLockWriteGuard, RwLock, RwLockReadGuard};
 
 use crate::{Address, Freshness, ProviderId, Read};
 
@@ -141,10 +141,14 @@ pub enum Skip {
 #[derive(Clone, Debug, Default)]
 pub struct Pace(Arc<RwLock<()>>);
 
+/// Holds up changes to members for as long as it lives.
+#[derive(Debug)]
+pub struct Pause(#[expect(dead_code, reason = "it is only held")] OwnedRwLockWriteGuard<()>);
+
 impl Pace {
     /// Waits for the member writes that are being sent, and holds up the next until the guard is dropped.
-    pub async fn pause(&self) -> RwLockWriteGuard<'_, ()> {
-        self.0.write().await
+    pub async fn pause(&self) -> Pause {
+        Pause(Arc::clone(&self.0).write_owned().await)
     }
 
     pub(crate) async fn turn(&self) -> RwLockReadGuard<'_, ()> {

@@ -1,0 +1,250 @@
+//! Runs plans: starts the steps that can start, takes in what they find, and says where each Service stands.
+
+mod azure;
+mod holds;
+mod inquiry;
+mod knowledge;
+mod report;
+mod results;
+mod schedule;
+
+use std::{
+    collections::{BTreeSet, HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use azure_ccm_arm::{Client, ResourceId};
+use azure_ccm_vmset::{Pace, Pause, PoolTarget, Registry};
+use tokio::{
+    task::JoinSet,
+    time::{Instant, sleep, sleep_until},
+};
+
+pub use self::report::{Purpose, Report, Standing, Turn, Written};
+use self::{
+    azure::{Azure, Found},
+    holds::{Holds, Key},
+    inquiry::Inquiry,
+    knowledge::Knowledge,
+    schedule::Running,
+};
+use crate::{
+    Node, Service, Settings, Stage, Uid,
+    intent::Subject,
+    plan::{self, Endpoints, Facts},
+};
+
+const DRIFT_PERIOD: Duration = Duration::from_mins(5);
+/// Steps that began together end together, and one plan serves them all.
+const GATHERING: Duration = Duration::from_millis(20);
+
+/// Keeps Azure in step with Services and Nodes. Call [`turn`](Self::turn) after changing an input, and whenever
+/// [`wait`](Self::wait) returns. Dropping it abandons the steps that are running, which is safe at any point.
+pub struct Engine {
+    settings: Arc<Settings>,
+    azure: Azure,
+    /// Oldest first.
+    subjects: Vec<Arc<Subject>>,
+    changed_at: HashMap<Uid, Instant>,
+    /// Services that have left Kubernetes without waiting for us.
+    vanished: HashSet<Uid>,
+    /// By name. Nothing is planned before they are known.
+    nodes: Option<Vec<Node>>,
+    endpoints: Endpoints,
+    next_endpoints: Option<(Instant, Endpoints)>,
+    knowledge: Knowledge,
+    holds: Holds,
+    inquiries: HashMap<Key, Inquiry>,
+    /// Each resource has one lane, and each lane one step at a time.
+    lanes: HashMap<ResourceId, Running>,
+    tasks: JoinSet<(ResourceId, Found)>,
+    last_started: HashMap<Key, Instant>,
+    /// Joins are held up, and these load balancers have been read since.
+    pause: Option<(Pause, HashSet<ResourceId>)>,
+    members_at_once: usize,
+    orphans: BTreeSet<ResourceId>,
+    drift_at: Instant,
+    wake_at: Instant,
+    news: Turn,
+}
+
+impl Engine {
+    /// An engine that knows of no Service and no Node.
+    pub fn new(settings: Settings, client: Client, registry: Registry) -> Self {
+        let (settings, drift_at) = (Arc::new(settings), Instant::now() + DRIFT_PERIOD);
+        Self {
+            azure: Azure { settings: Arc::clone(&settings), client, registry, pace: Pace::default() },
+            settings,
+            subjects: Vec::new(),
+            changed_at: HashMap::new(),
+            vanished: HashSet::new(),
+            nodes: None,
+            endpoints: Endpoints::new(),
+            next_endpoints: None,
+            knowledge: Knowledge::default(),
+            holds: Holds::default(),
+            inquiries: HashMap::new(),
+            lanes: HashMap::new(),
+            tasks: JoinSet::new(),
+            last_started: HashMap::new(),
+            pause: None,
+            members_at_once: 0,
+            orphans: BTreeSet::new(),
+            drift_at,
+            wake_at: drift_at,
+            news: Turn::default(),
+        }
+    }
+
+    /// Gives every Service that wants a load balancer or still has our finalizer. One that was given before and is not
+    /// now is cleared away.
+    pub fn set_services(&mut self, services: impl IntoIterator<Item = Arc<Service>>) {
+        let mut known: HashMap<_, _> =
+            self.subjects.drain(..).map(|subject| (subject.service.uid.clone(), subject)).collect();
+        self.vanished.clear();
+        for service in services {
+            let before = known.remove(&service.uid);
+            self.track(before, service);
+        }
+        for (uid, subject) in known {
+            let leaving = Arc::new(Service { stage: Stage::Leaving, ..Service::clone(&subject.service) });
+            self.track(Some(subject), leaving);
+            self.vanished.insert(uid);
+        }
+        self.subjects.sort_by(|a, b| (a.service.created, &a.key, &a.stem).cmp(&(b.service.created, &b.key, &b.stem)));
+    }
+
+    fn track(&mut self, before: Option<Arc<Subject>>, service: Arc<Service>) {
+        if let Some(subject) = before.clone().filter(|subject| subject.service == service) {
+            return self.subjects.push(subject);
+        }
+        let is_new_status = |before: &Arc<Subject>| {
+            *service == Service { published: service.published.clone(), ..Service::clone(&before.service) }
+        };
+        if !before.as_ref().is_some_and(is_new_status) {
+            self.changed_at.insert(service.uid.clone(), Instant::now());
+            self.holds.release_service(&service.uid);
+            self.knowledge.service_changed = true;
+        }
+        self.subjects.push(Arc::new(Subject::new(&self.settings, service)));
+    }
+
+    /// Gives every Node. The list must be whole: addresses that are not in it leave the pools.
+    pub fn set_nodes(&mut self, mut nodes: Vec<Node>) {
+        nodes.sort_by(|a, b| a.name.cmp(&b.name));
+        let before = self.nodes.take().unwrap_or_default();
+        let is_same = |old: &&Node| {
+            nodes.binary_search_by(|node| node.name.cmp(&old.name)).is_ok_and(|at| {
+                let node = &nodes[at];
+                (&node.uid, &node.machine, node.by_nic) == (&old.uid, &old.machine, old.by_nic)
+            })
+        };
+        // A VM that is made anew under its old name has a new NIC.
+        for machine in before.iter().filter(|old| !is_same(old)).filter_map(|old| old.machine.found()) {
+            let target = PoolTarget::Machine(machine.clone());
+            self.knowledge.observed.memberships.remove(&target);
+            self.holds.release_member(&target);
+        }
+        if before != nodes {
+            self.holds.release_pools();
+        }
+        self.nodes = Some(nodes);
+    }
+
+    /// Says that a Node has become Ready. If its VM could not join a pool while it was stopped, it is tried again at once.
+    /// Gives whether that calls for a turn.
+    pub fn node_recovered(&mut self, node: &Node) -> bool {
+        node.machine.found().is_some_and(|machine| self.holds.release_member(&PoolTarget::Machine(machine.clone())))
+    }
+
+    /// Gives, for each Local Service by `namespace/name`, the Nodes that its endpoints are on. A Service's first Nodes count
+    /// at once; other changes are gathered for `loadBalancerBackendPoolUpdateIntervalInSeconds`.
+    pub fn set_endpoints(&mut self, endpoints: HashMap<String, BTreeSet<Arc<str>>>) {
+        for (key, nodes) in &endpoints {
+            if self.endpoints.get(key).is_none_or(BTreeSet::is_empty) {
+                self.endpoints.insert(key.clone(), nodes.clone());
+            }
+        }
+        let due = self
+            .next_endpoints
+            .take()
+            .map_or_else(|| Instant::now() + self.settings.options.pool_update_interval, |(due, _)| due);
+        self.next_endpoints = (endpoints != self.endpoints).then_some((due, endpoints));
+    }
+
+    /// Waits until a step has ended or something is due. It loses nothing if it is cancelled.
+    pub async fn wait(&mut self) {
+        if !self.news.is_awaited {
+            tokio::select! {
+                Some(ended) = self.tasks.join_next() => self.take_in(ended),
+                () = sleep_until(self.wake_at) => return,
+            }
+        }
+        sleep(GATHERING).await;
+    }
+
+    /// Whether no step is running.
+    pub fn is_idle(&self) -> bool {
+        self.lanes.is_empty()
+    }
+
+    /// Plans, and starts the steps that can start now.
+    pub fn turn(&mut self) -> Turn {
+        while let Some(ended) = self.tasks.try_join_next() {
+            self.take_in(ended);
+        }
+        self.keep_time();
+        let Some(nodes) = &self.nodes else { return Turn::default() };
+        let mut writing = self.knowledge.unread_writes();
+        writing.extend(
+            self.lanes
+                .iter()
+                .filter(|(_, running)| running.is_write())
+                .map(|(lane, running)| (lane.clone(), running.causes.clone())),
+        );
+        let (settings, observed) = (&*self.settings, &self.knowledge.observed);
+        let plan = plan::plan(Facts {
+            settings,
+            subjects: &self.subjects,
+            nodes,
+            endpoints: &self.endpoints,
+            observed,
+            writing: &writing,
+        });
+        for orphan in plan.orphans.difference(&self.orphans) {
+            tracing::warn!(resource = %orphan, "This looks like a Service's, and no Service matches it; it is left alone");
+        }
+        self.orphans = plan.orphans;
+        let outcomes = self.weigh_doubts(plan.outcomes);
+        let failures = self.start(plan.steps);
+        self.conclude(outcomes, failures)
+    }
+
+    fn keep_time(&mut self) {
+        let now = Instant::now();
+        if let Some((_, endpoints)) = self.next_endpoints.take_if(|(due, _)| *due <= now) {
+            self.endpoints = endpoints;
+            self.holds.release_pools();
+        }
+        if self.drift_at <= now {
+            self.drift_at = now + DRIFT_PERIOD;
+            self.last_started.clear();
+            if self.subjects.is_empty() && self.is_idle() {
+                self.knowledge = Knowledge::default();
+            }
+            self.knowledge.look_for_drift(&self.subjects);
+        }
+        self.knowledge.expire(&self.settings.caches);
+        self.wake_at = self.next_endpoints.as_ref().map_or(self.drift_at, |(due, _)| self.drift_at.min(*due));
+    }
+}
+
+impl std::fmt::Debug for Engine {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Engine")
+            .field("services", &self.subjects.len())
+            .field("running", &self.lanes.len())
+            .finish_non_exhaustive()
+    }
+}

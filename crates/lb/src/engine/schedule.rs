@@ -1,0 +1,336 @@
+//! Picks the steps that start now: one for each resource, the most urgent first, and none that is backing off.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use azure_ccm_arm::{Call, Priority, ResourceId};
+use azure_ccm_vmset::PoolChange;
+use tokio::time::Instant;
+
+use super::{
+    Engine, Purpose,
+    azure::Work,
+    holds::{Key, Party, Setback, Verb},
+};
+use crate::{
+    Uid,
+    observed::Source,
+    plan::{Action, Batch, Body, Step, Urgency},
+};
+
+const ADDRESSES_AT_ONCE: usize = 64;
+/// A few machines join first, so that an address can be published while the rest follow.
+const FIRST_MEMBERS: usize = 5;
+/// A Node that joins meanwhile waits for this many.
+pub(super) const MEMBERS_AT_ONCE: usize = 200;
+/// A write that has waited this long for the budget is planned anew, so that nothing stale is sent.
+const PATIENCE: Duration = Duration::from_secs(15);
+
+pub(super) struct Running {
+    pub(super) key: Key,
+    pub(super) causes: Vec<Uid>,
+    pub(super) waiters: Vec<Uid>,
+    /// Kept so that a refusal can be traced.
+    pub(super) batch: Option<Batch>,
+    pub(super) is_inquiring: bool,
+    pub(super) purpose: Purpose,
+    pub(super) summary: String,
+    pub(super) began: Instant,
+    holds_up: Option<ResourceId>,
+}
+
+impl Running {
+    pub(super) fn is_write(&self) -> bool {
+        self.key.0 != Verb::Read
+    }
+}
+
+/// The machines are one lane, which no resource has.
+pub(super) fn members_key() -> Key {
+    Key(Verb::Members, ResourceId::default())
+}
+
+/// A step's lane, and its key.
+fn place(action: &Action) -> (ResourceId, Key) {
+    let whole = |verb, id: ResourceId| (id.clone(), Key(verb, id));
+    match action {
+        Action::Read(source) => whole(Verb::Read, source.path()),
+        Action::Put(put) => (
+            put.resource.path(),
+            Key(if matches!(*put.body, Body::Pool(_)) { Verb::PutPool } else { Verb::Put }, put.id.clone()),
+        ),
+        Action::Batch(batch) => whole(Verb::Batch, batch.resource().path()),
+        Action::Delete { resource, .. } => whole(Verb::Delete, resource.path()),
+        Action::Migrate { balancer, .. } => whole(Verb::Put, balancer.clone()),
+        Action::Members { .. } => (members_key().1, members_key()),
+        Action::Detach { balancer, .. } => (members_key().1, Key(Verb::Members, balancer.clone())),
+    }
+}
+
+/// What one turn has found so far.
+#[derive(Default)]
+struct Round {
+    failures: HashMap<Uid, Arc<str>>,
+    unread: HashSet<ResourceId>,
+    /// Load balancers that a write is waiting for.
+    reserved: HashSet<ResourceId>,
+    keeps_pause: bool,
+}
+
+impl Engine {
+    /// Gives what each Service that waits for a failed step is to be told.
+    pub(super) fn start(&mut self, planned: Vec<Step>) -> HashMap<Uid, Arc<str>> {
+        let mut round = Round { unread: self.knowledge.unread_writes().into_keys().collect(), ..Round::default() };
+        let mut steps: Vec<_> = self.knowledge.reads().chain(planned).map(|step| (place(&step.action), step)).collect();
+        steps.sort_by_cached_key(|((lane, key), step)| {
+            (key.0 != Verb::Read, step.urgency, !self.is_balancer(lane), self.last_started.get(key).copied())
+        });
+        self.inquiries.retain(|inquired, _| steps.iter().any(|((_, key), _)| key == inquired));
+        for ((lane, key), step) in steps {
+            self.consider(lane, key, step, &mut round);
+        }
+        let is_writing_a_balancer =
+            self.lanes.iter().any(|(lane, running)| running.is_write() && self.is_balancer(lane));
+        self.pause.take_if(|_| !round.keeps_pause && !is_writing_a_balancer);
+        self.wake_at = self.holds.sweep().map_or(self.wake_at, |next| next.min(self.wake_at));
+        round.failures
+    }
+
+    fn is_balancer(&self, lane: &ResourceId) -> bool {
+        self.settings.slots.iter().any(|slot| slot.id == *lane)
+    }
+
+    fn consider(&mut self, lane: ResourceId, key: Key, mut step: Step, round: &mut Round) {
+        let is_balancer_write = key.0 != Verb::Read && self.is_balancer(&lane);
+        let whole = self.holds.want(&key, &Party::All).map(|hold| (hold.is_on(), hold.is_brief(), hold.reason.clone()));
+        if let Some((_, _, Some(reason))) = &whole {
+            round.failures.extend(step.causes.iter().chain(&step.waiters).map(|uid| (uid.clone(), Arc::clone(reason))));
+        }
+        let has_work = self.drop_held_parts(&key, &mut step, round);
+        if let Some((true, is_brief, _)) = whole {
+            round.keeps_pause |= is_balancer_write && is_brief;
+            return;
+        }
+        if !has_work {
+            return;
+        }
+        if let Action::Detach { balancer, .. } = &step.action {
+            step.holds_up = Some(balancer.clone());
+        }
+        let is_held_up =
+            is_balancer_write && self.lanes.values().any(|running| running.holds_up.as_ref() == Some(&lane));
+        // A detachment needs joins to go on, and must not be waited for with them paused.
+        round.keeps_pause |= is_balancer_write && !is_held_up;
+        let is_taken =
+            |id: &ResourceId| self.lanes.contains_key(id) || round.unread.contains(id) || round.reserved.contains(id);
+        let is_blocked = if key.0 == Verb::Read {
+            self.lanes.contains_key(&lane)
+        } else {
+            is_taken(&lane) || is_held_up || step.holds_up.as_ref().is_some_and(is_taken)
+        };
+        if is_balancer_write {
+            round.reserved.insert(lane.clone());
+        }
+        let is_address = lane.kind() == Some(azure_ccm_arm::Kind::PublicIPAddress) && step.urgency != Urgency::Urgent;
+        if is_blocked || (is_address && self.lanes.len() >= ADDRESSES_AT_ONCE) {
+            return;
+        }
+        if is_balancer_write && !self.is_read_under_pause(&lane) {
+            return self.read_under_pause(lane, step, round);
+        }
+        self.launch(lane, key, step, false);
+    }
+
+    /// Tells the Services whose parts are backing off, and gives whether anything is left to do.
+    fn drop_held_parts(&mut self, key: &Key, step: &mut Step, round: &mut Round) -> bool {
+        match &mut step.action {
+            Action::Batch(batch) => {
+                let mut has_work = batch.needs_upkeep();
+                for uid in &step.causes {
+                    let hold = self.holds.want(key, &Party::Service(uid.clone()));
+                    round
+                        .failures
+                        .extend(hold.and_then(|hold| hold.reason.clone()).map(|reason| (uid.clone(), reason)));
+                    has_work |= hold.is_none_or(|hold| !hold.is_on());
+                }
+                has_work
+            }
+            Action::Members { changes, .. } => {
+                let mut reason = None;
+                let mut is_due = |change: &PoolChange| {
+                    let hold = self.holds.want(key, &Party::Member(change.target.clone()));
+                    reason = reason.take().or_else(|| hold?.reason.clone());
+                    hold.is_none_or(|hold| !hold.is_on()).then_some(hold.is_some())
+                };
+                // Machines that failed before go last, so that they never crowd out the others.
+                let mut due: Vec<_> = changes.drain(..).filter_map(|change| Some((is_due(&change)?, change))).collect();
+                due.sort_by_key(|(has_failed, _)| *has_failed);
+                if let Some(reason) = reason.filter(|_| due.iter().all(|(has_failed, _)| *has_failed)) {
+                    round.failures.extend(step.waiters.iter().map(|uid| (uid.clone(), Arc::clone(&reason))));
+                }
+                changes.extend(due.into_iter().map(|(_, change)| change));
+                !changes.is_empty()
+            }
+            _ => true,
+        }
+    }
+
+    /// Each join changes a load balancer's ETag, scale sets' own too. So joins are held up, and it is read just before it is written.
+    fn is_read_under_pause(&self, balancer: &ResourceId) -> bool {
+        !self.settings.pools_by_nic()
+            || !self.knowledge.is_present(&Source::Balancer(balancer.clone()))
+            || self.pause.as_ref().is_some_and(|(_, read)| read.contains(balancer))
+    }
+
+    fn read_under_pause(&mut self, lane: ResourceId, write: Step, round: &mut Round) {
+        let (key, waiters) = (Key(Verb::Read, lane.clone()), [write.causes, write.waiters].concat());
+        if let Some(hold) = self.holds.want(&key, &Party::All).filter(|hold| hold.is_on()) {
+            round.failures.extend(
+                hold.reason.iter().flat_map(|reason| waiters.iter().map(|uid| (uid.clone(), Arc::clone(reason)))),
+            );
+            return;
+        }
+        // One read at a time asks for the pause, since a second would wait for the first's to end.
+        if self.pause.is_some()
+            || !self.lanes.keys().any(|other| self.is_balancer(other) && !self.lanes[other].is_write())
+        {
+            let step = Step {
+                urgency: write.urgency.min(Urgency::Normal),
+                ..Step::read(Source::Balancer(lane.clone()), waiters)
+            };
+            self.launch(lane, key, step, self.pause.is_none());
+        }
+    }
+
+    /// The Services to put in a batch, and whether that is to find a culprit. Those that were refused before are never
+    /// mixed with others.
+    fn choose(&mut self, key: &Key, step: &Step) -> (Vec<Uid>, bool) {
+        let (mut fresh, mut refused, mut culprits) = (Vec::new(), Vec::new(), Vec::new());
+        for uid in step.causes.iter().filter(|uid| self.inquiries.get(key).is_none_or(|inquiry| !inquiry.covers(uid))) {
+            match self.holds.want(key, &Party::Service(uid.clone())) {
+                Some(hold) if hold.is_on() => {}
+                Some(hold) if hold.setback == Setback::Refusal => refused.push(uid.clone()),
+                Some(hold) if hold.setback == Setback::OwnRefusal => culprits.push((hold.until, uid.clone())),
+                _ => fresh.push(uid.clone()),
+            }
+        }
+        if fresh.is_empty() || step.urgency != Urgency::Urgent {
+            if let Some(batch) = self.inquiries.get_mut(key).and_then(|inquiry| inquiry.next(&step.causes)) {
+                return (batch, true);
+            }
+            self.inquiries.remove(key);
+        }
+        let culprit = culprits.into_iter().min().map(|(_, uid)| uid).into_iter().collect();
+        ([fresh, refused, culprit].into_iter().find(|batch| !batch.is_empty()).unwrap_or_default(), false)
+    }
+
+    fn launch(&mut self, lane: ResourceId, key: Key, step: Step, pauses: bool) {
+        let (causes, is_inquiring) =
+            if key.0 == Verb::Batch { self.choose(&key, &step) } else { (step.causes.clone(), false) };
+        let (mut batch, mut waiters, mut purpose) = (None, step.waiters, Purpose::Services);
+        let work = match step.action {
+            Action::Read(source) => {
+                waiters.extend(self.knowledge.began_reading(&source));
+                Work::Read { is_expected: self.knowledge.is_present(&source), source, pauses }
+            }
+            Action::Put(put) => {
+                purpose = match &*put.body {
+                    Body::Pool(pool)
+                        if self.settings.is_multiple() && !pool.name.starts_with(&self.settings.cluster) =>
+                    {
+                        Purpose::Endpoints
+                    }
+                    Body::Pool(_) => Purpose::Nodes,
+                    Body::Link(_) | Body::Subnet(_) => Purpose::Link,
+                    _ => purpose,
+                };
+                Work::Put(put)
+            }
+            Action::Batch(all) => {
+                let put = batch.insert(all).put(&step.causes, &causes);
+                self.note_new_pools(&lane, &put.body);
+                Work::Put(put)
+            }
+            Action::Delete { resource, precondition, dependents } => {
+                purpose = if matches!(resource, Source::Link(_)) { Purpose::LinkRemoval } else { purpose };
+                Work::Delete { resource, precondition, dependents }
+            }
+            Action::Migrate { balancer, pools } => {
+                purpose = Purpose::Migration;
+                Work::Migrate { balancer, pools }
+            }
+            Action::Members { mut changes, awaited } => {
+                purpose = Purpose::Nodes;
+                let is_first = awaited && self.members_at_once == 0;
+                changes.truncate(if is_first { FIRST_MEMBERS } else { self.members_at_once.max(MEMBERS_AT_ONCE) });
+                for pool in changes.iter().flat_map(|change| &change.join) {
+                    self.knowledge.observed.detached.remove(&pool.id);
+                }
+                Work::Members(changes)
+            }
+            Action::Detach { balancer, pools, mut members } => {
+                (purpose, self.members_at_once) = (Purpose::Detachment, 0);
+                let is_last = members.len() <= MEMBERS_AT_ONCE;
+                members.truncate(MEMBERS_AT_ONCE);
+                Work::Detach { balancer, pools, members, is_last }
+            }
+        };
+        let summary = self.describe(&work, &causes);
+        let priority = match (step.urgency, &work) {
+            (Urgency::Urgent, _) => Priority::Urgent,
+            (Urgency::Bulk, Work::Read { source: Source::Addresses(_) | Source::Links(_), .. }) => Priority::Background,
+            _ => Priority::Normal,
+        };
+        let (azure, call, its_lane) =
+            (self.azure.clone(), Call::new(priority).patience(PATIENCE).because(summary.as_str()), lane.clone());
+        self.tasks.spawn(async move { (its_lane, Box::pin(azure.perform(work, call)).await) });
+        let began = Instant::now();
+        if self.is_balancer(&lane) {
+            self.last_started.insert(key.clone(), began);
+        }
+        self.lanes.insert(
+            lane,
+            Running { key, causes, waiters, batch, is_inquiring, purpose, summary, began, holds_up: step.holds_up },
+        );
+    }
+
+    fn note_new_pools(&mut self, balancer: &ResourceId, body: &Body) {
+        if let Body::Balancer(document) = body {
+            let new = document.properties.pools.iter().filter(|pool| pool.id == ResourceId::default());
+            self.knowledge
+                .observed
+                .made_pools
+                .extend(new.map(|pool| balancer.child("backendAddressPools", &pool.name)));
+        }
+    }
+
+    /// For the audit log.
+    fn describe(&self, work: &Work, causes: &[Uid]) -> String {
+        const NAMED: usize = 10;
+        let short = |id: &ResourceId| {
+            id.as_str().rsplit_once("/Microsoft.Network/").map_or(id.as_str(), |(_, rest)| rest).to_owned()
+        };
+        let what = match work {
+            Work::Read { source, .. } => return format!("read {}", short(&source.path())),
+            Work::Put(put) => format!("write {}", short(&put.id)),
+            Work::Delete { resource, dependents, .. } if dependents.is_empty() => {
+                format!("delete {}", short(&resource.path()))
+            }
+            Work::Delete { resource, .. } => format!("disconnect {}", short(&resource.path())),
+            Work::Migrate { balancer, .. } => format!("migrate the pools of {}", short(balancer)),
+            Work::Members(changes) => format!("set the pools of {} machines and models", changes.len()),
+            Work::Detach { balancer, .. } => format!("empty the pools of {}", short(balancer)),
+        };
+        let named =
+            self.subjects.iter().filter(|subject| causes.iter().take(NAMED).any(|uid| *uid == subject.service.uid));
+        let names = named.map(|subject| subject.key.as_str()).collect::<Vec<_>>().join(", ");
+        match causes.len() {
+            0 => what,
+            1..=NAMED => format!("{what} for {names}"),
+            count => format!("{what} for {names} and {} more", count - NAMED),
+        }
+    }
+}

@@ -1,0 +1,251 @@
+//! Backend pools: which are needed, and the addresses of those that are IP-based.
+
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    net::IpAddr,
+};
+
+use azure_ccm_arm::{
+    Child, Name,
+    network::{Family, Pool, PoolAddress},
+};
+
+use super::{
+    Action, Body, Put, Step, Urgency, World,
+    board::{Board, pools_of},
+    case::Case,
+    members,
+    placement::MOST_MEMBERS,
+};
+use crate::{Lookup, Node, names, observed::Source, problem::Problem};
+
+/// A pool that Services need.
+pub(super) struct Demand {
+    pub(super) board: usize,
+    pub(super) name: Name,
+    pub(super) family: Family,
+    pub(super) is_local: bool,
+    pub(super) cases: Vec<usize>,
+}
+
+pub(super) fn plan(world: &World<'_>, cases: &mut [Case<'_>], spent: &HashSet<usize>, steps: &mut Vec<Step>) {
+    let mut homes = None;
+    let mut by_nic = Vec::new();
+    for demand in demands(world, cases).into_values().filter(|demand| !spent.contains(&demand.board)) {
+        let board = &world.boards[demand.board];
+        let (held, id) = (board.pool(&demand.name), board.pool_id(&demand.name));
+        let is_preconfigured = world.settings.options.preconfigured_pools.covers(board.slot.internal)
+            && !world.observed.made_pools.contains(&id);
+        // A pool that rules are about to name comes with those rules.
+        let comes_with_rules = held.is_none()
+            && demand
+                .cases
+                .iter()
+                .any(|at| cases[*at].fronts.iter().all(|front| front.pools.get(1) != Some(&demand.name)));
+        if comes_with_rules || (is_preconfigured && !demand.is_local) {
+            continue;
+        }
+        let has_nics = held.is_some_and(|pool| !pool.properties.ip_configurations.is_empty());
+        let has_addresses = !has_nics && held.is_some_and(|pool| addresses(pool).next().is_some());
+        let (action, is_awaited) = match held {
+            Some(_) if world.settings.pools_by_nic() && !has_addresses => {
+                by_nic.push(demand);
+                continue;
+            }
+            Some(pool) if world.settings.pools_by_nic() => (Some(put(world, board, pool.clone(), Vec::new())), false),
+            Some(pool) if has_nics => (Some(members::convert(world, board, pool)), false),
+            _ if world.settings.network.is_none() => {
+                demand.cases.iter().for_each(|at| cases[*at].halt(Problem::Unconfigured("vnetName").into()));
+                continue;
+            }
+            _ => {
+                let homes = homes.get_or_insert_with(|| node_homes(world, cases));
+                let (nodes, is_complete) = wanted_nodes(world, cases, &demand, homes);
+                let action = fill(world, board, &demand, held, &nodes);
+                let is_awaited = held.is_some() && !has_addresses && (action.is_some() || !is_complete);
+                (action, is_awaited)
+            }
+        };
+        let urgency = match (is_awaited, demand.is_local && held.is_some()) {
+            (true, _) if !demand.is_local || cases[demand.cases[0]].is_published() => Urgency::Urgent,
+            (false, true) => Urgency::Bulk,
+            _ => Urgency::Normal,
+        };
+        let waiters = demand.wait(cases, is_awaited);
+        steps.extend(action.map(|action| Step { urgency, waiters, ..Step::new(action, Vec::new()) }));
+    }
+    members::plan(world, cases, &by_nic, steps);
+}
+
+impl Demand {
+    /// Gives those to be told of a failure: all that wait for a first member, and else one for all.
+    pub(super) fn wait(&self, cases: &mut [Case<'_>], is_awaited: bool) -> Vec<crate::Uid> {
+        self.cases.iter().for_each(|at| cases[*at].unreachable |= is_awaited);
+        self.cases.iter().take(if is_awaited { usize::MAX } else { 1 }).map(|at| cases[*at].uid().clone()).collect()
+    }
+}
+
+/// A frozen Service's pools go on following the Nodes.
+fn demands(world: &World<'_>, cases: &[Case<'_>]) -> BTreeMap<(usize, Name), Demand> {
+    let mut all = BTreeMap::new();
+    let shared = [Family::V4, Family::V6].map(|family| (family, world.settings.cluster_pool(family)));
+    for (index, case) in cases.iter().enumerate().filter(|(_, case)| !case.subject.is_leaving()) {
+        let planned = case
+            .home
+            .iter()
+            .flat_map(|home| case.fronts.iter().flat_map(|front| &front.pools).map(|name| (*home, name.clone())));
+        let rules = world
+            .boards
+            .iter()
+            .enumerate()
+            .flat_map(|(at, board)| board.holding(case.subject).rules.iter().map(move |rule| (at, rule)));
+        let standing =
+            rules.filter(|_| case.halted.is_some()).flat_map(|(at, rule)| pools_of(rule).map(move |name| (at, name)));
+        for (board, name) in planned.chain(standing) {
+            let is_own = |family: &Family| {
+                world.settings.is_multiple() && names::local_pool(&case.subject.service, *family) == name
+            };
+            let kind = shared.iter().find(|(_, shared)| *shared == name).map(|(family, _)| (*family, false));
+            let Some((family, is_local)) =
+                kind.or_else(|| [Family::V4, Family::V6].into_iter().find(is_own).map(|family| (family, true)))
+            else {
+                continue;
+            };
+            let demand = all.entry((board, name.clone())).or_insert_with(|| Demand {
+                board,
+                name,
+                family,
+                is_local,
+                cases: Vec::new(),
+            });
+            if demand.cases.last() != Some(&index) {
+                demand.cases.push(index);
+            }
+        }
+    }
+    all
+}
+
+pub(super) fn addresses(pool: &Pool) -> impl Iterator<Item = (IpAddr, &Child<PoolAddress>)> {
+    pool.properties.addresses.iter().filter_map(|entry| Some((entry.properties.address.as_ref()?.parse().ok()?, entry)))
+}
+
+/// For each Node, the entry of the config whose load balancers it is behind.
+fn node_homes(world: &World<'_>, cases: &[Case<'_>]) -> Vec<Option<usize>> {
+    let entries = &world.settings.options.multiple;
+    if entries.is_empty() {
+        return vec![Some(0); world.nodes.len()];
+    }
+    let existing: HashSet<_> =
+        world.boards.iter().filter(|board| board.document.is_some()).map(|board| board.slot.entry).collect();
+    let coming = cases.iter().filter_map(|case| Some(world.boards[case.home?].slot.entry));
+    let active: HashSet<_> = coming.chain(existing.iter().copied()).collect();
+    let mut holders = HashMap::<_, Vec<_>>::new();
+    for (board, family) in world.boards.iter().flat_map(|board| [(board, Family::V4), (board, Family::V6)]) {
+        for (address, _) in board.pool(&world.settings.cluster_pool(family)).into_iter().flat_map(addresses) {
+            holders.entry(address).or_default().push(board.slot.entry);
+        }
+    }
+    let candidates = |node: &Node, among: &HashSet<usize>| {
+        let pick = |is_fit: &dyn Fn(usize) -> bool| {
+            Some((0..entries.len()).filter(|at| among.contains(at) && is_fit(*at)).collect::<Vec<_>>())
+                .filter(|fit| !fit.is_empty())
+        };
+        let set = node.set.found().map(|set| set.id.name());
+        pick(&|at| set.as_ref().is_some_and(|set| *set == entries[at].primary_vm_set.as_str()))
+            .or_else(|| pick(&|at| node.selected_by.contains(&at)))
+            .or_else(|| pick(&|at| entries[at].node_selector.is_none()))
+            .unwrap_or_default()
+    };
+    // A Node is not taken from where it is for a load balancer that may never come to be.
+    let stays = |node: &Node| {
+        let mut holding = node.addresses.iter().filter_map(|address| holders.get(address)).flatten().copied();
+        if node.set == Lookup::Pending {
+            return holding.next();
+        }
+        let fit = candidates(node, &existing);
+        holding.filter(|entry| fit.contains(entry)).min()
+    };
+    let mut homes: Vec<_> = world.nodes.iter().map(|node| stays(node).filter(|_| node.by_ip)).collect();
+    let mut counts = vec![0_usize; entries.len()];
+    homes.iter().flatten().for_each(|entry| counts[*entry] += 1);
+    for (node, home) in world
+        .nodes
+        .iter()
+        .zip(&mut homes)
+        .filter(|(node, home)| home.is_none() && node.by_ip && node.set != Lookup::Pending)
+    {
+        *home = candidates(node, &active).into_iter().min_by_key(|entry| counts[*entry]);
+        home.inspect(|entry| counts[*entry] += 1);
+    }
+    homes
+}
+
+/// The Nodes of a pool, and whether those are known to be all.
+fn wanted_nodes<'a>(
+    world: &World<'a>,
+    cases: &[Case<'_>],
+    demand: &Demand,
+    homes: &[Option<usize>],
+) -> (Vec<&'a Node>, bool) {
+    let nodes = world.facts.nodes;
+    if demand.is_local {
+        let names = world.endpoints.get(cases[demand.cases[0]].subject.key.as_str()).into_iter().flatten();
+        let found =
+            names.filter_map(|name| nodes.binary_search_by(|node| node.name.cmp(name)).ok()).map(|at| &nodes[at]);
+        return (found.filter(|node| node.by_ip).collect(), true);
+    }
+    let entry = world.boards[demand.board].slot.entry;
+    let is_complete =
+        !world.settings.is_multiple() || nodes.iter().all(|node| !node.by_ip || node.set != Lookup::Pending);
+    (
+        nodes
+            .iter()
+            .zip(homes)
+            .filter(|(node, home)| node.by_ip && **home == Some(entry))
+            .map(|(node, _)| node)
+            .collect(),
+        is_complete,
+    )
+}
+
+fn fill(world: &World<'_>, board: &Board<'_>, demand: &Demand, held: Option<&Pool>, nodes: &[&Node]) -> Option<Action> {
+    let standing: HashMap<_, _> = held.into_iter().flat_map(addresses).collect();
+    // A Node that shows no address just now keeps the one that it had.
+    let former = |node: &Node| standing.iter().find(|(_, entry)| entry.name == *node.name).map(|(address, _)| *address);
+    let address_of =
+        |node: &Node| node.address(demand.family).or_else(|| node.addresses.is_empty().then(|| former(node)).flatten());
+    let mut wanted: Vec<_> = nodes.iter().filter_map(|node| Some((address_of(node)?, *node))).collect();
+    wanted.sort_by_key(|(address, _)| (!standing.contains_key(address), *address));
+    wanted.dedup_by_key(|(address, _)| *address);
+    wanted.truncate(MOST_MEMBERS);
+    let is_same = wanted.len() == standing.len() && wanted.iter().all(|(address, _)| standing.contains_key(address));
+    // With every Node excluded, the last members are better than none.
+    if held.is_some() && (is_same || (wanted.is_empty() && !world.settings.is_multiple())) {
+        return None;
+    }
+    let entry = |(address, node): (IpAddr, &Node)| {
+        let name = if node.name.len() <= names::LONGEST {
+            node.name.to_string()
+        } else {
+            address.to_string().replace(':', "_")
+        };
+        let new = || PoolAddress { address: Some(address.to_string()), ..Default::default() };
+        Child::new(name, standing.get(&address).map_or_else(new, |entry| entry.properties.clone()))
+    };
+    let pool = held.cloned().unwrap_or_else(|| Pool::new(demand.name.clone(), Default::default()));
+    Some(put(world, board, pool, wanted.into_iter().map(entry).collect()))
+}
+
+/// Addresses are written through the pool's own path: a write of the load balancer may ignore them.
+fn put(world: &World<'_>, board: &Board<'_>, mut pool: Pool, mut entries: Vec<Child<PoolAddress>>) -> Action {
+    // The network goes on the pool or on each address, never on both.
+    for entry in &mut entries {
+        (entry.properties.virtual_network, entry.properties.subnet) = (None, None);
+    }
+    pool.properties.virtual_network =
+        world.settings.network.clone().filter(|_| !world.settings.pools_by_nic()).map(Into::into);
+    pool.properties.addresses = entries;
+    let (resource, id) = (Source::Balancer(board.slot.id.clone()), board.pool_id(&pool.name));
+    Action::Put(Put { id, ..Put::whole(resource, board.document.map(|document| &**document), Body::Pool(pool)) })
+}
