@@ -74,7 +74,7 @@ impl Knowledge {
         }
     }
 
-    /// Reads again what an error of Azure's names, if we know it.
+    /// Reads a resource again, if we know it.
     pub(super) fn suspect(&mut self, id: &ResourceId) {
         let sources = [Source::Address(id.clone()), Source::Subnet(id.clone()), Source::Link(id.clone())];
         if let Some(source) = sources.into_iter().find(|source| self.is_present(source)) {
@@ -198,6 +198,13 @@ impl Knowledge {
             unknown.extend(after);
         }
         self.forget_members(&unknown);
+        // Leaving a frontend changes an address's ETag, and it is likely to be deleted next.
+        let addresses = |document: Option<&Arc<LoadBalancer>>| -> BTreeSet<_> {
+            let frontends = document.into_iter().flat_map(|document| &document.properties.frontends);
+            frontends.filter_map(|frontend| Some(frontend.properties.public_ip.as_ref()?.id.clone())).collect()
+        };
+        let attached = addresses(self.observed.balancers.get(&id).and_then(Option::as_ref));
+        attached.difference(&addresses(document.as_ref())).for_each(|freed| self.suspect(freed));
         self.observed.balancers.insert(id, document);
     }
 

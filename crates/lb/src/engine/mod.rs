@@ -122,12 +122,14 @@ impl Engine {
         let is_new_status = |before: &Arc<Subject>| {
             *service == Service { published: service.published.clone(), ..Service::clone(&before.service) }
         };
-        if !before.as_ref().is_some_and(is_new_status) {
+        let is_same = before.as_ref().is_some_and(is_new_status);
+        if !is_same {
             self.changed_at.insert(service.uid.clone(), Instant::now());
             self.holds.release_service(&service.uid);
             self.knowledge.service_changed = true;
         }
-        self.subjects.push(Arc::new(Subject::new(&self.settings, service)));
+        let has_changed = before.is_some_and(|before| before.has_changed || !is_same);
+        self.subjects.push(Arc::new(Subject::new(&self.settings, service, has_changed)));
     }
 
     /// Gives every Node. The list must be whole: addresses that are not in it leave the pools.

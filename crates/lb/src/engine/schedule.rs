@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use azure_ccm_arm::{Call, Priority, ResourceId};
+use azure_ccm_arm::{Call, Kind, Priority, ResourceId};
 use azure_ccm_vmset::PoolChange;
 use tokio::time::Instant;
 
@@ -134,7 +134,7 @@ impl Engine {
         if is_balancer_write {
             round.reserved.insert(lane.clone());
         }
-        let is_address = lane.kind() == Some(azure_ccm_arm::Kind::PublicIPAddress) && step.urgency != Urgency::Urgent;
+        let is_address = lane.kind() == Some(Kind::PublicIPAddress) && step.urgency != Urgency::Urgent;
         if is_blocked || (is_address && self.lanes.len() >= ADDRESSES_AT_ONCE) {
             return;
         }

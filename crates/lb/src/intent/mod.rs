@@ -31,6 +31,8 @@ pub(crate) struct Subject {
     pub(crate) claims: Claims,
     pub(crate) intent: Result<Intent, Problem>,
     pub(crate) notices: Vec<Notice>,
+    /// This process has seen it ask for something else.
+    pub(crate) has_changed: bool,
 }
 
 /// Where to look for what a Service has. Reading it cannot fail, so that an invalid Service can still be deleted.
@@ -66,7 +68,7 @@ pub(crate) struct Half {
 }
 
 impl Subject {
-    pub(crate) fn new(settings: &Settings, service: Arc<Service>) -> Self {
+    pub(crate) fn new(settings: &Settings, service: Arc<Service>, has_changed: bool) -> Self {
         let annotations = Annotations(&service.annotations);
         let group = |key, default: &GroupId| {
             annotations
@@ -88,7 +90,15 @@ impl Subject {
         };
         let mut notices: Vec<_> = annotations.unknown().collect();
         let intent = Intent::read(settings, &service, &claims, &mut notices);
-        Self { key: service.key().into(), stem: names::stem(&service.uid), service, claims, intent, notices }
+        Self {
+            key: service.key().into(),
+            stem: names::stem(&service.uid),
+            service,
+            claims,
+            intent,
+            notices,
+            has_changed,
+        }
     }
 
     pub(crate) fn is_leaving(&self) -> bool {

@@ -178,8 +178,8 @@ impl Ledger {
                 self.settle(*address, &settled, &standing, &mut changes);
             }
         }
-        // Addresses that nobody claims go along with any write. They call for one only when they may be a Service's own: it
-        // is leaving, or they are in its rules for the nodes.
+        // Addresses that nobody claims go along with any write. They call for one only when they may be the own of a Service
+        // that is changing or leaving, or are in a Service's rules for the nodes.
         let is_private = |address: &IpAddr| {
             matches!(address, IpAddr::V4(v4) if v4.is_private())
                 || matches!(address, IpAddr::V6(v6) if v6.is_unique_local())
@@ -192,11 +192,16 @@ impl Ledger {
         for (address, held) in self.held.iter().filter(|(address, _)| is_stray(address)) {
             changes.grants.insert(*address, BTreeSet::new());
             let may_own = |claim: &&Claim| {
-                let could =
-                    claim.subject.as_ref().is_some_and(|subject| subject.is_leaving() || subject.claims.to_nodes);
-                could && held.iter().any(|grant| !grant.ports.is_disjoint(&claim.ports))
+                let Some(subject) = &claim.subject else { return false };
+                subject.is_leaving()
+                    || subject.has_changed
+                    || (subject.claims.to_nodes && held.iter().any(|grant| !grant.ports.is_disjoint(&claim.ports)))
             };
-            changes.causes.extend(self.claims.iter().filter(is_settled).filter(may_own).filter_map(Claim::uid));
+            let suspects = self.claims.iter().filter(is_settled).filter(may_own);
+            // All that are leaving wait for it; of the others, one is enough.
+            let (leaving, staying): (Vec<_>, Vec<_>) =
+                suspects.partition(|claim| claim.subject.as_ref().is_some_and(|subject| subject.is_leaving()));
+            changes.causes.extend(leaving.into_iter().chain(staying.into_iter().take(1)).filter_map(Claim::uid));
         }
         changes
     }

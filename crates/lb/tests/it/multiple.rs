@@ -1,0 +1,130 @@
+//! Several standard load balancers.
+
+use std::time::Duration;
+
+use azure_ccm_arm_sim::Mode;
+use serde_json::{Value, json};
+
+use crate::{
+    azure::members,
+    world::{World, annotate, service},
+};
+
+const ON: &str = "azure-load-balancer-configurations";
+
+pub fn config(entries: Value) -> Value {
+    json!({"loadBalancerBackendPoolConfigurationType": "nodeIP", "multipleStandardLoadBalancerConfigurations": entries})
+}
+
+/// Sets `one` and `two` have two machines each, and `spare` has two that are nobody's.
+fn cluster(blue: Value) -> World {
+    let mut entry = json!({"name": "blue", "primaryVMSet": "TWO"});
+    entry.as_object_mut().unwrap().extend(blue.as_object().unwrap().clone());
+    let mut world = World::empty(config(json!([{"name": "kubernetes", "primaryVMSet": "one"}, entry])));
+    ["one", "two", "spare"].into_iter().for_each(|name| drop(world.add_set(name, Mode::Uniform, 2)));
+    world
+}
+
+fn home(world: &World, name: &str) -> Vec<String> {
+    world
+        .state()
+        .lines()
+        .filter(|line| line.contains(&format!(" rule <{name}>")))
+        .map(|line| line.split(' ').nth(1).unwrap().to_owned())
+        .collect()
+}
+
+#[tokio::test(start_paused = true)]
+async fn selectors_place_services_and_nodes_and_a_restart_moves_nothing() {
+    let labels = json!({"matchLabels": {"side": "blue"}});
+    let mut world =
+        cluster(json!({"serviceLabelSelector": labels, "serviceNamespaceSelector": labels, "nodeSelector": labels}));
+    world.machines[5].labels.insert("side", "blue");
+    let blue = || [("side".to_owned(), "blue".to_owned())].into();
+    for (name, namespace) in
+        [("plain", Ok(Default::default())), ("unknown", Err("forbidden".to_owned())), ("blue", Ok(blue()))]
+    {
+        world.add(service(name, &[80], &[]));
+        (world.get(name).labels, world.get(name).namespace_labels) = (blue(), Some(namespace));
+        world.settle().await;
+        assert_eq!(members(&world.sim, "kubernetes", "kubernetes").len(), if name == "blue" { 3 } else { 6 });
+    }
+    assert_eq!([home(&world, "plain"), home(&world, "blue")], [["kubernetes"], ["blue"]]);
+    assert_eq!(members(&world.sim, "blue", "kubernetes"), world.addresses_of([2, 3, 5]));
+    world.assert_fails("unknown", "forbidden");
+    world.assert_quiet().await;
+
+    world.delete("blue");
+    world.settle().await;
+    assert_eq!(members(&world.sim, "kubernetes", "kubernetes").len(), 6);
+    world.assert_clears().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_moves_with_its_address_but_not_off_a_shared_one() {
+    let mut world = cluster(json!({}));
+    world.add(service("web", &[80], &[(ON, "kubernetes")]));
+    world.add(service("nowhere", &[80], &[(ON, "green")]));
+    world.settle().await;
+    world.assert_fails("nowhere", "no load balancer takes it");
+    let address = world.address("web");
+    annotate(world.get("web"), ON, "Blue");
+    world.settle().await;
+    assert_eq!((home(&world, "web"), world.address("web")), (vec!["blue".to_owned()], address));
+
+    world.add(service("sharing", &[81], &[("azure-load-balancer-ipv4", &address.to_string())]));
+    world.settle().await;
+    annotate(world.get("web"), ON, "kubernetes");
+    world.settle().await;
+    world.assert_fails("web", "its address is on load balancer blue");
+    assert_eq!([home(&world, "web"), home(&world, "sharing")], [["blue"], ["blue"]]);
+    world.assert_clears().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_new_service_goes_where_it_fits() {
+    let mut world = cluster(json!({}));
+    let ports = |count: u16| (1..=count).collect::<Vec<_>>();
+    for (name, count) in [("first", 200), ("second", 250), ("third", 100), ("fourth", 51)] {
+        world.add(service(name, &ports(count), &[]));
+    }
+    world.settle().await;
+    assert_eq!(
+        [&home(&world, "first")[0], &home(&world, "second")[0], &home(&world, "third")[0]],
+        ["kubernetes", "blue", "kubernetes"]
+    );
+    world.assert_fails("fourth", "limit of 300 rules");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_local_service_has_a_pool_that_follows_its_endpoints_in_batches() {
+    let mut world = cluster(json!({}));
+    world.add(service("web", &[80], &[(ON, "kubernetes")]));
+    world.settle().await;
+    let place = |world: &mut World, at: usize| {
+        world.endpoints.insert("web".into(), [world.machines[at].vm.node_name.as_str().into()].into())
+    };
+    place(&mut world, 0);
+    world.get("web").health_check_port = Some(32_000);
+    world.run_while(|world| !world.state().contains("pool default-web []")).await;
+    assert!(world.state().contains("backendAddressPool=default-web"));
+
+    world.writes();
+    for at in [1, 2, 3, 4, 5] {
+        place(&mut world, at);
+        world.run(2).await;
+    }
+    let took = world
+        .run_until(Duration::from_mins(1), |world| {
+            members(&world.sim, "kubernetes", "default-web") == world.addresses_of([5])
+        })
+        .await;
+    assert!(took < Duration::from_secs(25));
+    assert_eq!(world.writes(), ["PUT loadbalancers/*/backendaddresspools/*"]);
+    world.assert_quiet().await;
+
+    world.get("web").health_check_port = None;
+    world.settle().await;
+    assert!(!world.state().contains("default-web"));
+    world.assert_clears().await;
+}
