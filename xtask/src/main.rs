@@ -1,3 +1,99 @@
-//! Set-up, tests, the demo and release builds.
+//! `cargo xtask`: set-up, tests, the demo and release builds.
 
-fn main() {}
+use std::process::Stdio;
+
+use anyhow::Result;
+use clap::Parser;
+use xtask::{cargo, package, programs, run};
+
+/// Builds, tests and packages azure-ccm
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Show a cluster on a simulated Azure: Nodes, routes, Services, throttling and a deleted VM
+    Demo {
+        /// Leave it running until Ctrl-C, and print a kubeconfig
+        #[arg(long)]
+        keep: bool,
+    },
+    /// Run every test, those against a real kube-apiserver included
+    Test {
+        /// Run only tests whose names contain this
+        filter: Option<String>,
+    },
+    /// Build the two programs for release
+    Build,
+    /// Time 600 Services on 650 Nodes and three load balancers; `-- --help` lists its options
+    Bench {
+        #[arg(last = true)]
+        options: Vec<String>,
+    },
+    /// Write the reference pages that are made from the code
+    Docs,
+    /// Make a tarball of static programs, with checksums and an SBOM
+    Dist,
+    /// Make an OCI image archive; no Docker daemon is needed
+    Image,
+    /// Check the licences and versions of dependencies, and the GitHub workflow
+    Audit,
+}
+
+fn main() -> Result<()> {
+    match Task::parse() {
+        Task::Demo { keep } => {
+            programs::control_plane()?;
+            eprintln!("Building. The first time takes a few minutes.");
+            run(&mut cargo("build --locked --workspace --bins"))?;
+            run_to_the_end(
+                std::process::Command::new(xtask::target().join("debug/demo")).args(keep.then_some("--keep")),
+            )
+        }
+        Task::Test { filter } => test(filter),
+        Task::Build => {
+            run(&mut cargo("build --locked --release --package azure-ccm --package azure-ccm-node-manager"))?;
+            package::PROGRAMS
+                .iter()
+                .for_each(|name| println!("{}", xtask::target().join("release").join(name).display()));
+            Ok(())
+        }
+        Task::Bench { options } => {
+            programs::control_plane()?;
+            run(&mut cargo("build --locked --release --package azure-ccm --package azure-ccm-tests --bins"))?;
+            run_to_the_end(std::process::Command::new(xtask::target().join("release/bench")).args(options))
+        }
+        Task::Docs => run(cargo("test --locked --workspace --test it reference::").env("WRITE_DOCS", "1")),
+        Task::Dist => package::tarball().map(|path| println!("{}", path.display())),
+        Task::Image => package::image().map(|path| println!("{}", path.display())),
+        Task::Audit => {
+            let deny = programs::tool("cargo-deny", "cargo-deny")?;
+            run(std::process::Command::new(deny)
+                .args(["--locked", "check", "licenses", "bans"])
+                .current_dir(xtask::root()))?;
+            run(std::process::Command::new(programs::tool("actionlint", "actionlint")?).current_dir(xtask::root()))
+        }
+    }
+}
+
+fn test(filter: Option<String>) -> Result<()> {
+    programs::control_plane()?;
+    programs::tool("helm", "kubernetes-helm")?;
+    let has_nextest = cargo("nextest --version")
+        .stdout(Stdio::null())
+        .stderr(Stdio::null())
+        .status()
+        .is_ok_and(|status| status.success());
+    if has_nextest {
+        run(cargo("nextest run --locked --workspace --no-fail-fast").args(&filter))?;
+        run(cargo("test --locked --workspace --doc").args(&filter))
+    } else {
+        run(cargo("test --locked --workspace --no-fail-fast").args(&filter))
+    }
+}
+
+/// Takes this process's place where it can, so that Ctrl-C reaches only a program that cleans up after itself.
+fn run_to_the_end(command: &mut std::process::Command) -> Result<()> {
+    #[cfg(unix)]
+    return Err(std::os::unix::process::CommandExt::exec(command).into());
+    #[cfg(not(unix))]
+    run(command)
+}

@@ -64,6 +64,7 @@ pub struct Engine {
     pause: Option<(Pause, HashSet<ResourceId>)>,
     members_at_once: usize,
     orphans: BTreeSet<ResourceId>,
+    homes: HashMap<Uid, usize>,
     drift_at: Instant,
     wake_at: Instant,
     news: Turn,
@@ -91,6 +92,7 @@ impl Engine {
             pause: None,
             members_at_once: 0,
             orphans: BTreeSet::new(),
+            homes: HashMap::new(),
             drift_at,
             wake_at: drift_at,
             news: Turn::default(),
@@ -213,11 +215,12 @@ impl Engine {
             endpoints: &self.endpoints,
             observed,
             writing: &writing,
+            homes: &self.homes,
         });
         for orphan in plan.orphans.difference(&self.orphans) {
             tracing::warn!(resource = %orphan, "This looks like a Service's, and no Service matches it; it is left alone");
         }
-        self.orphans = plan.orphans;
+        (self.orphans, self.homes) = (plan.orphans, plan.homes);
         let outcomes = self.weigh_doubts(plan.outcomes);
         let failures = self.start(plan.steps);
         self.conclude(outcomes, failures)

@@ -55,6 +55,8 @@ pub(crate) struct Facts<'a> {
     pub(crate) observed: &'a Observed,
     /// Resources that are being written, or have not been read since, and for which Services.
     pub(crate) writing: &'a HashMap<ResourceId, Vec<Uid>>,
+    /// Where the last plan put Services, so that one that waits for its address keeps its room.
+    pub(crate) homes: &'a HashMap<Uid, usize>,
 }
 
 pub(crate) struct Plan {
@@ -64,6 +66,7 @@ pub(crate) struct Plan {
     pub(crate) outcomes: Vec<Outcome>,
     /// What looks like ours, and matches no Service.
     pub(crate) orphans: BTreeSet<ResourceId>,
+    pub(crate) homes: HashMap<Uid, usize>,
 }
 
 /// The facts, indexed.
@@ -117,7 +120,8 @@ pub(crate) fn plan(facts: Facts<'_>) -> Plan {
         }
     }
     steps.extend(reads.into_iter().map(|(source, waiters)| Step::read(source, waiters)));
-    Plan { steps, outcomes: cases.into_iter().map(Case::outcome).collect(), orphans }
+    let homes = cases.iter().filter_map(|case| Some((case.uid().clone(), case.home?))).collect();
+    Plan { steps, outcomes: cases.into_iter().map(Case::outcome).collect(), orphans, homes }
 }
 
 /// Any Service may have something on any load balancer, so nothing is planned until all have been read.

@@ -12,12 +12,13 @@ use azure_ccm_arm::{
 
 use super::{
     Action, Body, Put, Step, Urgency, World,
+    balancers::is_cluster_pool,
     board::{Board, pools_of},
     case::Case,
     members,
     placement::MOST_MEMBERS,
 };
-use crate::{Lookup, Node, names, observed::Source, problem::Problem};
+use crate::{Lookup, Node, intent::Subject, names, observed::Source, problem::Problem};
 
 /// A pool that Services need.
 pub(super) struct Demand {
@@ -181,6 +182,33 @@ fn node_homes(world: &World<'_>, cases: &[Case<'_>]) -> Vec<Option<usize>> {
     homes
 }
 
+fn endpoint_nodes<'a>(world: &World<'a>, subject: &Subject) -> impl Iterator<Item = &'a Node> + use<'a> {
+    let (nodes, names) = (world.facts.nodes, world.facts.endpoints.get(subject.key.as_str()).into_iter().flatten());
+    names
+        .filter_map(move |name| nodes.get(nodes.binary_search_by(|node| node.name.cmp(name)).ok()?))
+        .filter(|node| node.by_ip)
+}
+
+/// A pool that comes with a Service's rules. A Local Service's is sent with its members: if Azure takes them, that saves a
+/// write for each Service, and if not, the next plan sees an empty pool.
+pub(super) fn new_pool(world: &World<'_>, subject: &Subject, name: &Name, family: Family) -> Pool {
+    let mut pool = Pool::new(name.clone(), Default::default());
+    if let Some(network) = world.settings.network.clone().filter(|_| !is_cluster_pool(world, name)) {
+        let members: BTreeMap<_, _> =
+            endpoint_nodes(world, subject).filter_map(|node| Some((node.address(family)?, node))).collect();
+        pool.properties.addresses = members.into_iter().map(|(address, node)| member(address, node, None)).collect();
+        pool.properties.virtual_network = Some(network.into());
+    }
+    pool
+}
+
+fn member(address: IpAddr, node: &Node, standing: Option<&Child<PoolAddress>>) -> Child<PoolAddress> {
+    let name =
+        if node.name.len() <= names::LONGEST { node.name.to_string() } else { address.to_string().replace(':', "_") };
+    let new = || PoolAddress { address: Some(address.to_string()), ..Default::default() };
+    Child::new(name, standing.map_or_else(new, |entry| entry.properties.clone()))
+}
+
 /// The Nodes of a pool, and whether those are known to be all.
 fn wanted_nodes<'a>(
     world: &World<'a>,
@@ -190,10 +218,7 @@ fn wanted_nodes<'a>(
 ) -> (Vec<&'a Node>, bool) {
     let nodes = world.facts.nodes;
     if demand.is_local {
-        let names = world.endpoints.get(cases[demand.cases[0]].subject.key.as_str()).into_iter().flatten();
-        let found =
-            names.filter_map(|name| nodes.binary_search_by(|node| node.name.cmp(name)).ok()).map(|at| &nodes[at]);
-        return (found.filter(|node| node.by_ip).collect(), true);
+        return (endpoint_nodes(world, cases[demand.cases[0]].subject).collect(), true);
     }
     let entry = world.boards[demand.board].slot.entry;
     let is_complete =
@@ -224,15 +249,7 @@ fn fill(world: &World<'_>, board: &Board<'_>, demand: &Demand, held: Option<&Poo
     if held.is_some() && (is_same || (wanted.is_empty() && !world.settings.is_multiple())) {
         return None;
     }
-    let entry = |(address, node): (IpAddr, &Node)| {
-        let name = if node.name.len() <= names::LONGEST {
-            node.name.to_string()
-        } else {
-            address.to_string().replace(':', "_")
-        };
-        let new = || PoolAddress { address: Some(address.to_string()), ..Default::default() };
-        Child::new(name, standing.get(&address).map_or_else(new, |entry| entry.properties.clone()))
-    };
+    let entry = |(address, node): (IpAddr, &Node)| member(address, node, standing.get(&address).copied());
     let pool = held.cloned().unwrap_or_else(|| Pool::new(demand.name.clone(), Default::default()));
     Some(put(world, board, pool, wanted.into_iter().map(entry).collect()))
 }

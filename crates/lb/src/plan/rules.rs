@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use azure_ccm_arm::{
     Name,
-    network::{Pool, Probe, Rule},
+    network::{Probe, Rule},
 };
 
 use super::{
@@ -12,6 +12,7 @@ use super::{
     board::Board,
     case::{Case, Front},
     edit::{Edit, Parts},
+    pools,
 };
 use crate::{
     Notice,
@@ -39,7 +40,7 @@ pub(super) fn ensure(
                 .pools
                 .first()
                 .filter(|name| board.pool(name).is_none())
-                .map(|name| Pool::new(name.clone(), Default::default())),
+                .map(|name| pools::new_pool(world, case.subject, name, front.half.family)),
         );
         for wanted in &front.half.rules {
             rules.insert(wanted.name.clone());

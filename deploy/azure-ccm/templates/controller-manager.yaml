@@ -1,0 +1,86 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ .Release.Name }}
+  namespace: {{ .Release.Namespace }}
+spec:
+  replicas: {{ .Values.replicas }}
+  # Pods take a port of their host, so an old one has to go before a new one can start there.
+  strategy:
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+  selector:
+    matchLabels: {app.kubernetes.io/name: azure-ccm, app.kubernetes.io/instance: {{ .Release.Name }}}
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: azure-ccm
+        app.kubernetes.io/instance: {{ .Release.Name }}
+        {{- with .Values.podLabels }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+    spec:
+      serviceAccountName: {{ .Release.Name }}
+      priorityClassName: system-cluster-critical
+      # The pod network may depend on the routes that it makes.
+      hostNetwork: true
+      nodeSelector: {{ toJson .Values.nodeSelector }}
+      tolerations: {{ toJson .Values.tolerations }}
+      imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
+      containers:
+        - name: cloud-controller-manager
+          image: {{ include "azure-ccm.image" . | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          command: [cloud-controller-manager]
+          args:
+            - --cluster-name={{ .Values.clusterName }}
+            - --controllers=*{{ if .Values.nodeManager.enabled }},-cloud-node{{ end }}
+            - --enable-dynamic-reloading=true
+            {{- if .Values.cloudConfig.secretName }}
+            - --cloud-config=
+            - --cloud-config-secret-namespace={{ .Release.Namespace }}
+            - --cloud-config-secret-name={{ .Values.cloudConfig.secretName }}
+            - --cloud-config-key={{ .Values.cloudConfig.secretKey }}
+            {{- else }}
+            - --cloud-config={{ .Values.cloudConfig.hostPath }}
+            {{- end }}
+            - {{ printf "--cluster-cidr=%s" .Values.clusterCIDR | quote }}
+            - --allocate-node-cidrs={{ and (ne .Values.clusterCIDR "") .Values.allocateNodeCIDRs }}
+            - --configure-cloud-routes={{ include "azure-ccm.routes" . }}
+            - --leader-elect=true
+            - --secure-port={{ .Values.securePort }}
+            - --v={{ .Values.verbosity }}
+            {{- range .Values.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          env: {{ toJson .Values.extraEnv }}
+          ports:
+            - {name: https, containerPort: {{ .Values.securePort }}}
+          livenessProbe:
+            httpGet: {path: /healthz, port: https, scheme: HTTPS}
+            initialDelaySeconds: 10
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet: {path: /readyz, port: https, scheme: HTTPS}
+            timeoutSeconds: 5
+          resources: {{ toJson .Values.resources }}
+          securityContext:
+            {{- include "azure-ccm.securityContext" . | nindent 12 }}
+            {{- if .Values.cloudConfig.secretName }}
+            runAsNonRoot: true
+            runAsUser: 65532
+            {{- end }}
+          volumeMounts:
+            {{- if not .Values.cloudConfig.secretName }}
+            - {name: cloud-config, mountPath: {{ dir .Values.cloudConfig.hostPath }}, readOnly: true}
+            {{- end }}
+            {{- with .Values.extraVolumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+      volumes:
+        {{- if not .Values.cloudConfig.secretName }}
+        - name: cloud-config
+          hostPath: {path: {{ dir .Values.cloudConfig.hostPath }}, type: Directory}
+        {{- end }}
+        {{- with .Values.extraVolumes }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}

@@ -1,0 +1,139 @@
+//! Kubernetes and Azure together, and the programs that run between them.
+
+use std::{
+    cell::Cell,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+use azure_ccm_arm_sim::{GROUP, LOCATION, SUBSCRIPTION, Server, Sim};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use tokio::process::Command;
+
+use crate::{Api, Program, control_plane::ControlPlane, program::free_port};
+
+/// What upstream's chart grants its two programs. Ours get no more.
+const CCM_RIGHTS: &[(&str, &str, &str)] = &[
+    ("", "nodes", "*"),
+    ("", "nodes/status", "patch"),
+    ("", "services services/status", "list watch patch update"),
+    ("", "events", "create patch update"),
+    ("", "secrets", "get list watch"),
+    ("", "serviceaccounts endpoints", "create get list watch update"),
+    ("coordination.k8s.io", "leases", "get create update"),
+    ("discovery.k8s.io", "endpointslices", "get list watch"),
+];
+const NODE_MANAGER_RIGHTS: &[(&str, &str, &str)] =
+    &[("", "nodes", "get list watch update patch"), ("", "nodes/status", "patch")];
+
+/// A cluster. Dropping it stops its servers and removes its files.
+pub struct Cluster {
+    /// Kubernetes.
+    pub api: Api,
+    /// Azure.
+    pub sim: Sim,
+    /// The cloud config of programs that are started from now on.
+    pub config: Value,
+    /// The controller manager that is started. The default is beside this program, or in `AZURE_CCM_PROGRAMS`.
+    pub binary: PathBuf,
+    azure: Server,
+    plane: ControlPlane,
+    started: Cell<u32>,
+    folder: TempDir,
+}
+
+fn program(name: &str) -> Result<PathBuf> {
+    if let Some(folder) = std::env::var_os("AZURE_CCM_PROGRAMS") {
+        return Ok(Path::new(&folder).join(name));
+    }
+    let own = std::env::current_exe()?;
+    let found = own.ancestors().skip(1).take(2).map(|folder| folder.join(name)).find(|path| path.is_file());
+    found.with_context(|| format!("{name} is not built; run `cargo xtask test`"))
+}
+
+impl Cluster {
+    /// Starts an empty cluster.
+    pub async fn start() -> Result<Self> {
+        let folder = tempfile::Builder::new().prefix("azure-ccm-").tempdir()?;
+        let sim = Sim::new();
+        let azure = sim.serve().await?;
+        std::fs::write(folder.path().join("azure.crt"), &azure.ca)?;
+        let (plane, api) = ControlPlane::start(folder.path()).await?;
+        api.grant("ccm", "upstream-ccm", CCM_RIGHTS).await?;
+        api.grant("node-manager", "upstream-node-manager", NODE_MANAGER_RIGHTS).await?;
+        api.create("/api/v1/namespaces", &json!({"metadata": {"name": "shop"}})).await?;
+        let config = json!({
+            "resourceManagerEndpoint": azure.url, "useManagedIdentityExtension": true, "tenantId": "tenant",
+            "subscriptionId": SUBSCRIPTION, "resourceGroup": GROUP, "location": LOCATION, "vmType": "vmss",
+            "vnetName": "vnet", "subnetName": "nodes", "securityGroupName": "nsg", "routeTableName": "routes",
+            "nodeInstanceNotFoundGracePeriodInSeconds": 1,
+        });
+        Ok(Self {
+            api,
+            sim,
+            config,
+            binary: program("cloud-controller-manager")?,
+            azure,
+            plane,
+            started: Cell::new(0),
+            folder,
+        })
+    }
+
+    /// A folder that goes with the cluster.
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
+    }
+
+    /// The API server's port.
+    pub fn port(&self) -> u16 {
+        self.plane.port
+    }
+
+    /// A kubeconfig for a token, at a port that leads to the API server. The token `admin` may do anything.
+    pub fn kubeconfig(&self, token: &str, port: u16) -> Result<PathBuf> {
+        self.plane.kubeconfig(token, port)
+    }
+
+    /// A port of loopback that is free just now.
+    pub fn free_port() -> Result<u16> {
+        free_port()
+    }
+
+    /// Starts a controller manager with upstream's rights, no Lease, no routes and no HTTPS port, unless `flags` say otherwise.
+    pub fn controller_manager(&self, flags: &[&str]) -> Result<Program> {
+        let defaults = [
+            "--cloud-provider=azure",
+            "--leader-elect=false",
+            "--configure-cloud-routes=false",
+            "--secure-port=0",
+            "--bind-address=127.0.0.1",
+            "--v=2",
+        ];
+        self.launch(&self.binary, "ccm", &[&defaults, flags].concat())
+    }
+
+    /// Starts a node manager with upstream's rights.
+    pub fn node_manager(&self, flags: &[&str]) -> Result<Program> {
+        self.launch(&program("cloud-node-manager")?, "node-manager", flags)
+    }
+
+    /// Starts a program with only these flags, after those that point it at this cluster. A later flag overrides an earlier.
+    pub fn launch(&self, program: &Path, token: &str, flags: &[&str]) -> Result<Program> {
+        let number = self.started.replace(self.started.get() + 1);
+        let config = self.folder().join(format!("azure-{number}.json"));
+        std::fs::write(&config, self.config.to_string())?;
+        let mut command = Command::new(program);
+        command.current_dir(self.folder()).env_clear().env("SSL_CERT_FILE", self.folder().join("azure.crt"));
+        command
+            .env("IDENTITY_ENDPOINT", format!("{}/msi/token", self.azure.url))
+            .env("IDENTITY_HEADER", "identity-header");
+        command
+            .arg(format!("--kubeconfig={}", self.kubeconfig(token, self.port())?.display()))
+            .arg(format!("--cloud-config={}", config.display()));
+        // The default is Azure's own address, which nothing here may reach.
+        command.arg(format!("--instance-metadata-endpoint={}", self.azure.url)).args(flags);
+        Program::start(&mut command, &self.folder().join(format!("program-{number}.log")))
+    }
+}

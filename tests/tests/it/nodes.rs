@@ -1,0 +1,111 @@
+//! Nodes, from their registration to their end.
+
+use anyhow::Result;
+use azure_ccm_arm_sim::{Fault, Mode, Sim, Vm, network_id};
+use azure_ccm_tests::{
+    Cluster,
+    objects::{self, NODES, has_taint, is_initialised, is_routed, text},
+    until,
+};
+use serde_json::json;
+
+use crate::relay::Relay;
+
+const SHUTDOWN: &str = "node.cloudprovider.kubernetes.io/shutdown";
+
+pub(crate) fn one_of_each_kind(sim: &Sim) -> Vec<Vm> {
+    let parents = [
+        sim.add_scale_set("uniform", Mode::Uniform),
+        sim.add_scale_set("flex", Mode::Flexible),
+        sim.add_availability_set("avset"),
+    ];
+    parents
+        .iter()
+        .flat_map(|parent| sim.grow(parent, 1))
+        .chain([sim.add_vm("prod-windows-worker-01", "WINWORK01")])
+        .collect()
+}
+
+#[tokio::test]
+async fn nodes_of_every_kind_are_initialised_routed_tainted_and_deleted() -> Result<()> {
+    let cluster = Cluster::start().await?;
+    let Cluster { api, sim, .. } = &cluster;
+    let vms = one_of_each_kind(sim);
+    api.create_all(NODES, vms.iter().map(|vm| objects::new_node(&vm.node_name))).await?;
+    let _manager = cluster.controller_manager(&[
+        "--allocate-node-cidrs",
+        "--configure-cloud-routes=true",
+        "--cluster-cidr=10.244.0.0/16",
+    ])?;
+    until("initialised and routed", async || {
+        Ok(api.list(NODES).await?.iter().all(|node| is_initialised(node) && is_routed(node)))
+    })
+    .await?;
+    let routes = || sim.get(&network_id("routeTables", "routes"))["properties"]["routes"].as_array().cloned().unwrap();
+    for vm in &vms {
+        let (node, address) = (api.node(&vm.node_name).await?, vm.addresses[0].to_string());
+        assert_eq!(
+            [text(&node["spec"]["providerID"]), text(&node["status"]["addresses"][0]["address"])],
+            [&vm.provider_id(), &address]
+        );
+        assert!(routes().iter().any(|route| route["properties"]["addressPrefix"] == node["spec"]["podCIDR"]
+            && route["properties"]["nextHopIpAddress"] == address));
+        sim.set_power(vm, "deallocated");
+        api.set_ready(&vm.node_name, "Unknown").await?;
+    }
+    until("tainted", async || Ok(api.list(NODES).await?.iter().all(|node| has_taint(node, SHUTDOWN)))).await?;
+
+    api.set_ready(&vms[0].node_name, "True").await?;
+    vms[1..].iter().for_each(|vm| sim.delete_vm(vm));
+    until("only the live Node is left", async || {
+        Ok(api.node_names().await? == [vms[0].node_name.clone()] && routes().len() == 1)
+    })
+    .await?;
+    assert!(!has_taint(&api.node(&vms[0].node_name).await?, SHUTDOWN));
+    Ok(())
+}
+
+#[tokio::test]
+async fn bad_ids_bad_answers_and_outages_cost_no_node() -> Result<()> {
+    let cluster = Cluster::start().await?;
+    let Cluster { api, sim, .. } = &cluster;
+    let vms = one_of_each_kind(sim);
+    api.create_all(NODES, vms.iter().map(objects::settled_node)).await?;
+    api.create(
+        NODES,
+        &json!({"metadata": {"name": "malformed"}, "spec": {"providerID": "azure:///subscriptions/%00/../"}}),
+    )
+    .await?;
+    for vm in &vms {
+        api.set_ready(&vm.node_name, "Unknown").await?;
+    }
+    let mut turn = 0;
+    sim.inject(move |_| {
+        turn += 1;
+        let raw = |status, body: &str| Fault::Raw(status, Vec::new(), body.into());
+        [
+            raw(200, "{}"),
+            raw(200, "<html>"),
+            raw(404, "no such page"),
+            Fault::Reset,
+            Fault::code(404, "SubscriptionNotFound"),
+        ]
+        .into_iter()
+        .nth(turn % 5)
+    });
+    let relay = Relay::to(cluster.port()).await?;
+    relay.set_open(false);
+    let kubeconfig = format!("--kubeconfig={}", cluster.kubeconfig("ccm", relay.port)?.display());
+    let mut manager = cluster.controller_manager(&[&kubeconfig, "--node-monitor-period=1s"])?;
+    until("it has started", async || Ok(manager.log().contains("Starting"))).await?;
+    relay.set_open(true);
+    until("Azure has been asked often", async || Ok(sim.calls().len() >= 20)).await?;
+    assert_eq!(api.node_names().await?.len(), 5);
+
+    sim.heal();
+    sim.delete_vm(&vms[1]);
+    until("it has recovered", async || Ok(!api.node_names().await?.contains(&vms[1].node_name))).await?;
+    assert_eq!((api.node_names().await?.len(), manager.ended()?), (4, None));
+    assert!(api.events("malformed").await?.iter().any(|event| event.contains("provider ID is malformed")));
+    Ok(())
+}

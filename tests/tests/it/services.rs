@@ -1,0 +1,105 @@
+//! Services, as their users see them.
+
+use anyhow::Result;
+use azure_ccm_arm_sim::{Mode, network_id};
+use azure_ccm_tests::{
+    Cluster,
+    objects::{self, NODES, SERVICES, SLICES},
+    until,
+};
+use serde_json::json;
+
+use crate::nodes::one_of_each_kind;
+
+fn pool(balancer: &str, name: &str) -> String {
+    format!("{}/backendAddressPools/{name}", network_id("loadBalancers", balancer))
+}
+
+#[tokio::test]
+async fn a_service_is_served_warned_and_let_go() -> Result<()> {
+    let cluster = Cluster::start().await?;
+    let Cluster { api, sim, .. } = &cluster;
+    let vms = one_of_each_kind(sim);
+    let mut nodes: Vec<_> = vms.iter().map(objects::settled_node).collect();
+    // Its VM has another name, so that only a search finds it.
+    nodes[3]["spec"] = json!({});
+    api.create_all(NODES, nodes).await?;
+    let mut classed = objects::service("classed", &[]);
+    classed["spec"]["loadBalancerClass"] = json!("example.com/other");
+    api.create_all(
+        SERVICES,
+        [
+            classed,
+            objects::service("web", &[("azure-dns-lable-name", "web")]),
+            objects::service("bad", &[("azure-pip-name", "missing")]),
+        ],
+    )
+    .await?;
+    let _manager = cluster.controller_manager(&["--controllers=service"])?;
+    let has_event = async |name, words: &str| Ok(api.events(name).await?.iter().any(|event| event.contains(words)));
+
+    until("served", async || {
+        Ok(api.address("web").await?.is_some() && sim.pool_members(&pool("kubernetes", "kubernetes")).len() == 4)
+    })
+    .await?;
+    assert_eq!(json!(api.address("web").await?), sim.all("publicIPAddresses")[0]["properties"]["ipAddress"]);
+    for (name, words) in [("web", "EnsuredLoadBalancer"), ("web", "did you mean"), ("bad", "missing does not exist")] {
+        until(words, async || has_event(name, words).await).await?;
+    }
+
+    sim.take_calls();
+    for status in ["False", "True"] {
+        api.set_ready(&vms[0].node_name, status).await?;
+    }
+    api.patch(&format!("{SERVICES}/web"), json!({"spec": {"externalTrafficPolicy": "Local"}})).await?;
+    until("the probe follows", async || {
+        Ok(sim.get(&network_id("loadBalancers", "kubernetes")).to_string().contains("/healthz"))
+    })
+    .await?;
+    assert_eq!(sim.calls().iter().filter(|call| call.is_write()).count(), 1);
+
+    api.delete(&format!("{SERVICES}/bad")).await?;
+    api.patch(&format!("{SERVICES}/web"), json!({"spec": {"type": "ClusterIP"}})).await?;
+    until("let go", async || {
+        Ok(api.list(SERVICES).await?.iter().map(|service| service["metadata"]["finalizers"].is_null()).eq([true, true]))
+    })
+    .await?;
+    assert_eq!(
+        (sim.all("publicIPAddresses").len(), sim.all("loadBalancers").len(), api.events("classed").await?.len()),
+        (0, 0, 0)
+    );
+    Ok(())
+}
+
+#[tokio::test]
+async fn namespaces_sets_and_endpoints_reach_the_planner() -> Result<()> {
+    let mut cluster = Cluster::start().await?;
+    cluster.config["loadBalancerBackendPoolConfigurationType"] = json!("nodeIP");
+    cluster.config["loadBalancerBackendPoolUpdateIntervalInSeconds"] = json!(1);
+    let selector = json!({"matchLabels": {"kubernetes.io/metadata.name": "shop"}});
+    cluster.config["multipleStandardLoadBalancerConfigurations"] = json!([{"name": "kubernetes", "primaryVMSet": "one"}, {"name": "blue", "primaryVMSet": "two", "serviceNamespaceSelector": selector}]);
+    let Cluster { api, sim, .. } = &cluster;
+    let vms =
+        [sim.grow(&sim.add_scale_set("one", Mode::Uniform), 1), sim.grow(&sim.add_scale_set("two", Mode::Flexible), 1)]
+            .concat();
+    api.create_all(NODES, vms.iter().map(objects::settled_node)).await?;
+    let mut local = objects::service("local", &[]);
+    local["spec"]["externalTrafficPolicy"] = json!("Local");
+    api.create_all(SERVICES, [local, objects::service("web", &[])]).await?;
+    api.create("/api/v1/namespaces/default/services", &objects::service("plain", &[])).await?;
+    api.create(SLICES, &objects::slice("local", &vms[..1])).await?;
+    let _manager = cluster.controller_manager(&[])?;
+
+    until("the missing right is named", async || {
+        Ok(api.events("web").await?.iter().any(|event| event.contains(r#"cannot get resource "namespaces""#)))
+    })
+    .await?;
+    api.grant("ccm", "namespaces", &[("", "namespaces", "get")]).await?;
+    let members = || {
+        [pool("kubernetes", "kubernetes"), pool("blue", "kubernetes"), pool("blue", "shop-local")]
+            .map(|pool| sim.pool_members(&pool))
+    };
+    until("placed", async || Ok(members() == [0, 1, 0].map(|at| vms[at].addresses.clone()))).await?;
+    api.patch(&format!("{SLICES}/local"), objects::slice("local", &vms[1..])).await?;
+    until("the pool follows the pod", async || Ok(members()[2] == vms[1].addresses)).await.map(drop)
+}

@@ -1,0 +1,62 @@
+//! Tar archives whose bytes depend on their contents alone, so that a build has a stable digest.
+
+use std::io::Write;
+
+use anyhow::Result;
+use flate2::{Compression, write::GzEncoder};
+use sha2::{Digest, Sha256};
+use tar::{Builder, EntryType, Header};
+
+/// An archive in memory.
+pub struct Archive(Builder<Vec<u8>>);
+
+impl Default for Archive {
+    fn default() -> Self {
+        Self(Builder::new(Vec::new()))
+    }
+}
+
+fn header(kind: EntryType, mode: u32, size: usize) -> Header {
+    let mut header = Header::new_gnu();
+    header.set_entry_type(kind);
+    header.set_mode(mode);
+    header.set_size(size as u64);
+    header.set_uid(0);
+    header.set_gid(0);
+    header.set_mtime(0);
+    header
+}
+
+impl Archive {
+    /// Adds a folder.
+    pub fn folder(&mut self, path: &str) -> Result<()> {
+        Ok(self.0.append_data(&mut header(EntryType::Directory, 0o755, 0), path, &[][..])?)
+    }
+
+    /// Adds a file.
+    pub fn file(&mut self, path: &str, mode: u32, bytes: &[u8]) -> Result<()> {
+        Ok(self.0.append_data(&mut header(EntryType::Regular, mode, bytes.len()), path, bytes)?)
+    }
+
+    /// Adds a symbolic link.
+    pub fn link(&mut self, path: &str, target: &str) -> Result<()> {
+        Ok(self.0.append_link(&mut header(EntryType::Symlink, 0o777, 0), path, target)?)
+    }
+
+    /// Its bytes.
+    pub fn finish(self) -> Result<Vec<u8>> {
+        Ok(self.0.into_inner()?)
+    }
+}
+
+/// Compresses.
+pub fn gzip(bytes: &[u8]) -> Result<Vec<u8>> {
+    let mut encoder = GzEncoder::new(Vec::new(), Compression::best());
+    encoder.write_all(bytes)?;
+    Ok(encoder.finish()?)
+}
+
+/// A SHA-256 in hex.
+pub fn sha256(bytes: &[u8]) -> String {
+    format!("{:x}", Sha256::digest(bytes))
+}
