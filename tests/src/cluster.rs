@@ -133,7 +133,7 @@ impl Cluster {
             .arg(format!("--kubeconfig={}", self.kubeconfig(token, self.port())?.display()))
             .arg(format!("--cloud-config={}", config.display()));
         // The default is Azure's own address, which nothing here may reach.
-        command.arg(format!("--instance-metadata-endpoint={}", self.azure.url)).args(flags);
+        command.arg("--instance-metadata-endpoint=http://127.0.0.1:1").args(flags);
         Program::start(&mut command, &self.folder().join(format!("program-{number}.log")))
     }
 }

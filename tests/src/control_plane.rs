@@ -57,7 +57,7 @@ impl ControlPlane {
         let flags = format!(
             "--etcd-servers={clients} --bind-address=127.0.0.1 --advertise-address=127.0.0.1 --secure-port={port}
             --tls-cert-file=api.crt --tls-private-key-file=api.key --token-auth-file=users.csv --authorization-mode=RBAC
-            --service-account-issuer=https://cluster.invalid --service-account-key-file=api.key
+            --service-account-issuer=https://cluster.invalid --service-account-key-file=api.crt
             --service-account-signing-key-file=api.key --service-cluster-ip-range=10.96.0.0/16,fd01::/108
             --endpoint-reconciler-type=none --disable-admission-plugins=ServiceAccount,TaintNodesByCondition"
         );

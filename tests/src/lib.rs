@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep};
 pub use crate::{api::Api, cluster::Cluster, program::Program};
 
 /// Far more than anything takes. It ends a test that would hang, and is no measure of speed.
-const PATIENCE: Duration = Duration::from_mins(2);
+const PATIENCE: Duration = Duration::from_secs(90);
 
 /// Waits until `holds`, and gives how long that took.
 pub async fn until(what: &str, holds: impl AsyncFnMut() -> Result<bool>) -> Result<Duration> {

@@ -60,7 +60,11 @@ impl Settings {
             tagging: Tagging::new(resources.tags(), resources.system_tags()),
             machine_group: GroupId::new(resources.subscription_id.as_str(), resources.resource_group.as_str()),
             address_group: group(&resources.resource_group),
-            link_group: group(&resources.private_link_service_resource_group),
+            // Links stay in the cluster's subscription, which is where upstream makes them.
+            link_group: GroupId::new(
+                resources.subscription_id.as_str(),
+                resources.private_link_service_resource_group.as_str(),
+            ),
             network: resources
                 .vnet_name
                 .as_ref()
@@ -96,11 +100,6 @@ impl Settings {
             Family::V4 => self.cluster.as_str().into(),
             Family::V6 => format!("{}-IPv6", self.cluster).into(),
         }
-    }
-
-    /// A group of the network subscription.
-    pub(crate) fn group(&self, name: &str) -> GroupId {
-        GroupId::new(self.address_group.subscription.clone(), name)
     }
 
     /// A resource that does not exist yet.

@@ -59,7 +59,8 @@ impl VmSet for Racks {
     }
 
     async fn prefetch(&self, ids: &[ProviderId], detail: Detail, read: Read) {
-        let vms: Vec<_> = ids.iter().map(ProviderId::vm).filter(|vm| is_racked(vm)).collect();
+        let mut vms = toolkit::prefetch_groups(&self.0, ids, detail, read).await;
+        vms.retain(|vm| is_racked(vm));
         for (listing, vms) in
             toolkit::grouped(vms.iter().filter_map(|vm| Some((Listing::Statuses(vm.subscription()?), *vm))))
         {

@@ -46,8 +46,10 @@ async fn it_initialises_its_own_node_on_every_kind_of_vm() -> Result<()> {
         );
         assert_eq!(sim.calls().is_empty() && sim.sign_ins().is_empty(), uses_metadata);
 
-        let has_address =
-            async || Ok(api.node(name).await?["status"]["addresses"][0]["address"] == vm.addresses[0].to_string());
+        let address = json!({"type": "InternalIP", "address": vm.addresses[0]});
+        let has_address = async || {
+            Ok(api.node(name).await?["status"]["addresses"].as_array().is_some_and(|all| all.contains(&address)))
+        };
         assert!(has_address().await?);
         api.patch(
             &format!("{NODES}/{name}/status"),

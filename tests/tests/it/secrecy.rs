@@ -38,7 +38,7 @@ async fn every_write_is_audited_and_no_secret_is_shown() -> Result<()> {
     let (vm, port) = (sim.add_vm("solo", "solo"), Cluster::free_port()?);
     api.create(NODES, &objects::settled_node(&vm)).await?;
     api.create(SERVICES, &objects::service("web", &[])).await?;
-    let manager = cluster.controller_manager(&["--v=10", "--logging-format=json", &format!("--secure-port={port}")])?;
+    let manager = cluster.controller_manager(&["--v=10", "--log-format=json", &format!("--secure-port={port}")])?;
     until("the refusal is reported", async || {
         Ok(api.events("web").await?.iter().any(|event| event.contains("cannot sign in")))
     })

@@ -7,7 +7,11 @@ fn refusal(config: Option<&str>, flags: &[&str]) -> String {
     let folder = tempfile::tempdir().unwrap();
     config.inspect(|text| std::fs::write(folder.path().join("azure.json"), text).unwrap());
     let mut command = Command::new(env!("CARGO_BIN_EXE_cloud-controller-manager"));
-    command.current_dir(folder.path()).env_clear().args(["--cloud-config=azure.json", "--secure-port=0"]);
+    command.current_dir(folder.path()).env_clear().args([
+        "--cloud-config=azure.json",
+        "--secure-port=0",
+        "--configure-cloud-routes=false",
+    ]);
     let output = command
         .args(["--master=http://127.0.0.1:1", "--instance-metadata-endpoint=http://127.0.0.1:1"])
         .args(flags)

@@ -74,7 +74,7 @@ impl Subject {
             annotations
                 .text(key)
                 .filter(|name| is_name(name))
-                .map_or_else(|| default.clone(), |name| settings.group(name))
+                .map_or_else(|| default.clone(), |name| GroupId::new(default.subscription.clone(), name))
         };
         let address_group = group(Annotation::AddressGroup, &settings.address_group);
         let claims = Claims {

@@ -71,7 +71,8 @@ impl Placer<'_, '_> {
     }
 
     fn place(&mut self, case: &mut Case<'_>, intent: &Intent) -> Result<(), Halt> {
-        let entries = candidates(&self.world.settings.options.multiple, &case.subject.service, intent)?;
+        let present: Vec<_> = self.current(case).map(|index| self.world.boards[index].slot.entry).collect();
+        let entries = candidates(&self.world.settings.options.multiple, &case.subject.service, intent, &present)?;
         let is_candidate = |index: &usize| entries.contains(&self.world.boards[*index].slot.entry);
         let mut bound: Vec<_> = case.fronts.iter().filter_map(|front| self.bound(case, front)).collect();
         bound.dedup();
@@ -161,8 +162,13 @@ impl Placer<'_, '_> {
     }
 }
 
-/// The entries of the config that may take a Service. One that is closed to placement keeps none.
-fn candidates(entries: &[LoadBalancerEntry], service: &Service, intent: &Intent) -> Result<Vec<usize>, Problem> {
+/// The entries of the config that may take a Service. One that is closed to placement keeps those `present` on it.
+fn candidates(
+    entries: &[LoadBalancerEntry],
+    service: &Service,
+    intent: &Intent,
+    present: &[usize],
+) -> Result<Vec<usize>, Problem> {
     if entries.is_empty() {
         return Ok(vec![0]);
     }
@@ -170,8 +176,10 @@ fn candidates(entries: &[LoadBalancerEntry], service: &Service, intent: &Intent)
     let is_named = |entry: &LoadBalancerEntry| {
         intent.candidates.is_empty() || intent.candidates.iter().any(|name| *name == entry.name.as_str())
     };
-    for (index, entry) in
-        entries.iter().enumerate().filter(|(_, entry)| is_named(entry) && entry.allow_service_placement)
+    for (index, entry) in entries
+        .iter()
+        .enumerate()
+        .filter(|(index, entry)| is_named(entry) && (entry.allow_service_placement || present.contains(index)))
     {
         let matches = |selector: &LabelSelector, labels: &std::collections::BTreeMap<String, String>| {
             selector.matches(|key| labels.get(key).map(String::as_str))

@@ -82,6 +82,19 @@ async fn a_service_moves_with_its_address_but_not_off_a_shared_one() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_closed_load_balancer_keeps_its_services_and_takes_no_more() {
+    let mut world = cluster(json!({}));
+    world.add(service("old", &[80], &[(ON, "blue")]));
+    world.settle().await;
+    world.reconfigure(config(json!([{"name": "kubernetes", "primaryVMSet": "one"}, {"name": "blue", "primaryVMSet": "two", "allowServicePlacement": false}])));
+    world.assert_quiet().await;
+    world.add(service("new", &[80], &[(ON, "blue")]));
+    world.settle().await;
+    world.assert_served(&["old"]);
+    world.assert_fails("new", "no load balancer takes it");
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_new_service_goes_where_it_fits() {
     let mut world = cluster(json!({}));
     let ports = |count: u16| (1..=count).collect::<Vec<_>>();
