@@ -52,3 +52,14 @@ nodeManager:
   resources:
     requests: {cpu: 10m, memory: 16Mi}
     limits: {memory: 64Mi}
+
+# Serves cluster-autoscaler's externalgrpc provider at RELEASE-autoscaler.NAMESPACE.svc.
+autoscaler:
+  enabled: false
+  port: 8086
+  # A Secret with tls.crt and tls.key for that name, and ca.crt for the autoscaler's client certificate.
+  tlsSecretName: ""
+  # Each as MIN:MAX:NAME.
+  nodes: []
+  # Each as label:KEY=VALUE,KEY=VALUE.
+  autoDiscovery: []

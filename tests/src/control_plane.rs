@@ -87,7 +87,7 @@ impl ControlPlane {
             "clusters": [{"name": "local", "cluster": cluster}], "users": [{"name": "local", "user": {"token": token}}],
             "contexts": [{"name": "local", "context": {"cluster": "local", "user": "local", "namespace": "shop"}}],
         });
-        let path = self.folder.join(format!("kubeconfig-{token:.12}-{port}"));
+        let path = self.folder.join(format!("kubeconfig-{:.8}-{port}", xtask::archive::sha256(token.as_bytes())));
         std::fs::write(&path, config.to_string())?;
         Ok(path)
     }

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use anyhow::Result;
 use flate2::{Compression, write::GzEncoder};
-use sha2::{Digest, Sha256};
+use sha2::{Digest, Sha256, Sha512};
 use tar::{Builder, EntryType, Header};
 
 /// An archive in memory.
@@ -58,5 +58,14 @@ pub fn gzip(bytes: &[u8]) -> Result<Vec<u8>> {
 
 /// A SHA-256 in hex.
 pub fn sha256(bytes: &[u8]) -> String {
-    format!("{:x}", Sha256::digest(bytes))
+    hex(&Sha256::digest(bytes))
+}
+
+/// A SHA-512 in hex.
+pub fn sha512(bytes: &[u8]) -> String {
+    hex(&Sha512::digest(bytes))
+}
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }

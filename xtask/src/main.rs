@@ -23,7 +23,7 @@ enum Task {
     },
     /// Build the two programs for release
     Build,
-    /// Time 600 Services on 650 Nodes and three load balancers; `-- --help` lists its options
+    /// Count an idle hour's requests, and time 600 Services on 650 Nodes; `-- --help` lists its options
     Bench {
         #[arg(last = true)]
         options: Vec<String>,
@@ -59,6 +59,9 @@ fn main() -> Result<()> {
         Task::Bench { options } => {
             programs::control_plane()?;
             run(&mut cargo("build --locked --release --package azure-ccm --package azure-ccm-tests --bins"))?;
+            if options.is_empty() {
+                run(&mut std::process::Command::new(xtask::target().join("release/idle-hour")))?;
+            }
             run_to_the_end(std::process::Command::new(xtask::target().join("release/bench")).args(options))
         }
         Task::Docs => run(cargo("test --locked --workspace --test it reference::").env("WRITE_DOCS", "1")),

@@ -8,9 +8,8 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use sha2::{Digest, Sha512};
 
-use crate::run;
+use crate::{archive::sha512, run};
 
 const CONTROL_PLANE: [&str; 2] = ["etcd", "kube-apiserver"];
 const RELEASE: &str =
@@ -118,7 +117,7 @@ pub fn download(url: &str, sum: &str, folder: &Path) -> Result<()> {
         .arg(archive.path())
         .arg(url))?;
     let bytes = fs::read(archive.path())?;
-    let found = format!("{:x}", Sha512::digest(&bytes));
+    let found = sha512(&bytes);
     ensure!(found == sum, "{url} has the SHA-512 {found}, not {sum}");
     fs::create_dir_all(folder)?;
     for entry in tar::Archive::new(flate2::read::GzDecoder::new(&bytes[..])).entries()? {

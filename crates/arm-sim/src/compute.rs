@@ -9,7 +9,7 @@ use crate::{
     wire::{Answer, Outcome, require},
 };
 
-fn merge(target: &mut Value, patch: &Value) {
+pub(crate) fn merge(target: &mut Value, patch: &Value) {
     match (target.as_object_mut(), patch.as_object()) {
         (Some(fields), Some(changes)) => {
             changes.iter().for_each(|(name, change)| merge(fields.entry(name).or_insert(Value::Null), change));
@@ -46,8 +46,21 @@ impl State {
     }
 
     pub(crate) fn write_compute(&mut self, call: &Call) -> Outcome<()> {
+        if call.shape == "virtualmachinescalesets/*/delete" {
+            return self.delete_instances(call);
+        }
         let mut document = self.existing(call)?.clone();
+        if let Some(disks) = call.body.pointer("/properties/storageProfile/dataDisks") {
+            return self.write_data_disks(call, items(disks));
+        }
         let template = match (call.method.as_str(), call.shape.as_str()) {
+            ("PATCH", "virtualmachinescalesets/*") if call.body["sku"]["capacity"].is_number() => {
+                return self.set_capacity(call);
+            }
+            ("DELETE", "virtualmachines/*") => {
+                self.remove_vm(&call.path);
+                return Ok(());
+            }
             ("PATCH", "virtualmachinescalesets/*") => "/properties/virtualMachineProfile/networkProfile",
             ("PUT", "virtualmachinescalesets/*/virtualmachines/*") => "/properties/networkProfileConfiguration",
             _ => return Err(Answer::error(405, "MethodNotAllowed", "This write is not simulated.")),

@@ -17,7 +17,7 @@ pub(crate) const TEMPLATE: &str = "/networkInterfaceConfigurations/0/properties/
 #[derive(Default)]
 pub(crate) struct Fleet {
     pub(crate) power: HashMap<String, String>,
-    next_instance: HashMap<String, u32>,
+    pub(crate) next_instance: HashMap<String, u32>,
     hosts: u32,
 }
 
@@ -103,10 +103,7 @@ impl Sim {
     /// Deletes a VM and its NIC.
     pub fn delete_vm(&self, vm: &Vm) {
         let mut state = self.state.lock();
-        let flexible = state.store.get(&vm.id).and_then(|vm| vm["properties"]["virtualMachineScaleSet"]["id"].as_str());
-        let parent = flexible.unwrap_or(parent_id(&vm.id)).to_owned();
-        state.resize(&parent, -1);
-        state.store.remove(&vm.id);
+        state.remove_vm(&vm.id);
         state.store.remove(&vm.nic);
     }
 
@@ -134,7 +131,16 @@ impl State {
         json!({"networkInterfaceConfigurations": [{"name": "nic", "properties": properties}]})
     }
 
-    fn resize(&mut self, set: &str, change: i64) {
+    pub(crate) fn remove_vm(&mut self, id: &str) {
+        let vm = self.store.get(id).cloned().unwrap_or_default();
+        self.resize(vm["properties"]["virtualMachineScaleSet"]["id"].as_str().unwrap_or(parent_id(id)), -1);
+        for disk in crate::store::items(&vm["properties"]["storageProfile"]["dataDisks"]) {
+            self.store.edit(text(&disk["managedDisk"]["id"]), |disk| disk["managedBy"] = Value::Null);
+        }
+        self.store.remove(id);
+    }
+
+    pub(crate) fn resize(&mut self, set: &str, change: i64) {
         self.store.edit(set, |set| {
             if let Some(capacity) = set["sku"]["capacity"].as_i64() {
                 set["sku"]["capacity"] = (capacity + change).into();
@@ -142,7 +148,7 @@ impl State {
         });
     }
 
-    fn grow(&mut self, parent: &str) -> Vm {
+    pub(crate) fn grow(&mut self, parent: &str) -> Vm {
         let counter = self.fleet.next_instance.entry(parent.to_lowercase()).or_default();
         let number = std::mem::replace(counter, *counter + 1);
         let set = self.store.get(parent).cloned().unwrap_or_default();
@@ -171,7 +177,7 @@ impl State {
             _ => {
                 let (name, template) = (format!("{name}-{number}"), self.network_template());
                 // Azure gives this id in upper case.
-                let vm = json!({"properties": {"availabilitySet": {"id": parent.to_uppercase()}}});
+                let vm = json!({"tags": set["tags"], "properties": {"availabilitySet": {"id": parent.to_uppercase()}}});
                 self.make_vm(&sibling(&name), vm, &name, None, &template)
             }
         }

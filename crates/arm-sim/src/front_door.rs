@@ -97,6 +97,8 @@ impl State {
                 Ok(Answer::json(200, &json!({"resourceTypes": types})))
             }
             ("GET", "locations/*/operations/*") => self.poll(call),
+            ("GET", "skus") => Ok(Answer::json(200, &crate::scaling::sizes())),
+            ("POST", "deployments/*/exporttemplate") => self.export_template(call),
             ("GET", "loadbalancers/*/backendaddresspools/*") => self.read_pool(call),
             ("GET", _) if is_collection => self.list(call, origin),
             ("GET", _) => Ok(Answer::json(200, &self.show(self.existing(call)?, call.query.contains_key("$expand")))),
@@ -179,11 +181,12 @@ impl State {
         if is_stale || (call.header("if-none-match") == Some("*") && etag.is_some()) {
             return Err(Answer::error(412, "PreconditionFailed", format!("{} has another ETag.", last_segment(&id))));
         }
-        if call.shape.starts_with("virtualmachine") {
-            self.write_compute(call)?
-        } else {
-            self.write_network(call)?
-        };
+        match call.shape.split('/').next().unwrap_or_default() {
+            "virtualmachines" | "virtualmachinescalesets" => self.write_compute(call)?,
+            "deployments" => self.write_deployment(call)?,
+            "disks" | "storageaccounts" => self.write_storage(call)?,
+            _ => self.write_network(call)?,
+        }
         let answer = match self.store.get(&id).filter(|_| call.method != "DELETE") {
             Some(document) => Answer::json(if etag.is_some() { 200 } else { 201 }, document),
             None => Answer::json(202, &Value::Null),

@@ -14,7 +14,9 @@ mod limits;
 mod metadata;
 mod network;
 mod operations;
+mod scaling;
 mod server;
+mod storage;
 mod store;
 mod wire;
 

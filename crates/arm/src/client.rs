@@ -167,6 +167,19 @@ impl Client {
         self.write(Method::POST, target.into(), encode(body)?, Precondition::None, call).await
     }
 
+    /// Runs an action that answers at once, with a body.
+    pub async fn ask<T: DeserializeOwned>(&self, target: impl Into<Target>, call: &Call) -> Result<T> {
+        let (route, url) = self.locate(Method::POST, target.into()).await?;
+        let outgoing =
+            Outgoing { route: &route, url: &url, body: Bytes::new(), precondition: Precondition::None, call };
+        parse(self.pipeline.send(outgoing).await?.body())
+    }
+
+    /// Which API versions it speaks.
+    pub fn profile(&self) -> crate::ApiProfile {
+        self.pipeline.settings.profile
+    }
+
     async fn write(
         &self,
         method: Method,

@@ -24,6 +24,7 @@ models! {
         /// Only VMs of Flexible sets have it.
         "virtualMachineScaleSet" => scale_set: Option<Link>,
         "instanceView" => instance_view: Option<InstanceView>,
+        "storageProfile" => storage_profile: StorageProfile,
     }
 
     /// A VM's size.
@@ -35,6 +36,12 @@ models! {
     OsProfile {
         "computerName" => computer_name: Name,
         "computerNamePrefix" => computer_name_prefix: Name,
+        "windowsConfiguration" => windows: Option<WindowsConfiguration>,
+    }
+
+    /// Present only for Windows.
+    WindowsConfiguration {
+        "timeZone" => time_zone: Name,
     }
 
     /// A VM's NICs.
@@ -87,6 +94,40 @@ models! {
     /// A VM's image and disks.
     StorageProfile {
         "imageReference" => image_reference: ImageReference,
+        "osDisk" => os_disk: OsDisk,
+        "dataDisks" => data_disks: Vec<DataDisk>,
+    }
+
+    /// The disk that a VM starts from.
+    OsDisk {
+        "osType" => os: Word,
+        "diskSizeGB" => size_gib: Option<i64>,
+        "diffDiskSettings" => ephemeral: Option<EphemeralSettings>,
+        "managedDisk" => managed: ManagedDisk,
+    }
+
+    /// Present only for a disk that lives on the host.
+    EphemeralSettings {
+        "option" => option: Word,
+    }
+
+    /// An entry in a VM's list of data disks.
+    DataDisk {
+        "name" => name: Name,
+        "lun" => lun: Option<i32>,
+        "caching" => caching: Word,
+        "createOption" => create_option: Word,
+        "managedDisk" => managed: ManagedDisk,
+        "writeAcceleratorEnabled" => write_accelerator: Option<bool>,
+        "toBeDetached" => to_be_detached: Option<bool>,
+        "detachOption" => detach_option: Word,
+    }
+
+    /// A VM's reference to a managed disk.
+    ManagedDisk {
+        "id" => id: ResourceId,
+        "storageAccountType" => tier: Word,
+        "diskEncryptionSet" => encryption_set: Option<Link>,
     }
 
     /// A VM's image.

@@ -8,6 +8,7 @@
 //! ```
 //!
 //! - [`Client`] has the verbs, over any serde type; [`compute`] and [`network`] have models that keep unknown fields.
+//! - [`disks`], [`shares`] and [`deployments`] have typed calls for programs beside the controller manager.
 //! - [`Budget`] mirrors Azure's buckets. Share one among all clients of a process.
 //! - A [`Call`] says how urgent a request is, how long it may take and why it is made.
 //! - [`Error`] says what happened in types: no caller needs to read a message.
@@ -21,6 +22,8 @@ mod call;
 mod client;
 mod cloud;
 pub mod compute;
+pub mod deployments;
+pub mod disks;
 mod error;
 mod hooks;
 mod id;
@@ -28,9 +31,11 @@ mod name;
 pub mod network;
 mod operation;
 mod pipeline;
+mod removals;
 mod reply;
 mod retry;
 mod route;
+pub mod shares;
 mod tagging;
 mod transport;
 
@@ -46,6 +51,7 @@ pub use crate::{
     model::{Child, ExtendedLocation, Extra, Link, Resource, Sku, Tags},
     name::{Name, Word},
     operation::Operation,
+    removals::InstanceId,
     retry::Retry,
     tagging::Tagging,
     transport::Transport,

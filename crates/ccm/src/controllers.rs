@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
+use azure_ccm_autoscaler::Listener;
 use azure_ccm_component::{clients::Clients, flags::given, health::Health, node::NodeView, watch::Index};
 use kube::{Api, runtime::watcher};
 use tokio::{sync::watch, task::JoinSet};
 
 use crate::{
+    autoscaler,
     context::Context,
     flags::{Controller, Flags},
     nodes::{self, Initialiser, Ipam, Lifecycle},
@@ -22,6 +24,8 @@ struct Lasting {
     all_nodes: Index<NodeView>,
     initialised: Arc<nodes::Initialised>,
     ranges: Arc<nodes::Ranges>,
+    departures: nodes::Departures,
+    listener: Option<Listener>,
 }
 
 /// Ends only if a controller or a watch does, which is a fault.
@@ -37,10 +41,21 @@ pub(crate) async fn run(flags: Arc<Flags>, clients: Clients, health: Health, mut
     };
     let selector = given(&flags.node_filter_requirements);
     let nodes = watch_nodes(selector);
-    let needs_all = selector.is_some() && (flags.runs(Controller::Route) || flags.runs(Controller::Ipam));
+    let listener = flags.autoscaler.listener().unwrap_or_else(|problem| {
+        tracing::error!("{problem}");
+        None
+    });
+    let needs_all =
+        selector.is_some() && (flags.runs(Controller::Route) || flags.runs(Controller::Ipam) || listener.is_some());
     let all_nodes = if needs_all { watch_nodes(None) } else { nodes.clone() };
-    let lasting =
-        Lasting { nodes, all_nodes, initialised: Arc::default(), ranges: Arc::new(nodes::Ranges::new(&flags)) };
+    let lasting = Lasting {
+        departures: nodes::Departures::new(nodes.clone()),
+        listener,
+        nodes,
+        all_nodes,
+        initialised: Arc::default(),
+        ranges: Arc::new(nodes::Ranges::new(&flags)),
+    };
 
     loop {
         let current = Arc::clone(&setup.borrow_and_update());
@@ -67,11 +82,23 @@ fn start(context: &Arc<Context>, lasting: &Lasting, controllers: &mut JoinSet<()
         controllers.spawn(nodes::drive(initialiser, nodes.clone(), health.clone()));
     }
     if flags.runs(Controller::Lifecycle) {
-        controllers.spawn(nodes::drive(Lifecycle::new(context, nodes.clone()), nodes.clone(), health.clone()));
+        controllers.spawn(nodes::drive(
+            Lifecycle::new(context, nodes.clone(), lasting.departures.clone()),
+            nodes.clone(),
+            health.clone(),
+        ));
     }
     if flags.runs(Controller::Ipam) {
         let ipam = Ipam::new(context, all_nodes, Arc::clone(&lasting.ranges));
         controllers.spawn(nodes::drive(ipam, all_nodes.clone(), health.clone()));
+    }
+    if let Some(listener) = lasting.listener.clone() {
+        controllers.spawn(autoscaler::run(
+            Arc::clone(context),
+            listener,
+            all_nodes.clone(),
+            lasting.departures.clone(),
+        ));
     }
     if flags.runs(Controller::Service) {
         controllers.spawn(services::run(Arc::clone(context), nodes.clone()));

@@ -13,6 +13,8 @@ use azure_ccm_imds::Endpoint;
 use azure_ccm_routes::{Cidrs, ipam::MaskSizes};
 use clap::{Parser, ValueEnum, builder::NonEmptyStringValueParser};
 
+use crate::autoscaler::AutoscalerFlags;
+
 pub(crate) const INERT: &[Inert] = &[
     Inert::Switch("allow-untagged-cloud"),
     Inert::Value("concurrent-node-syncs"),
@@ -101,6 +103,8 @@ pub(crate) struct Flags {
     #[command(flatten)]
     pub(crate) serving: ServingFlags,
     #[command(flatten)]
+    pub(crate) autoscaler: AutoscalerFlags,
+    #[command(flatten)]
     pub(crate) kube: KubeFlags,
     #[command(flatten)]
     pub(crate) lease: LeaseFlags,
@@ -177,6 +181,7 @@ impl Flags {
     /// What is wrong with the flags taken together.
     pub(crate) fn problems(&self) -> Vec<String> {
         let mut problems = self.lease.problems();
+        problems.extend(self.autoscaler.listener().err());
         if self.cloud_config.is_empty() && (!self.enable_dynamic_reloading || self.cloud_config_secret_name.is_empty())
         {
             problems.push("--cloud-config is required, unless --enable-dynamic-reloading and --cloud-config-secret-name are given".into());

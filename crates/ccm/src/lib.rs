@@ -7,9 +7,11 @@
 //!  controllers   one generation of them for each good config; the watches and the budget outlive it
 //!   nodes        initialisation, lifecycle and pod ranges, each a chore on one trimmed Node watch
 //!   routes       the route table
-//!   services     load balancers
+//! services      load balancers
+//! autoscaler    cluster-autoscaler's provider
 //! ```
 
+mod autoscaler;
 mod context;
 mod controllers;
 mod flags;

@@ -245,7 +245,8 @@ impl<V: View> Index<V> {
         self.0.synced.send_replace(true);
     }
 
-    fn announce(&self, key: &Key) {
+    /// Has the readers look at an object again.
+    pub fn announce(&self, key: &Key) {
         self.0.readers.lock().retain(|reader| {
             let Some(reader) = reader.upgrade() else { return false };
             reader.keys.lock().insert(key.clone());

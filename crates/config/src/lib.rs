@@ -11,6 +11,7 @@
 #[macro_use]
 mod declare;
 
+mod autoscaler;
 mod check;
 mod cloud;
 mod load_balancer;
@@ -26,6 +27,7 @@ mod value;
 use std::{fs::File, io::Read, path::Path};
 
 pub use crate::{
+    autoscaler::{Autoscaler, Parameters},
     cloud::{AuxiliaryTokenProvider, Cloud, CloudName, ConfigType, Credential, Identity, ManagedIdentity},
     declare::{Key, KeyGroup},
     load_balancer::{
@@ -70,6 +72,7 @@ config! {
     nodes: Nodes, "Nodes";
     load_balancer: LoadBalancer, "Load balancers";
     routes: Routes, "Routes";
+    autoscaler: Autoscaler, "Autoscaler";
     caches: Caches, "Caches";
     backoff: Backoff, "Retries";
     rate_limit: RateLimit, "Rate limits";

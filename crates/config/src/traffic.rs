@@ -133,7 +133,7 @@ section! {
         "virtualMachineScaleSetRateLimit" => virtual_machine_scale_set: Option<RateLimit>,
         /// For other programs that read this file. No effect.
         "containerServiceRateLimit" => container_service: Option<RateLimit>,
-        /// For other programs that read this file. No effect.
+        /// Deployments.
         "deploymentRateLimit" => deployment: Option<RateLimit>,
         /// For other programs that read this file. No effect.
         "ipGroupRateLimit" => ip_group: Option<RateLimit>,
@@ -147,7 +147,7 @@ section! {
         "serviceGatewayRateLimit" => service_gateway: Option<RateLimit>,
         /// For other programs that read this file. No effect.
         "snapshotRateLimit" => snapshot: Option<RateLimit>,
-        /// For other programs that read this file. No effect.
+        /// File shares.
         "storageAccountRateLimit" => storage_account: Option<RateLimit>,
         /// For other programs that read this file. No effect.
         "virtualNetworkRateLimit" => virtual_network: Option<RateLimit>,

@@ -23,6 +23,9 @@ pub enum SettingsError {
     /// Nothing says where the Azure Stack is.
     #[error("cloud: AzureStackCloud needs resourceManagerEndpoint or AZURE_ENVIRONMENT_FILEPATH")]
     UnknownStack,
+    /// No HTTP client can be made.
+    #[error("cannot make a client for Azure: {0}")]
+    Transport(#[source] azure_ccm_arm::Error),
 }
 
 struct Gate(Fence);
@@ -143,6 +146,8 @@ fn ceilings(config: &Config) -> impl Iterator<Item = (Kind, Ceiling)> {
     let by_kind = [
         (Kind::AvailabilitySet, &limits.availability_set),
         (Kind::Disk, &limits.disk),
+        (Kind::Deployment, &limits.deployment),
+        (Kind::FileShare, &limits.storage_account),
         (Kind::VirtualMachine, &limits.virtual_machine),
         (Kind::VirtualMachineScaleSet, &limits.virtual_machine_scale_set),
         (Kind::VirtualMachineScaleSetVM, &limits.virtual_machine_scale_set),
@@ -160,4 +165,17 @@ fn ceilings(config: &Config) -> impl Iterator<Item = (Kind, Ceiling)> {
         let ceiling = config.ceiling(limit.as_ref());
         (kind, Ceiling { read: ceiling.read.map(rate), write: ceiling.write.map(rate) })
     })
+}
+
+/// A client for a program other than the controller manager, with the config's cloud, credential and rate limits.
+pub fn client(config: &Config) -> Result<azure_ccm_arm::Client, SettingsError> {
+    let (environment, transport) =
+        (&config::process_environment, Transport::network().map_err(SettingsError::Transport)?);
+    Ok(azure_ccm_arm::Client::new(settings(
+        config,
+        environment,
+        azure_ccm_imds::Endpoint::AZURE,
+        transport,
+        Fence::new(false),
+    )?))
 }

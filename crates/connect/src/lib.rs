@@ -10,7 +10,7 @@ mod machines;
 mod metrics;
 
 pub use crate::{
-    client::{SettingsError, settings, tagging},
+    client::{SettingsError, client, settings, tagging},
     machines::{built_in_kinds, inventory, own_group},
     metrics::{RequestMetrics, export_budget},
 };

@@ -7,7 +7,7 @@ use azure_ccm_config::Config;
 use azure_ccm_inventory::{Inventory, Options, Policy};
 use azure_ccm_vmset::VmSet;
 use azure_ccm_vmset_flex::Flex;
-use azure_ccm_vmset_standard::Standard;
+use azure_ccm_vmset_standard::{Deployment, Standard};
 use azure_ccm_vmset_uniform::Uniform;
 
 /// The cluster's own resource group.
@@ -28,6 +28,12 @@ pub fn inventory(config: &Config, client: Client) -> Inventory {
     Inventory::new(client, options)
 }
 
+fn deployment(config: &Config) -> Option<Deployment> {
+    let autoscaler = &config.autoscaler;
+    let parameters = autoscaler.deployment_parameters.as_ref().map(|parameters| parameters.json().clone());
+    Some(Deployment::new(autoscaler.deployment.as_deref()?, parameters?, autoscaler.most_deployments as usize))
+}
+
 /// The three kinds, in the order in which they must be asked.
 pub fn built_in_kinds(config: &Config, inventory: &Inventory) -> Vec<Arc<dyn VmSet>> {
     let caches = &config.caches;
@@ -38,6 +44,9 @@ pub fn built_in_kinds(config: &Config, inventory: &Inventory) -> Vec<Arc<dyn VmS
             config.load_balancer.put_vmss_vm_batch_size as usize,
         )),
         Arc::new(Flex::new(view(caches.vmss_flex_vms, caches.vmss_flex), policy(config, caches.non_uniform_nodes))),
-        Arc::new(Standard::new(view(caches.vm, caches.vmss), policy(config, caches.availability_sets))),
+        Arc::new(
+            Standard::new(view(caches.vm, caches.vmss), policy(config, caches.availability_sets))
+                .with_deployment(deployment(config)),
+        ),
     ]
 }

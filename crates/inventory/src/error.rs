@@ -11,6 +11,9 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
+    /// The config rules it out, or lacks something for it.
+    #[error("{0}")]
+    Unconfigured(&'static str),
     /// A call failed.
     #[error(transparent)]
     Azure(#[from] azure_ccm_arm::Error),

@@ -10,6 +10,7 @@ mod evidence;
 mod network;
 mod records;
 mod scale_sets;
+mod sizes;
 mod vms;
 
 use std::{sync::Arc, time::Duration};
@@ -23,7 +24,8 @@ pub use crate::{
     error::{Error, Result},
     evidence::{Existence, Proof},
     network::Address,
-    records::{Nic, NicAddress, Parent, PowerStatus, ProvisioningState, ScaleSet, Vm},
+    records::{AttachedDisk, Model, Nic, NicAddress, Parent, PowerStatus, ProvisioningState, ScaleSet, Vm},
+    sizes::{Size, Sizes},
     vms::Listing,
 };
 
@@ -95,6 +97,7 @@ pub struct Inventory {
     public_ips: Cache<ResourceId, Option<std::net::IpAddr>, Error>,
     /// The length of each list of NICs or public IPs.
     network_lists: Cache<ResourceId, usize, Error>,
+    sizes: Arc<tokio::sync::OnceCell<Sizes>>,
 }
 
 impl Inventory {
@@ -112,6 +115,7 @@ impl Inventory {
             nics: Cache::new(policy),
             public_ips: Cache::new(policy),
             network_lists: Cache::new(policy),
+            sizes: Arc::default(),
         }
     }
 

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use azure_ccm_arm::{
-    Name, ResourceId, Tags, Word, compute,
+    Etag, Name, ResourceId, Tags, Word, compute,
     network::{self, Family, IpConfiguration},
 };
 use tokio::time::Instant;
@@ -108,12 +108,36 @@ pub struct Vm {
     pub nic: Option<ResourceId>,
     /// The set that it names.
     pub parent: Option<Parent>,
+    /// The agent pool that its tags name.
+    pub pool: Option<Name>,
+    /// Its managed data disks.
+    pub disks: Box<[AttachedDisk]>,
     /// When a GET answered with this; `None` if it comes from a list.
     pub(crate) got_at: Option<Instant>,
 }
 
+/// An entry in a VM's list of data disks.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct AttachedDisk {
+    /// The disk.
+    pub id: ResourceId,
+    /// Its LUN.
+    pub lun: i32,
+    /// It is on its way out: neither attached nor free.
+    pub is_detaching: bool,
+}
+
 impl Vm {
     pub(crate) fn new(document: compute::VirtualMachine, got_at: Option<Instant>) -> Self {
+        let pool = document.tag("aks-managed-poolName").or_else(|| document.tag("poolName")).map(Name::from);
+        let attached = |disk: &compute::DataDisk| {
+            Some(AttachedDisk {
+                id: disk.managed.id.clone(),
+                lun: disk.lun?,
+                is_detaching: disk.to_be_detached == Some(true),
+            })
+        };
         let properties = document.properties;
         let in_flexible = properties.scale_set.map(|set| Parent::FlexibleSet(set.id));
         let size = Some(properties.hardware_profile.vm_size).filter(|size| *size != "");
@@ -128,6 +152,8 @@ impl Vm {
             provisioning: (&properties.provisioning_state).into(),
             nic: properties.network_profile.primary().cloned(),
             parent: in_flexible.or(properties.availability_set.map(|set| Parent::AvailabilitySet(set.id))),
+            pool,
+            disks: properties.storage_profile.data_disks.iter().filter_map(attached).collect(),
             got_at,
         };
         match &properties.instance_view {
@@ -175,6 +201,28 @@ pub struct ScaleSet {
     pub tags: Tags,
     /// The backend pools in its model.
     pub pools: Vec<ResourceId>,
+    /// How many VMs it is meant to have.
+    pub capacity: Option<u32>,
+    /// What its VMs are like.
+    pub model: Model,
+    /// The version of its document.
+    pub etag: Option<Etag>,
+}
+
+/// What the VMs of a scale set are like.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Model {
+    /// Their size.
+    pub size: Word,
+    /// Their region.
+    pub location: Name,
+    /// The zones that they may be in.
+    pub zones: Vec<String>,
+    /// Whether they run Windows.
+    pub is_windows: bool,
+    /// Their OS disk.
+    pub os_disk: compute::OsDisk,
 }
 
 impl From<compute::ScaleSet> for ScaleSet {
@@ -188,6 +236,15 @@ impl From<compute::ScaleSet> for ScaleSet {
             pools: pools(configurations),
             computer_name_prefix: profile.os_profile.computer_name_prefix,
             tags: document.tags,
+            etag: document.etag,
+            capacity: document.sku.capacity.and_then(|capacity| capacity.try_into().ok()),
+            model: Model {
+                size: document.sku.name,
+                location: document.location,
+                zones: document.zones,
+                is_windows: profile.os_profile.windows.is_some() || profile.storage_profile.os_disk.os == "Windows",
+                os_disk: profile.storage_profile.os_disk,
+            },
         }
     }
 }

@@ -37,6 +37,18 @@ impl Inventory {
         Ok(self.vms.get(id, newer, || self.fetch_vm(id, read)).await?.value)
     }
 
+    /// A VM, for a caller that asks after many, one at a time. A miss reads the list that the VM is in.
+    pub async fn vm_among_many(&self, id: &ResourceId, read: Read) -> Result<Arc<Vm>> {
+        let set = id.parent().filter(|_| id.kind() == Some(Kind::VirtualMachineScaleSetVM));
+        let listing = set.map(Listing::UniformSet).or_else(|| id.group().map(Listing::Group));
+        if let Some(listing) = listing.filter(|_| self.vms.peek(id, read.freshness).is_none())
+            && let Err(error) = self.list_vms(&listing, read).await
+        {
+            tracing::debug!(?listing, %error, "A list failed; a single read stands in");
+        }
+        self.vm(id, read, |_| true).await
+    }
+
     /// What is held about a VM, if it is fresh enough. Makes no request.
     pub fn known_vm(&self, id: &ResourceId, freshness: Freshness) -> Option<Arc<Vm>> {
         self.vms.peek(id, freshness)?.value

@@ -3,14 +3,16 @@
 //! Their VMs and NICs are ordinary resources, whose ids look like those of standalone VMs; only a VM's document names
 //! its set. This crate knows nothing of Kubernetes or of the other kinds.
 
+mod scaling;
+
 use std::{collections::BTreeSet, sync::Arc};
 
 use async_trait::async_trait;
-use azure_ccm_arm::{GroupId, Kind, Name, ResourceId};
+use azure_ccm_arm::{Call, GroupId, Kind, Name, Operation, ResourceId, compute::VirtualMachine};
 use azure_ccm_inventory::{Inventory, Listing, Parent, Policy, Vm, few_at_a_time};
 use azure_ccm_vmset::{
-    Detail, Error, Existence, Freshness, Machine, ParentSet, PoolChange, PoolOutcome, PoolTarget, PowerStatus,
-    ProviderId, ProvisioningState, Read, Result, Search, VmSet, Write, toolkit,
+    DataDisks, Detail, Error, Existence, Freshness, Machine, ParentSet, PoolChange, PoolOutcome, PoolTarget,
+    PowerStatus, ProviderId, ProvisioningState, Read, Result, Search, VmSet, Write, scaling::Scaling, toolkit,
 };
 
 /// With more sets than this to search, the one list of their group is cheaper.
@@ -43,7 +45,22 @@ impl Flex {
 }
 
 #[async_trait]
+impl DataDisks for Flex {
+    async fn write_data_disks(&self, machine: &VirtualMachine, call: &Call) -> Result<Operation> {
+        toolkit::patch_data_disks(&self.inventory, machine, call).await
+    }
+}
+
+#[async_trait]
 impl VmSet for Flex {
+    fn scaling(&self) -> Option<&dyn Scaling> {
+        Some(self)
+    }
+
+    fn data_disks(&self) -> Option<&dyn DataDisks> {
+        Some(self)
+    }
+
     async fn claims(&self, id: &ProviderId, read: Read) -> Result<bool> {
         Ok(id.vm().kind() == Some(Kind::VirtualMachine) && self.find_set(id.vm(), read).await?.is_some())
     }

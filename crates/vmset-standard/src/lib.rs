@@ -3,28 +3,42 @@
 //! It knows nothing of Kubernetes or of the other kinds. It claims every VM that is a resource of its own, those that
 //! answer 404 included, so register it after the kinds that claim some of them.
 
+mod agent_pools;
+
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use azure_ccm_arm::{GroupId, Kind, Name, ResourceId, Tags, compute::AvailabilitySet};
+use azure_ccm_arm::{
+    Call, GroupId, Kind, Name, Operation, ResourceId, Tags,
+    compute::{AvailabilitySet, VirtualMachine},
+};
 use azure_ccm_cache::{Cache, Policy};
 use azure_ccm_inventory::{Inventory, Listing, Parent, Vm, few_at_a_time};
 use azure_ccm_vmset::{
-    Detail, Error, Existence, Freshness, Machine, ParentSet, PoolChange, PoolOutcome, PowerStatus, ProviderId,
-    ProvisioningState, Read, Result, Search, VmSet, Write, toolkit,
+    DataDisks, Detail, Error, Existence, Freshness, Machine, ParentSet, PoolChange, PoolOutcome, PowerStatus,
+    ProviderId, ProvisioningState, Read, Result, Search, VmSet, Write, scaling::Scaling, toolkit,
 };
+
+pub use crate::agent_pools::Deployment;
 
 /// VMs in availability sets, and VMs that stand alone.
 #[derive(Debug)]
 pub struct Standard {
     inventory: Inventory,
     availability_set_tags: Cache<ResourceId, Tags, Error>,
+    deployment: Option<Deployment>,
 }
 
 impl Standard {
     /// Reads VMs through `inventory`, and trusts availability sets by the policy given.
     pub fn new(inventory: Inventory, availability_sets: Policy) -> Self {
-        Self { inventory, availability_set_tags: Cache::new(availability_sets) }
+        Self { inventory, availability_set_tags: Cache::new(availability_sets), deployment: None }
+    }
+
+    /// The same, with the deployment that its agent pools grow by.
+    #[must_use]
+    pub fn with_deployment(self, deployment: Option<Deployment>) -> Self {
+        Self { deployment, ..self }
     }
 
     /// A VM that is named like the Node. Unless it `must_match`, its host name may be another.
@@ -41,7 +55,22 @@ impl Standard {
 }
 
 #[async_trait]
+impl DataDisks for Standard {
+    async fn write_data_disks(&self, machine: &VirtualMachine, call: &Call) -> Result<Operation> {
+        toolkit::patch_data_disks(&self.inventory, machine, call).await
+    }
+}
+
+#[async_trait]
 impl VmSet for Standard {
+    fn scaling(&self) -> Option<&dyn Scaling> {
+        Some(self)
+    }
+
+    fn data_disks(&self) -> Option<&dyn DataDisks> {
+        Some(self)
+    }
+
     async fn claims(&self, id: &ProviderId, _: Read) -> Result<bool> {
         Ok(id.vm().kind() == Some(Kind::VirtualMachine))
     }

@@ -3,8 +3,10 @@
 //! Their instances and NICs are children of the set, and an instance's id is in its host name. This crate knows nothing
 //! of Kubernetes or of the other kinds.
 
+mod disks;
 mod names;
 mod pools;
+mod scaling;
 
 use std::sync::Arc;
 
@@ -12,8 +14,8 @@ use async_trait::async_trait;
 use azure_ccm_arm::{GroupId, Kind, Name, ResourceId};
 use azure_ccm_inventory::{Inventory, Listing, Vm, few_at_a_time};
 use azure_ccm_vmset::{
-    Detail, Error, Existence, Machine, ParentSet, PoolChange, PoolOutcome, PoolTarget, PowerStatus, ProviderId,
-    ProvisioningState, Read, Result, Search, VmSet, Write, toolkit,
+    DataDisks, Detail, Error, Existence, Machine, ParentSet, PoolChange, PoolOutcome, PoolTarget, PowerStatus,
+    ProviderId, ProvisioningState, Read, Result, Search, VmSet, Write, scaling::Scaling, toolkit,
 };
 
 /// Uniform scale sets.
@@ -45,6 +47,14 @@ impl Uniform {
 
 #[async_trait]
 impl VmSet for Uniform {
+    fn scaling(&self) -> Option<&dyn Scaling> {
+        Some(self)
+    }
+
+    fn data_disks(&self) -> Option<&dyn DataDisks> {
+        Some(self)
+    }
+
     async fn claims(&self, id: &ProviderId, _: Read) -> Result<bool> {
         Ok(id.vm().kind() == Some(Kind::VirtualMachineScaleSetVM))
     }

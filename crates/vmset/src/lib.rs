@@ -7,13 +7,14 @@
 pub mod conformance;
 mod provider_id;
 mod registry;
+pub mod scaling;
 pub mod toolkit;
 mod vocabulary;
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use azure_ccm_arm::{GroupId, Name, ResourceId};
+use azure_ccm_arm::{Call, GroupId, Name, Operation, ResourceId, compute::VirtualMachine};
 pub use azure_ccm_inventory::{
     Address, Error, Existence, Freshness, PowerStatus, Proof, ProvisioningState, Read, Result,
 };
@@ -69,4 +70,22 @@ pub trait VmSet: Send + Sync {
     /// Changes the pools of machines and models that it claims, and gives an outcome for each change. A machine's model
     /// joins before the machine does. What is already as asked is not written.
     async fn set_pools(&self, changes: &[PoolChange], write: &Write) -> Vec<Result<PoolOutcome>>;
+
+    /// How groups of this kind grow and shrink, if they can.
+    fn scaling(&self) -> Option<&dyn scaling::Scaling> {
+        None
+    }
+
+    /// How machines of this kind take data disks, if they can.
+    fn data_disks(&self) -> Option<&dyn DataDisks> {
+        None
+    }
+}
+
+/// Writes a machine's list of data disks.
+#[async_trait]
+pub trait DataDisks: Send + Sync {
+    /// Sends the data disks of `machine`, and nothing else of it, if it is still as it was read. The list is whole: Azure
+    /// detaches any disk that is left out.
+    async fn write_data_disks(&self, machine: &VirtualMachine, call: &Call) -> Result<Operation>;
 }

@@ -38,6 +38,16 @@ impl Registry {
         Self { inventory, kinds }
     }
 
+    /// The kinds, in order.
+    pub fn kinds(&self) -> impl Iterator<Item = &dyn VmSet> {
+        self.kinds.iter().map(AsRef::as_ref)
+    }
+
+    /// The inventory that they share.
+    pub fn inventory(&self) -> &Inventory {
+        &self.inventory
+    }
+
     /// The kind of a machine.
     pub async fn kind_of(&self, id: &ProviderId, read: Read) -> Result<&dyn VmSet> {
         Ok(self.kinds[self.index_of(&PoolTarget::Machine(id.clone()), read).await?].as_ref())

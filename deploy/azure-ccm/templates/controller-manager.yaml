@@ -49,6 +49,18 @@ spec:
             - --leader-elect=true
             - --secure-port={{ .Values.securePort }}
             - --v={{ .Values.verbosity }}
+            {{- if .Values.autoscaler.enabled }}
+            - --autoscaler-address=:{{ .Values.autoscaler.port }}
+            - --autoscaler-tls-cert-file=/autoscaler/tls.crt
+            - --autoscaler-tls-private-key-file=/autoscaler/tls.key
+            - --autoscaler-client-ca-file=/autoscaler/ca.crt
+            {{- range .Values.autoscaler.nodes }}
+            - {{ printf "--autoscaler-nodes=%s" . | quote }}
+            {{- end }}
+            {{- range .Values.autoscaler.autoDiscovery }}
+            - {{ printf "--autoscaler-node-group-auto-discovery=%s" . | quote }}
+            {{- end }}
+            {{- end }}
             {{- range .Values.extraArgs }}
             - {{ quote . }}
             {{- end }}
@@ -73,6 +85,9 @@ spec:
             {{- if not .Values.cloudConfig.secretName }}
             - {name: cloud-config, mountPath: {{ dir .Values.cloudConfig.hostPath }}, readOnly: true}
             {{- end }}
+            {{- if .Values.autoscaler.enabled }}
+            - {name: autoscaler, mountPath: /autoscaler, readOnly: true}
+            {{- end }}
             {{- with .Values.extraVolumeMounts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
@@ -80,6 +95,10 @@ spec:
         {{- if not .Values.cloudConfig.secretName }}
         - name: cloud-config
           hostPath: {path: {{ dir .Values.cloudConfig.hostPath }}, type: Directory}
+        {{- end }}
+        {{- if .Values.autoscaler.enabled }}
+        - name: autoscaler
+          secret: {secretName: {{ required "set autoscaler.tlsSecretName" .Values.autoscaler.tlsSecretName }}}
         {{- end }}
         {{- with .Values.extraVolumes }}
         {{- toYaml . | nindent 8 }}

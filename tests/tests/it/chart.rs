@@ -42,6 +42,10 @@ async fn the_chart_installs_and_its_accounts_suffice() -> Result<()> {
     let values = "deploy/azure-ccm --namespace kube-system --set image.repository=registry.example/azure-ccm";
     helm(&cluster, &format!("lint --strict {values}"))?;
     assert!(helm(&cluster, &format!("template {values}"))?.contains("--cloud-config=/etc/kubernetes/azure.json"));
+    let scaling =
+        "--set autoscaler.enabled=true --set autoscaler.tlsSecretName=grpc --set autoscaler.nodes={0:5:workers}";
+    let rendered = helm(&cluster, &format!("install scaling {values} {scaling} --dry-run=server"))?;
+    assert!(rendered.contains("--autoscaler-nodes=0:5:workers") && rendered.contains("clusterIP: None"));
     helm(
         &cluster,
         &format!(
@@ -53,7 +57,7 @@ async fn the_chart_installs_and_its_accounts_suffice() -> Result<()> {
 
     let (vm, port) = (sim.add_vm("solo", "solo"), Cluster::free_port()?);
     let (mut arguments, token) = workload(&cluster, "deployments/azure-ccm").await?;
-    arguments.push(format!("--secure-port={port}"));
+    arguments.extend([format!("--secure-port={port}"), "--bind-address=127.0.0.1".into()]);
     let manager = cluster.launch(&cluster.binary, &token, &arguments.iter().map(String::as_str).collect::<Vec<_>>())?;
     let (mut arguments, token) = workload(&cluster, "daemonsets/azure-ccm-node-manager").await?;
     let metadata = sim.serve_metadata(&vm).await?;

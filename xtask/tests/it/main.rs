@@ -8,9 +8,9 @@ use std::{
 };
 
 use serde_json::Value;
-use sha2::{Digest, Sha512};
+
 use xtask::{
-    archive::{Archive, gzip, sha256},
+    archive::{Archive, gzip, sha256, sha512},
     package, programs,
 };
 
@@ -48,7 +48,7 @@ fn a_download_is_unpacked_only_if_its_sum_is_right() {
     let error = programs::download(&serve(body.clone()), &"0".repeat(128), folder.path()).unwrap_err();
     assert!(error.to_string().contains("SHA-512") && unpacked() == 0);
 
-    programs::download(&serve(body.clone()), &format!("{:x}", Sha512::digest(&body)), folder.path()).unwrap();
+    programs::download(&serve(body.clone()), &sha512(&body), folder.path()).unwrap();
     assert_eq!((unpacked(), std::fs::read(folder.path().join("etcd")).unwrap()), (2, b"etcd".to_vec()));
 }
 

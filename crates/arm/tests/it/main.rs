@@ -1,6 +1,7 @@
 //! The client against the simulator, on a paused clock.
 #![allow(clippy::unwrap_used)]
 
+mod add_ons;
 mod budget;
 mod calls;
 mod models;

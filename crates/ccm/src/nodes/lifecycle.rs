@@ -19,6 +19,7 @@ use tokio::{
 };
 
 use super::{
+    Departures,
     chore::{Chore, Job},
     rules,
 };
@@ -39,13 +40,19 @@ const TAINT_VALIDITY: Duration = Duration::from_secs(10);
 pub(crate) enum Need {
     /// The Node is Ready, and still tainted.
     Lift(Arc<str>),
-    /// One spell of one Node's being NotReady.
-    Ask { uid: Arc<str>, provider_id: Option<Arc<str>>, ready: Option<(Option<bool>, Option<Timestamp>)> },
+    /// One spell of one Node's being NotReady, or of its VM's being deleted by us.
+    Ask {
+        uid: Arc<str>,
+        provider_id: Option<Arc<str>>,
+        ready: Option<(Option<bool>, Option<Timestamp>)>,
+        departing: Option<Instant>,
+    },
 }
 
 pub(crate) struct Lifecycle {
     pub(super) machines: Machines,
     pub(super) index: Index<NodeView>,
+    pub(super) departures: Departures,
     pub(super) nodes: Nodes,
 
     pub(super) events: Recorder,
@@ -62,11 +69,17 @@ impl Chore for Lifecycle {
     fn need(&self, _: &str, node: Option<&NodeView>) -> Option<Need> {
         let node = node?;
         let uid = Arc::clone(&node.uid);
-        if node.is_ready() {
+        let departing = self.departures.since(node);
+        if node.is_ready() && departing.is_none() {
             return rules::without_shutdown_taints(node).map(|_| Need::Lift(uid));
         }
         let ready = node.ready.as_ref().map(|node::Condition { holds, since, .. }| (*holds, *since));
-        (!is_unmanaged(node) && !node.deleting).then(|| Need::Ask { uid, provider_id: node.provider_id.clone(), ready })
+        (!is_unmanaged(node) && !node.deleting).then(|| Need::Ask {
+            uid,
+            provider_id: node.provider_id.clone(),
+            ready,
+            departing,
+        })
     }
 
     async fn run(&self, batch: Vec<Job<Need>>) {
@@ -76,10 +89,11 @@ impl Chore for Lifecycle {
 }
 
 impl Lifecycle {
-    pub(crate) fn new(context: &Context, index: Index<NodeView>) -> Self {
+    pub(crate) fn new(context: &Context, index: Index<NodeView>, departures: Departures) -> Self {
         Self {
             machines: context.machines.clone(),
             index,
+            departures,
             nodes: Nodes::new(context.clients.controller("node-controller")),
             events: context.recorder("node-controller", "cloud-node-lifecycle-controller"),
             grace: context.config.nodes.not_found_grace_period.min(Duration::from_hours(24 * 365)),
@@ -155,7 +169,9 @@ impl Lifecycle {
 
         let mut next = job.began + rules::interval(self.period, job.turns);
         match answer {
-            Ok(Condition::Present { power, provisioning }) if rules::is_shut_down(power, provisioning) => {
+            Ok(Condition::Present { power, provisioning })
+                if rules::is_shut_down(power, provisioning) && !job.node.is_ready() =>
+            {
                 self.taint(&job, read).await
             }
             Ok(Condition::Present { .. }) => {}

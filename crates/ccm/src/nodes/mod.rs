@@ -1,6 +1,7 @@
 //! The controllers that work Node by Node.
 
 mod chore;
+mod departures;
 mod initialiser;
 mod ipam;
 mod lifecycle;
@@ -10,6 +11,7 @@ mod tests;
 
 pub(crate) use self::{
     chore::drive,
+    departures::Departures,
     initialiser::{Initialised, Initialiser},
     ipam::{Ipam, Ranges},
     lifecycle::Lifecycle,

@@ -21,7 +21,7 @@ use tokio::{
     time::{Instant, timeout},
 };
 
-use super::{Lifecycle, drive, rules::SHUTDOWN};
+use super::{Departures, Lifecycle, drive, rules::SHUTDOWN};
 use crate::context::Machines;
 
 const GRACE: Duration = Duration::from_mins(5);
@@ -96,6 +96,7 @@ async fn writes_to(
             own_group: GroupId::new(SUBSCRIPTION, GROUP),
         },
         index: index.clone(),
+        departures: Departures::new(index.clone()),
         nodes: Nodes::new(client.clone()),
         events: Recorder::new(client.clone(), "test"),
         grace: GRACE,

@@ -1,14 +1,17 @@
 //! What implementations of [`VmSet`](crate::VmSet) have in common.
 
+mod disks;
 mod membership;
 mod pools;
 mod reading;
+pub mod scale_sets;
 
 use std::collections::BTreeMap;
 
 use futures::future::join_all;
 
 pub use self::{
+    disks::{data_disks_alone, patch_data_disks},
     membership::edit_pools,
     pools::{Sent, conclude, send, set_interface_pools, with_model_first},
     reading::{

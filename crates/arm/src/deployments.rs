@@ -1,0 +1,64 @@
+//! Template deployments.
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::{Call, Client, Error, GroupId, Kind, Operation, Precondition, Resource, Result, Word};
+
+/// A deployment.
+pub type Deployment = Resource<DeploymentProperties>;
+
+models! {
+    /// The properties of a [`Deployment`].
+    DeploymentProperties {
+        "provisioningState" => provisioning_state: Word,
+        /// In RFC 3339, and always in UTC, so that it sorts as text.
+        "timestamp" => timestamp: Option<String>,
+    }
+}
+
+/// The calls on the deployments of one resource group. `deploymentRateLimit` applies.
+#[derive(Clone, Copy, Debug)]
+pub struct Deployments<'a>(&'a Client, &'a GroupId);
+
+impl Client {
+    /// The calls on the deployments of a group.
+    pub fn deployments<'a>(&'a self, group: &'a GroupId) -> Deployments<'a> {
+        Deployments(self, group)
+    }
+}
+
+impl Deployments<'_> {
+    /// Every deployment.
+    pub async fn list(self, call: &Call) -> Result<Vec<Deployment>> {
+        let trimmed = |mut deployment: Deployment| {
+            deployment.properties.extra = Default::default();
+            Some(deployment)
+        };
+        self.0.list(self.1.collection(Kind::Deployment), call, trimmed).await
+    }
+
+    /// The template that a deployment was made from.
+    pub async fn template(self, name: &str, call: &Call) -> Result<Value> {
+        #[derive(Deserialize)]
+        struct Export {
+            #[serde(default)]
+            template: Value,
+        }
+        let export: Export = self.0.ask(self.1.resource(Kind::Deployment, name).join("exportTemplate"), call).await?;
+        Some(export.template)
+            .filter(Value::is_object)
+            .ok_or_else(|| Error::Malformed(format!("deployment {name} has no template").into()))
+    }
+
+    /// Deploys a template incrementally: what it does not mention stays.
+    pub async fn deploy(self, name: &str, template: &Value, parameters: &Value, call: &Call) -> Result<Operation> {
+        let body = json!({"properties": {"mode": "Incremental", "template": template, "parameters": parameters}});
+        self.0.put(self.1.resource(Kind::Deployment, name), &body, Precondition::None, call).await
+    }
+
+    /// Deletes the record of a deployment. What it made stays.
+    pub async fn delete(self, name: &str, call: &Call) -> Result<()> {
+        self.0.remove(&self.1.resource(Kind::Deployment, name), Kind::Deployment, false, call).await?.finish().await
+    }
+}

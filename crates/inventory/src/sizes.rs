@@ -1,0 +1,86 @@
+//! What each size of VM has. It does not change, so it is read once.
+
+use std::collections::HashMap;
+
+use azure_ccm_arm::{Name, ResourceId, Target, Word};
+use serde::Deserialize;
+
+use crate::{Inventory, Read, Result};
+
+/// What a VM of one size has.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Size {
+    /// The processors that it may use.
+    pub cpus: u32,
+    /// Its memory.
+    pub memory_mib: u64,
+    /// Its GPUs, or FPGAs.
+    pub accelerators: u32,
+    /// Whether its processors are Arm's.
+    pub is_arm: bool,
+    /// How many data disks it takes.
+    pub most_data_disks: Option<usize>,
+}
+
+/// The sizes of a region.
+#[derive(Debug)]
+pub struct Sizes(HashMap<Word, Size>);
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Sku {
+    resource_type: Word,
+    name: Word,
+    capabilities: Option<Vec<Capability>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Capability {
+    name: Word,
+    value: String,
+}
+
+impl Sizes {
+    /// One size. A promotional one is its base.
+    pub fn get(&self, size: &Word) -> Option<&Size> {
+        self.0.get(size).or_else(|| self.0.get(&size.as_str().to_lowercase().strip_suffix("_promo")?.into()))
+    }
+}
+
+fn size(sku: Sku) -> Option<(Word, Size)> {
+    let capabilities = sku.capabilities.filter(|_| sku.resource_type == "virtualMachines")?;
+    let text = |name: &str| {
+        capabilities.iter().find(|capability| capability.name == name).map(|capability| capability.value.as_str())
+    };
+    let size = Size {
+        cpus: text("vCPUsAvailable").or(text("vCPUs"))?.parse().ok()?,
+        memory_mib: (text("MemoryGB")?.parse::<f64>().ok()? * 1024.0) as u64,
+        accelerators: text("GPUs").and_then(|count| count.parse().ok()).unwrap_or(0),
+        is_arm: text("CpuArchitectureType").is_some_and(|kind| kind.eq_ignore_ascii_case("Arm64")),
+        most_data_disks: text("MaxDataDiskCount").and_then(|count| count.parse().ok()),
+    };
+    Some((sku.name, size))
+}
+
+impl Inventory {
+    /// The sizes, if they have been read.
+    pub fn known_sizes(&self) -> Option<&Sizes> {
+        self.sizes.get()
+    }
+
+    /// The sizes of the cluster's region, which is `location`. A failure is not remembered.
+    pub async fn sizes(&self, location: &Name, read: Read) -> Result<&Sizes> {
+        let skus = ResourceId::provider(&self.options.own_group.subscription, "Microsoft.Compute").join("skus");
+        let version =
+            if self.client.profile() == azure_ccm_arm::ApiProfile::Stack { "2017-09-01" } else { "2021-07-01" };
+        let target =
+            Target::from(skus).query("api-version", version).query("$filter", format!("location eq '{location}'"));
+        self.sizes
+            .get_or_try_init(|| async {
+                Ok(Sizes(self.client.list(target, &read.call(), size).await?.into_iter().collect()))
+            })
+            .await
+    }
+}

@@ -1,0 +1,37 @@
+//! Uniform sets as node groups.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use azure_ccm_arm::{Call, GroupId, Name};
+use azure_ccm_inventory::{Listing, Vm};
+use azure_ccm_vmset::{
+    ProviderId, Read, Result,
+    scaling::{Group, Pending, Scaling},
+    toolkit::scale_sets,
+};
+
+use crate::Uniform;
+
+#[async_trait]
+impl Scaling for Uniform {
+    async fn groups(&self, place: &GroupId, _: &[Name], read: Read) -> Result<Vec<Group>> {
+        scale_sets::groups(&self.inventory, place, false, read).await
+    }
+
+    async fn current(&self, group: &Group, call: &Call) -> Result<Option<Group>> {
+        scale_sets::current(&self.inventory, group, call).await
+    }
+
+    async fn members(&self, group: &Group, _: bool, read: Read) -> Result<Vec<Arc<Vm>>> {
+        Ok(self.inventory.list_vms(&Listing::UniformSet(scale_sets::id(group)), read).await?.to_vec())
+    }
+
+    async fn grow(&self, group: &Group, count: u32, call: &Call) -> Result<Pending> {
+        scale_sets::grow(&self.inventory, group, count, call).await
+    }
+
+    async fn remove(&self, group: &Group, machines: &[ProviderId], force: bool, call: &Call) -> Result<Pending> {
+        scale_sets::remove(&self.inventory, group, machines, force, call).await
+    }
+}

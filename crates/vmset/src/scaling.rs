@@ -1,0 +1,54 @@
+//! Groups of machines that grow and shrink.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use azure_ccm_arm::{Call, GroupId, Name};
+pub use azure_ccm_inventory::{Model, ScaleSet, Vm};
+use futures::future::BoxFuture;
+
+use crate::{ProviderId, Read, Result};
+
+/// A scale set or an agent pool, as it was read.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Group {
+    /// Its resource group.
+    pub place: GroupId,
+    /// Its name.
+    pub name: Name,
+    /// How many machines it is meant to have.
+    pub capacity: u32,
+    /// The scale set, if it is one. A group that is not has no tags and no model, its capacity is a count of its members,
+    /// and it takes one change at a time.
+    pub set: Option<Arc<ScaleSet>>,
+}
+
+impl Group {
+    /// A group.
+    pub fn new(place: GroupId, name: Name, capacity: u32, set: Option<Arc<ScaleSet>>) -> Self {
+        Self { place, name, capacity, set }
+    }
+}
+
+/// The rest of a change that Azure has accepted.
+pub type Pending = BoxFuture<'static, Result<()>>;
+
+/// How groups of one kind are read and changed.
+#[async_trait]
+pub trait Scaling: Send + Sync {
+    /// The groups in a resource group. A kind whose groups can be had by name alone gives those that are `sought`.
+    async fn groups(&self, place: &GroupId, sought: &[Name], read: Read) -> Result<Vec<Group>>;
+
+    /// One group as it is now. `None` if it is gone.
+    async fn current(&self, group: &Group, call: &Call) -> Result<Option<Group>>;
+
+    /// A group's machines. Unless it `is_changing`, a list that serves many groups will do, though it tells no power state.
+    async fn members(&self, group: &Group, is_changing: bool, read: Read) -> Result<Vec<Arc<Vm>>>;
+
+    /// Adds machines to a group, if it is still as [`current`](Self::current) gave it. There is no way to ask for fewer.
+    async fn grow(&self, group: &Group, count: u32, call: &Call) -> Result<Pending>;
+
+    /// Deletes exactly these machines of a group, and lowers its capacity with them.
+    async fn remove(&self, group: &Group, machines: &[ProviderId], force: bool, call: &Call) -> Result<Pending>;
+}
