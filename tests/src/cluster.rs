@@ -121,11 +121,45 @@ impl Cluster {
 
     /// Starts a program with only these flags, after those that point it at this cluster. A later flag overrides an earlier.
     pub fn launch(&self, program: &Path, token: &str, flags: &[&str]) -> Result<Program> {
+        let log = self.folder().join(format!("program-{}.log", self.started.get()));
+        Program::start(self.command(program, &[], token)?.args(flags), &log)
+    }
+
+    /// Runs one of the controller manager's commands, such as `plan`, to its end. Gives its status and what it printed.
+    pub async fn run(&self, words: &str, flags: &[&str]) -> Result<(i32, String)> {
+        let mut command = self.command(&self.binary, &words.split(' ').collect::<Vec<_>>(), "ccm")?;
+        let output = command
+            .env("PATH", self.folder())
+            .arg("--configure-cloud-routes=false")
+            .args(flags)
+            .kill_on_drop(true)
+            .output()
+            .await?;
+        Ok((
+            output.status.code().context("it was killed")?,
+            String::from_utf8([output.stdout, output.stderr].concat())?,
+        ))
+    }
+
+    /// The paths that controller managers have written to, from the API server's audit log. Access reviews store nothing.
+    pub fn kubernetes_writes(&self) -> Result<Vec<String>> {
+        let log = std::fs::read_to_string(self.folder().join("audit.log")).unwrap_or_default();
+        let paths = log
+            .lines()
+            .map(|line| Ok(crate::objects::text(&serde_json::from_str::<Value>(line)?["requestURI"]).to_owned()));
+        paths.filter(|path: &Result<String>| !path.as_ref().is_ok_and(|path| path.contains("reviews"))).collect()
+    }
+
+    fn command(&self, program: &Path, words: &[&str], token: &str) -> Result<Command> {
         let number = self.started.replace(self.started.get() + 1);
         let config = self.folder().join(format!("azure-{number}.json"));
         std::fs::write(&config, self.config.to_string())?;
         let mut command = Command::new(program);
-        command.current_dir(self.folder()).env_clear().env("SSL_CERT_FILE", self.folder().join("azure.crt"));
+        command
+            .args(words)
+            .current_dir(self.folder())
+            .env_clear()
+            .env("SSL_CERT_FILE", self.folder().join("azure.crt"));
         command
             .env("IDENTITY_ENDPOINT", format!("{}/msi/token", self.azure.url))
             .env("IDENTITY_HEADER", "identity-header");
@@ -133,7 +167,7 @@ impl Cluster {
             .arg(format!("--kubeconfig={}", self.kubeconfig(token, self.port())?.display()))
             .arg(format!("--cloud-config={}", config.display()));
         // The default is Azure's own address, which nothing here may reach.
-        command.arg("--instance-metadata-endpoint=http://127.0.0.1:1").args(flags);
-        Program::start(&mut command, &self.folder().join(format!("program-{number}.log")))
+        command.arg("--instance-metadata-endpoint=http://127.0.0.1:1");
+        Ok(command)
     }
 }

@@ -24,6 +24,9 @@ impl ControlPlane {
         std::fs::write(folder.join("api.crt"), key.cert.pem())?;
         std::fs::write(folder.join("api.key"), key.signing_key.serialize_pem())?;
         std::fs::write(folder.join("users.csv"), USERS)?;
+        let writes = json!([{"level": "Metadata", "users": ["ccm"], "verbs": ["create", "update", "patch", "delete", "deletecollection"]}]);
+        let policy = json!({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "omitStages": ["RequestReceived"], "rules": writes});
+        std::fs::write(folder.join("audit.json"), policy.to_string())?;
         // Another process can take a port between our finding it free and its use.
         let mut attempts = 0;
         loop {
@@ -59,6 +62,7 @@ impl ControlPlane {
             --tls-cert-file=api.crt --tls-private-key-file=api.key --token-auth-file=users.csv --authorization-mode=RBAC
             --service-account-issuer=https://cluster.invalid --service-account-key-file=api.crt
             --service-account-signing-key-file=api.key --service-cluster-ip-range=10.96.0.0/16,fd01::/108
+            --audit-policy-file=audit.json --audit-log-path=audit.log
             --endpoint-reconciler-type=none --disable-admission-plugins=ServiceAccount,TaintNodesByCondition"
         );
         Ok(Self { port, folder: folder.to_owned(), programs: [etcd, start(&server, "kube-apiserver.log", flags)?] })

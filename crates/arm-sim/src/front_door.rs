@@ -97,6 +97,9 @@ impl State {
                 Ok(Answer::json(200, &json!({"resourceTypes": types})))
             }
             ("GET", "locations/*/operations/*") => self.poll(call),
+            ("GET", "permissions") => {
+                Ok(Answer::json(200, &json!({"value": [{"actions": ["*"], "notActions": self.knobs.denied_actions}]})))
+            }
             ("GET", "skus") => Ok(Answer::json(200, &crate::scaling::sizes())),
             ("POST", "deployments/*/exporttemplate") => self.export_template(call),
             ("GET", "loadbalancers/*/backendaddresspools/*") => self.read_pool(call),

@@ -82,6 +82,8 @@ pub struct Knobs {
     pub parent_put: ParentPut,
     /// The routes that a table takes.
     pub most_routes: usize,
+    /// The actions that the caller is said to lack. Nothing enforces that.
+    pub denied_actions: Vec<String>,
     /// How long tokens last.
     pub token_lifetime: Duration,
     /// The secrets and assertions that sign an application in; any, if `None`.
@@ -127,6 +129,7 @@ impl Sim {
             dual_stack: false,
             parent_put: ParentPut::Ignores,
             most_routes: 400,
+            denied_actions: Vec::new(),
             token_lifetime: Duration::from_hours(1),
             accepted_credentials: None,
         };

@@ -47,6 +47,8 @@ pub struct Settings {
     pub write_gate: Option<Arc<dyn WriteGate>>,
     /// What hears of every request.
     pub observer: Option<Arc<dyn Observer>>,
+    /// With one, no write is sent: it is recorded there.
+    pub rehearsal: Option<crate::Rehearsal>,
 }
 
 impl Settings {
@@ -65,6 +67,7 @@ impl Settings {
             second_tenant: None,
             write_gate: None,
             observer: None,
+            rehearsal: None,
         }
     }
 }
@@ -91,7 +94,17 @@ impl Client {
 
     /// Reads one resource.
     pub async fn get<T: DeserializeOwned>(&self, target: impl Into<Target>, call: &Call) -> Result<T> {
-        let (route, url) = self.locate(Method::GET, target.into()).await?;
+        let target = target.into();
+        let Some(rehearsal) = &self.pipeline.settings.rehearsal else { return self.fetch(target, call).await };
+        if let Some(rehearsed) = rehearsal.answer(&target.path) {
+            return parse(&encode(&rehearsed?)?);
+        }
+        let path = target.path.clone();
+        rehearsal.note_read(path, self.fetch(target, call).await)
+    }
+
+    async fn fetch<T: DeserializeOwned>(&self, target: Target, call: &Call) -> Result<T> {
+        let (route, url) = self.locate(Method::GET, target).await?;
         parse(self.pipeline.send(Outgoing::read(&route, &url, call)).await?.body())
     }
 
@@ -109,9 +122,24 @@ impl Client {
         &self,
         target: impl Into<Target>,
         call: &Call,
+        keep: impl FnMut(T) -> Option<U>,
+    ) -> Result<Vec<U>> {
+        let target = target.into();
+        let path = target.path.clone();
+        let listed = self.pages(target, call, keep).await;
+        match &self.pipeline.settings.rehearsal {
+            Some(rehearsal) => rehearsal.note_read(path, listed),
+            None => listed,
+        }
+    }
+
+    async fn pages<T: DeserializeOwned, U>(
+        &self,
+        target: Target,
+        call: &Call,
         mut keep: impl FnMut(T) -> Option<U>,
     ) -> Result<Vec<U>> {
-        let (route, mut url) = self.locate(Method::GET, target.into()).await?;
+        let (route, mut url) = self.locate(Method::GET, target).await?;
         let mut kept = Vec::new();
         for _ in 0..MOST_PAGES {
             let response = self.pipeline.send(Outgoing::read(&route, &url, call)).await?;
@@ -189,7 +217,14 @@ impl Client {
         call: &Call,
     ) -> Result<Operation> {
         let (route, url) = self.locate(method, target).await?;
-        let response = self.pipeline.send(Outgoing { route: &route, url: &url, body, precondition, call }).await?;
+        let response = match &self.pipeline.settings.rehearsal {
+            Some(rehearsal) => {
+                let read = async |id: crate::ResourceId| self.fetch(id.into(), call).await;
+                Box::pin(rehearsal.write(&route, &body, call, read)).await?;
+                http::Response::new(Bytes::new())
+            }
+            None => self.pipeline.send(Outgoing { route: &route, url: &url, body, precondition, call }).await?,
+        };
         Ok(Operation::new(Arc::clone(&self.pipeline), route, url, call.clone(), &response))
     }
 

@@ -51,6 +51,7 @@ kinds! {
     SecurityGroup = "Microsoft.Network", "networkSecurityGroups";
     VirtualNetwork = "Microsoft.Network", "virtualNetworks";
     Subnet = "Microsoft.Network", "virtualNetworks/subnets";
+    Permission = "Microsoft.Authorization", "permissions";
     Deployment = "Microsoft.Resources", "deployments";
     FileShare = "Microsoft.Storage", "storageAccounts/fileServices/shares";
 }

@@ -31,6 +31,7 @@ mod name;
 pub mod network;
 mod operation;
 mod pipeline;
+mod rehearsal;
 mod removals;
 mod reply;
 mod retry;
@@ -51,6 +52,7 @@ pub use crate::{
     model::{Child, ExtendedLocation, Extra, Link, Resource, Sku, Tags},
     name::{Name, Word},
     operation::Operation,
+    rehearsal::{Change, Rehearsal},
     removals::InstanceId,
     retry::Retry,
     tagging::Tagging,

@@ -90,6 +90,9 @@ impl Pipeline {
 
     /// Sends a request until it succeeds, fails for good, or its time is up.
     pub(crate) async fn send(&self, request: Outgoing<'_>) -> Result<Response<Bytes>> {
+        if self.settings.rehearsal.is_some() && request.route.is_write() {
+            return Err(Error::Fenced);
+        }
         let deadline = Instant::now() + request.call.timeout;
         let policy = &self.settings.retry;
         let mut retry = 0;

@@ -15,6 +15,7 @@ use tokio::{sync::watch, time::Instant};
 use crate::{
     FetchError, Freshness, Policy, Snapshot,
     entry::{Entry, Flight, Outcome},
+    usage::{Counters, Usage},
 };
 
 const SWEEP_PERIOD: Duration = Duration::from_mins(1);
@@ -37,6 +38,7 @@ struct Shared<K, V, E> {
     entries: DashMap<K, Entry<V, E>>,
     sequence: AtomicU64,
     next_sweep: Mutex<Instant>,
+    counters: Counters,
 }
 
 enum Step<V, E> {
@@ -49,7 +51,20 @@ impl<K: Clone + Eq + Hash, V, E: FetchError> Cache<K, V, E> {
     /// An empty cache.
     pub fn new(policy: Policy) -> Self {
         let next_sweep = Mutex::new(Instant::now() + SWEEP_PERIOD);
-        Self { shared: Arc::new(Shared { entries: DashMap::new(), sequence: AtomicU64::new(1), next_sweep }), policy }
+        Self {
+            shared: Arc::new(Shared {
+                entries: DashMap::new(),
+                sequence: AtomicU64::new(1),
+                next_sweep,
+                counters: Counters::default(),
+            }),
+            policy,
+        }
+    }
+
+    /// How it has been used since this was last called.
+    pub fn take_usage(&self) -> Usage {
+        self.shared.counters.take()
     }
 
     /// The same entries, for a reader that trusts them for a different time.
@@ -72,7 +87,10 @@ impl<K: Clone + Eq + Hash, V, E: FetchError> Cache<K, V, E> {
     {
         loop {
             match self.with_entry(key, |entry, now| self.next_step(entry, freshness, now)) {
-                Step::Answer(outcome) => return outcome,
+                Step::Answer(outcome) => {
+                    self.shared.counters.hit(outcome.as_ref().ok().map(|snapshot| snapshot.read_at.elapsed()));
+                    return outcome;
+                }
                 Step::Wait { mut outcome, shares } => {
                     let landed = outcome.wait_for(Option::is_some).await.ok().and_then(|landed| landed.clone());
                     if let Some(landed) = landed.filter(|_| shares) {
@@ -80,6 +98,7 @@ impl<K: Clone + Eq + Hash, V, E: FetchError> Cache<K, V, E> {
                     }
                 }
                 Step::Fetch { outcome, began } => {
+                    self.shared.counters.miss();
                     // Boxed, so that the many reads that hit do not each carry room for a fetch.
                     let fetched = Box::pin(fetch()).await;
                     let landed = self.with_entry(key, |entry, now| entry.land(fetched, began, now));

@@ -8,7 +8,9 @@ mod cache;
 mod entry;
 mod policy;
 mod snapshot;
+mod usage;
 
 pub use cache::{Cache, Mark};
 pub use policy::{FetchError, Freshness, Policy};
 pub use snapshot::Snapshot;
+pub use usage::Usage;

@@ -32,6 +32,11 @@ pub(crate) struct AutoscalerFlags {
 }
 
 impl AutoscalerFlags {
+    pub(crate) fn turn_off(&mut self) {
+        (self.autoscaler_address, self.autoscaler_nodes, self.autoscaler_node_group_auto_discovery) =
+            Default::default();
+    }
+
     /// `None` if it is off.
     pub(crate) fn listener(&self) -> Result<Option<Listener>, String> {
         let has_groups = self.autoscaler_nodes.len() + self.autoscaler_node_group_auto_discovery.len() > 0;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use azure_ccm_arm::{Client, GroupId};
+use azure_ccm_arm::{Budget, Client, GroupId};
 use azure_ccm_component::{clients::Clients, events::Recorder, health::Health, node::NodeView};
 use azure_ccm_config::Config;
 use azure_ccm_connect::identity::{self, Unidentified};
@@ -16,6 +16,7 @@ pub(crate) struct Context {
     pub(crate) clients: Clients,
     pub(crate) health: Health,
     pub(crate) azure: Client,
+    pub(crate) budget: Budget,
     pub(crate) machines: Machines,
 }
 
@@ -27,7 +28,7 @@ impl Context {
         let kinds = azure_ccm_connect::built_in_kinds(&config, &inventory);
         let machines =
             Machines { registry: Registry::new(inventory, kinds), own_group: azure_ccm_connect::own_group(&config) };
-        Self { flags, config, clients, health, azure, machines }
+        Self { flags, config, clients, health, azure, budget: setup.settings.budget.clone(), machines }
     }
 
     /// Events have a rate limit of their own, so that they never delay the work that they report.

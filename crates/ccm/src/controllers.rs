@@ -77,6 +77,7 @@ pub(crate) async fn run(flags: Arc<Flags>, clients: Clients, health: Health, mut
 fn start(context: &Arc<Context>, lasting: &Lasting, controllers: &mut JoinSet<()>) {
     let Lasting { nodes, all_nodes, .. } = lasting;
     let Context { flags, health, .. } = &**context;
+    controllers.spawn(crate::metrics::export_caches(context.machines.registry.inventory().clone()));
     if flags.runs(Controller::Node) {
         let initialiser = Initialiser::new(context, nodes.clone(), Arc::clone(&lasting.initialised));
         controllers.spawn(nodes::drive(initialiser, nodes.clone(), health.clone()));
@@ -92,7 +93,7 @@ fn start(context: &Arc<Context>, lasting: &Lasting, controllers: &mut JoinSet<()
         let ipam = Ipam::new(context, all_nodes, Arc::clone(&lasting.ranges));
         controllers.spawn(nodes::drive(ipam, all_nodes.clone(), health.clone()));
     }
-    if let Some(listener) = lasting.listener.clone() {
+    if let Some(listener) = lasting.listener.clone().filter(|_| !flags.dry_run) {
         controllers.spawn(autoscaler::run(
             Arc::clone(context),
             listener,

@@ -29,7 +29,7 @@ pub(crate) const INERT: &[Inert] = &[
 
 /// A cloud controller manager for Kubernetes on Azure
 #[derive(Clone, Debug, Parser)]
-#[command(name = "cloud-controller-manager", version)]
+#[command(name = "cloud-controller-manager", version, after_help = crate::insight::SUMMARY)]
 pub(crate) struct Flags {
     /// The cloud config, in JSON or YAML
     #[arg(long, default_value = "", hide_default_value = true, value_name = "FILE", help_heading = "Cloud config")]
@@ -59,6 +59,9 @@ pub(crate) struct Flags {
     /// Which to run: *, NAME or -NAME of cloud-node, cloud-node-lifecycle, service, route and node-ipam
     #[arg(long, default_value = "*", value_delimiter = ',', value_parser = choice, value_name = "LIST", help_heading = "Controllers")]
     controllers: Vec<Choice>,
+    /// Run beside another controller manager: log and count each write, send none, and take no Lease
+    #[arg(long, help_heading = "Controllers")]
+    pub(crate) dry_run: bool,
     /// Have each controller write as its own ServiceAccount in kube-system
     #[arg(long, help_heading = "Controllers")]
     pub(crate) use_service_account_credentials: bool,
@@ -149,6 +152,20 @@ fn choice(text: &str) -> Result<Choice, &'static str> {
 }
 
 impl Flags {
+    /// Each range that Nodes get theirs from, with the prefix length of theirs, if the flags fix that.
+    pub(crate) fn node_ranges(&self) -> Vec<(ipnet::IpNet, u8)> {
+        let is_fixed = self.runs(Controller::Ipam) && self.cidr_allocator_type == AllocatorType::Range;
+        let mask = |range: &ipnet::IpNet| {
+            if range.addr().is_ipv4() { self.node_cidr_mask_size_ipv4 } else { self.node_cidr_mask_size_ipv6 }
+        };
+        self.cluster_ranges()
+            .ranges()
+            .iter()
+            .filter(|_| is_fixed)
+            .filter_map(|range| Some((*range, mask(range).try_into().ok()?)))
+            .collect()
+    }
+
     pub(crate) fn runs(&self, controller: Controller) -> bool {
         let named = self.controllers.iter().find(|choice| choice.0 == Some(controller));
         let chosen = named

@@ -9,12 +9,14 @@
 //!   routes       the route table
 //! services      load balancers
 //! autoscaler    cluster-autoscaler's provider
+//! insight       plan, doctor and explain, which write nothing
 //! ```
 
 mod autoscaler;
 mod context;
 mod controllers;
 mod flags;
+mod insight;
 mod metrics;
 mod nodes;
 mod routes;
@@ -28,6 +30,9 @@ use azure_ccm_component::{flags::parse, process};
 
 /// The program.
 pub fn main() -> ExitCode {
+    if std::env::args_os().nth(1).is_some_and(|word| insight::is_command(&word)) {
+        return insight::main();
+    }
     let parsed = parse::<flags::Flags>(flags::INERT, std::env::args_os()).unwrap_or_else(|error| error.exit());
     parsed.flags.logs.install();
     let mut runtime = tokio::runtime::Builder::new_multi_thread();

@@ -39,6 +39,10 @@ declare! {
     TAINT_REMOVAL_DELAY: HistogramVec =
         histogram("node_controller_cloud_provider_taint_removal_delay_seconds", "From a Node's creation to the lifting of its taint.", &[], NODE_DELAYS);
     SERVICES: GaugeVec = gauge("azure_ccm_services", "Services of type LoadBalancer, by where they stand.", &["standing"]);
+    DRIFT_REPAIRED: IntCounterVec = counter("azure_ccm_drift_repairs_total", "Writes that undid others' changes to load balancers, addresses, the NSG or links.", &[]);
+    NODES_UNKNOWN: GaugeVec = gauge("azure_ccm_nodes_unknown", "NotReady Nodes of whose VM the last question brought no answer.", &[]);
+    CACHE_READS: IntCounterVec = counter("azure_ccm_cache_reads_total", "Reads of the inventory.", &["cache", "result"]);
+    CACHE_AGE: GaugeVec = gauge("azure_ccm_cache_age_seconds", "The age of the oldest answer that a cache gave in the last 15 s.", &["cache"]);
     ORPHANS: GaugeVec = gauge("azure_ccm_orphaned_resources", "Public IPs and rules that look like ours and match no Service.", &[]);
     RECONCILE_DURATION: HistogramVec = histogram(
         "provider_reconcile_duration_seconds", "From a Service's change to its being served or cleared away.", RECONCILE,
@@ -90,10 +94,22 @@ impl Operation {
     }
 }
 
+pub(crate) async fn export_caches(inventory: azure_ccm_inventory::Inventory) {
+    loop {
+        for (cache, usage) in inventory.take_usage() {
+            CACHE_READS.with_label_values(&[cache, "hit"]).inc_by(usage.hits);
+            CACHE_READS.with_label_values(&[cache, "miss"]).inc_by(usage.misses);
+            CACHE_AGE.with_label_values(&[cache]).set(usage.oldest.as_secs_f64());
+        }
+        tokio::time::sleep(Duration::from_secs(15)).await;
+    }
+}
+
 /// Shows the metrics that have no labels from the start, and keeps the budget's gauges up to date.
 pub(crate) async fn export(budget: Budget) {
     CONFIG_IS_CURRENT.with_label_values(UNLABELLED).set(1.0);
-    for counter in [&NODES_DELETED, &ROUTE_SYNCS, &POOL_SYNCS, &POOL_SYNC_ERRORS] {
+    NODES_UNKNOWN.with_label_values(UNLABELLED);
+    for counter in [&NODES_DELETED, &ROUTE_SYNCS, &POOL_SYNCS, &POOL_SYNC_ERRORS, &DRIFT_REPAIRED] {
         counter.with_label_values(UNLABELLED);
     }
     for histogram in [&NODE_SYNC_DELAY, &TAINT_REMOVAL_DELAY, &POOL_SYNC_LATENCY, &HOST_UPDATE_LATENCY] {

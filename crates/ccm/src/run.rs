@@ -2,9 +2,10 @@
 
 use std::{sync::Arc, time::Duration};
 
-use azure_ccm_arm::Transport;
+use azure_ccm_arm::{Rehearsal, Transport};
 use azure_ccm_component::{
     clients::ConnectError,
+    dry_run::count_withheld,
     fence::Fence,
     health::Health,
     lease::Elector,
@@ -41,7 +42,8 @@ pub(crate) enum Fatal {
     ControllerStopped,
 }
 
-pub(crate) async fn run(flags: Flags) -> Result<(), Fatal> {
+pub(crate) async fn run(mut flags: Flags) -> Result<(), Fatal> {
+    flags.lease.leader_elect &= !flags.dry_run;
     let problems = flags.problems();
     if !problems.is_empty() {
         return Err(Fatal::Flags(problems));
@@ -49,7 +51,12 @@ pub(crate) async fn run(flags: Flags) -> Result<(), Fatal> {
     tracing::info!(version = env!("CARGO_PKG_VERSION"), "Starting");
     let (fence, health) = (Fence::new(flags.lease.leader_elect), Health::default());
     let clients = flags.kube.connect(fence.clone(), flags.use_service_account_credentials).await?;
+    let clients = if flags.dry_run { clients.into_dry_run() } else { clients };
     let mut source = Source::new(&flags, &clients, Transport::network()?, fence.clone());
+    if flags.dry_run {
+        tracing::info!("This is a dry run: nothing is written to Azure or to Kubernetes");
+        source.rehearsal = Some(Rehearsal::endless(|| count_withheld("azure")));
+    }
     let mut elector =
         flags.lease.leader_elect.then(|| Elector::new(clients.unfenced(), flags.lease.clone(), fence.clone()));
 

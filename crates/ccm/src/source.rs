@@ -23,6 +23,7 @@ const POLL_PERIOD: Duration = Duration::from_secs(2);
 pub(crate) struct Setup {
     pub(crate) config: Config,
     pub(crate) settings: Settings,
+    pub(crate) warnings: Vec<String>,
     /// `disableCloudProvider`, which counts only on a reload.
     pub(crate) disabled: bool,
 }
@@ -55,6 +56,7 @@ pub(crate) struct Source {
     transport: Transport,
     fence: Fence,
     last_read: Vec<u8>,
+    pub(crate) rehearsal: Option<azure_ccm_arm::Rehearsal>,
 }
 
 impl Source {
@@ -77,6 +79,7 @@ impl Source {
             transport,
             fence,
             last_read: Vec::new(),
+            rehearsal: None,
         }
     }
 
@@ -150,9 +153,17 @@ impl Source {
             self.transport.clone(),
             self.fence.clone(),
         );
-        let settings = settings.map_err(|error| SourceError::Settings(self.origin.clone(), error))?;
-        config.warnings.iter().for_each(|warning| tracing::warn!("{}", warning.describe(&self.origin)));
-        Ok(Setup { config: config.config, settings, disabled: false })
+        let mut settings = settings.map_err(|error| SourceError::Settings(self.origin.clone(), error))?;
+        settings.rehearsal = self.rehearsal.clone();
+        let warnings: Vec<_> =
+            config.warnings.iter().map(|warning| warning.describe(&self.origin).to_string()).collect();
+        warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        Ok(Setup { config: config.config, settings, warnings, disabled: false })
+    }
+
+    /// The config, with no second try.
+    pub(crate) async fn once(&self) -> Result<Setup, SourceError> {
+        self.set_up(&self.read().await?)
     }
 
     async fn read(&self) -> Result<Vec<u8>, SourceError> {

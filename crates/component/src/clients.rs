@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until, timeout};
 use tower::{BoxError, service_fn};
 
-use crate::{fence::Fence, flags::given};
+use crate::{dry_run::DryRun, fence::Fence, flags::given};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(60);
 const ACCOUNT_NAMESPACE: &str = "kube-system";
@@ -70,9 +70,21 @@ pub struct Clients {
     fence: Fence,
     spacing: Duration,
     burst: u32,
+    dry_run: Option<Arc<DryRun>>,
 }
 
 impl KubeFlags {
+    /// Outside a pod, and with neither flag given, takes the user's kubeconfig, as `kubectl` would.
+    pub fn default_to_the_users(&mut self) {
+        if self.kubeconfig.is_empty() && self.master.is_empty() && std::env::var_os("KUBERNETES_SERVICE_HOST").is_none()
+        {
+            let named = std::env::var_os("KUBECONFIG")
+                .and_then(|paths| std::env::split_paths(&paths).find(|path| path.is_file()));
+            let path = named.or_else(|| Some(std::env::home_dir()?.join(".kube/config")));
+            self.kubeconfig = path.map(|path| path.display().to_string()).unwrap_or_default();
+        }
+    }
+
     /// Reads the settings. It makes no request.
     pub async fn connect(&self, fence: Fence, use_accounts: bool) -> Result<Clients, ConnectError> {
         let mut config = match (given(&self.kubeconfig), given(&self.master)) {
@@ -102,11 +114,23 @@ impl KubeFlags {
             fence,
             spacing,
             burst: self.kube_api_burst.clamp(1, 100_000),
+            dry_run: None,
         })
     }
 }
 
 impl Clients {
+    /// The same clients, whose writes are logged and counted, and never sent.
+    #[must_use]
+    pub fn into_dry_run(self) -> Self {
+        Self { anonymous: None, dry_run: Some(Arc::default()), ..self }
+    }
+
+    /// Whether writes are only pretended.
+    pub fn is_dry_run(&self) -> bool {
+        self.dry_run.is_some()
+    }
+
     /// The process's own identity, with no limit, deadline or fence: for watches, the Lease and access reviews.
     pub fn unfenced(&self) -> Client {
         self.own.clone()
@@ -144,7 +168,10 @@ struct Guard {
 
 impl Guard {
     async fn send(self: Arc<Self>, mut request: Request<Body>) -> Result<Response<Body>, BoxError> {
-        let Clients { own, anonymous, fence, spacing, burst } = &self.clients;
+        let Clients { own, anonymous, fence, spacing, burst, dry_run } = &self.clients;
+        if let Some(dry_run) = dry_run.as_ref().filter(|_| request.method() != Method::GET) {
+            return dry_run.answer(request).await;
+        }
         let turn = {
             let mut free_at = self.free_at.lock();
             *free_at = Instant::now().max(*free_at) + *spacing;

@@ -57,6 +57,11 @@ pub struct LeaseFlags {
 }
 
 impl LeaseFlags {
+    /// The Lease's namespace and name.
+    pub fn place(&self) -> (&str, &str) {
+        (&self.leader_elect_resource_namespace, &self.leader_elect_resource_name)
+    }
+
     /// What is wrong with them.
     pub fn problems(&self) -> Vec<String> {
         let rules = [

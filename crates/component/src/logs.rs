@@ -32,10 +32,18 @@ enum Format {
 impl LogFlags {
     /// Starts logging.
     pub fn install(&self) {
-        let ours = if self.verbosity < 4 { Level::INFO } else { Level::DEBUG };
+        self.install_from(if self.verbosity < 4 { Level::INFO } else { Level::DEBUG });
+    }
+
+    /// For a command whose output is its report: only errors are logged, below `--v=4`.
+    pub fn install_quietly(&self) {
+        self.install_from(if self.verbosity < 4 { Level::ERROR } else { Level::DEBUG });
+    }
+
+    fn install_from(&self, ours: Level) {
         // Libraries stay quiet at any verbosity: they log requests whole, and we report their errors ourselves.
         let targets =
-            Targets::new().with_target("azure_ccm", ours).with_target("cloud_", ours).with_target("audit", Level::INFO);
+            Targets::new().with_target("azure_ccm", ours).with_target("cloud_", ours).with_target("audit", ours);
         let lines = fmt::layer().with_writer(std::io::stderr);
         let lines =
             if self.log_format == Format::Json { lines.json().flatten_event(true).boxed() } else { lines.boxed() };

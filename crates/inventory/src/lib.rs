@@ -17,7 +17,7 @@ use std::{sync::Arc, time::Duration};
 
 use azure_ccm_arm::{Call, Client, GroupId, Priority, ResourceId};
 use azure_ccm_cache::Cache;
-pub use azure_ccm_cache::{Freshness, Policy};
+pub use azure_ccm_cache::{Freshness, Policy, Usage};
 use futures::{StreamExt, stream};
 
 pub use crate::{
@@ -132,6 +132,18 @@ impl Inventory {
             network_lists: self.network_lists.with_policy(machines),
             ..self.clone()
         }
+    }
+
+    /// How each of its caches has been used since this was last called.
+    pub fn take_usage(&self) -> [(&'static str, Usage); 6] {
+        [
+            ("vms", self.vms.take_usage()),
+            ("vm_lists", self.vm_lists.take_usage()),
+            ("scale_sets", self.scale_sets.take_usage()),
+            ("scale_set_lists", self.scale_set_lists.take_usage()),
+            ("nics", self.nics.take_usage()),
+            ("public_ips", self.public_ips.take_usage()),
+        ]
     }
 
     /// The client that it reads with.

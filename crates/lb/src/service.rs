@@ -84,6 +84,11 @@ pub enum Protocol {
 }
 
 impl Service {
+    /// What the names of its frontends, rules and probes begin with.
+    pub fn stem(&self) -> azure_ccm_arm::Name {
+        crate::names::stem(&self.uid)
+    }
+
     /// `namespace/name`.
     pub fn key(&self) -> String {
         format!("{}/{}", self.namespace, self.name)

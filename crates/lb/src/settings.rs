@@ -78,6 +78,16 @@ impl Settings {
         }
     }
 
+    /// The load balancers that the cluster may have.
+    pub fn balancers(&self) -> impl Iterator<Item = &ResourceId> {
+        self.slots.iter().map(|slot| &slot.id)
+    }
+
+    /// Its NSG.
+    pub fn security_group(&self) -> Option<&ResourceId> {
+        self.security_group.as_ref()
+    }
+
     /// Whether there are several load balancers, so that Local Services need their endpoints to be known.
     pub fn is_multiple(&self) -> bool {
         !self.options.multiple.is_empty()

@@ -71,6 +71,11 @@ pub trait VmSet: Send + Sync {
     /// joins before the machine does. What is already as asked is not written.
     async fn set_pools(&self, changes: &[PoolChange], write: &Write) -> Vec<Result<PoolOutcome>>;
 
+    /// What people call this kind.
+    fn name(&self) -> &'static str {
+        std::any::type_name::<Self>().rsplit("::").next().unwrap_or_default()
+    }
+
     /// How groups of this kind grow and shrink, if they can.
     fn scaling(&self) -> Option<&dyn scaling::Scaling> {
         None

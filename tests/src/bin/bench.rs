@@ -30,6 +30,9 @@ struct Options {
     /// How many of those are Local, and so have a pool of their own
     #[arg(long, default_value_t = 60)]
     local: u16,
+    /// Time `plan` on the settled cluster, and move no pods
+    #[arg(long)]
+    plan: bool,
     /// Let a write of a load balancer set the members of its pools. Azure does not say whether it does
     #[arg(long)]
     inline_members: bool,
@@ -86,6 +89,16 @@ async fn measure(options: Options) -> Result<()> {
     let are_served = async || Ok(api.list(SERVICES).await?.iter().all(|service| objects::address(service).is_some()));
     within(LIMIT, Duration::from_secs(1), "all are served", are_served).await?;
     report("served", began, sim);
+    if options.plan {
+        // Long enough for the subscription's buckets to fill again.
+        sleep(Duration::from_secs(20)).await;
+        sim.take_calls();
+        let began = Instant::now();
+        let (status, said) = cluster.run("plan", &[]).await?;
+        anyhow::ensure!(status == 0, "the cluster is not settled:\n{said}");
+        report("plan", began, sim);
+        return Ok(());
+    }
 
     let began = Instant::now();
     for moved in 1..=PODS {

@@ -12,6 +12,7 @@ use azure_ccm_tests::{
 use clap::Parser;
 use tokio::time::{Instant, sleep};
 
+const FLAGS: &[&str] = &["--allocate-node-cidrs", "--configure-cloud-routes=true", "--cluster-cidr=10.244.0.0/16"];
 const THROTTLING: Duration = Duration::from_secs(15);
 
 /// Shows the controller manager at work on a simulated Azure
@@ -41,11 +42,11 @@ async fn main() -> Result<()> {
 async fn show(options: Options) -> Result<()> {
     println!("Starting etcd, kube-apiserver and a simulated Azure, all on loopback.");
     let demo = Demo { cluster: Cluster::start().await?, began: Instant::now() };
-    let flags = ["--allocate-node-cidrs", "--configure-cloud-routes=true", "--cluster-cidr=10.244.0.0/16"];
-    let manager = demo.cluster.controller_manager(&flags)?;
+    let manager = demo.cluster.controller_manager(FLAGS)?;
     let story = async {
         let vms = demo.nodes().await?;
         demo.services().await?;
+        demo.plan().await?;
         demo.throttling(&vms).await
     };
     story.await.inspect_err(|_| eprintln!("The controller manager's log:\n{}", manager.log()))?;
@@ -121,6 +122,22 @@ impl Demo {
         let count = api.node_names().await?.len();
         until("the pool is full", async || Ok(self.cluster.sim.pool_members(&pool).len() == count)).await?;
         self.say(format_args!("all {count} Nodes are in the backend pool"));
+        Ok(())
+    }
+
+    async fn plan(&self) -> Result<()> {
+        let sim = &self.cluster.sim;
+        until("all is settled", async || Ok(self.cluster.run("plan", FLAGS).await?.0 == 0)).await?;
+        println!(
+            "\nSomeone changes a probe by hand, and deletes an NSG rule. `cloud-controller-manager plan` shows what will be repaired:\n"
+        );
+        sim.edit(&network_id("loadBalancers", "kubernetes"), |balancer| {
+            balancer["properties"]["probes"][0]["properties"]["port"] = 8080.into()
+        });
+        sim.edit(&network_id("networkSecurityGroups", "nsg"), |group| {
+            group["properties"]["securityRules"] = serde_json::json!([])
+        });
+        self.cluster.run("plan", FLAGS).await?.1.lines().for_each(|line| println!("    {line}"));
         Ok(())
     }
 

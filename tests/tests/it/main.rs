@@ -3,10 +3,13 @@
 
 mod autoscaler;
 mod chart;
+mod doctor;
 mod fourth_kind;
 mod leadership;
+mod monitoring;
 mod node_manager;
 mod nodes;
+mod plan;
 mod reference;
 mod relay;
 mod secrecy;

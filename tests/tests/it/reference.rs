@@ -111,7 +111,7 @@ fn the_compatibility_table_has_each_key_flag_and_annotation_once() {
 fn flags(program: &Command, are_inert: bool) -> Vec<String> {
     program
         .get_arguments()
-        .filter(|flag| flag.is_hide_set() == are_inert)
+        .filter(|flag| flag.is_hide_short_help_set() == are_inert)
         .filter_map(|flag| Some(format!("--{}", flag.get_long()?)))
         .collect()
 }

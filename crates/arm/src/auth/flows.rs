@@ -42,6 +42,7 @@ impl Flows<'_> {
         let answer = match credential {
             Credential::Application(app) => self.as_application(app, tenant.unwrap_or(&app.tenant), audience).await?,
             Credential::Managed(identity, source) => self.as_machine(identity, source, audience).await?,
+            Credential::AzureCli => super::cli::token(tenant, audience).await?,
             Credential::None => return Err(failed("no credential is configured")),
         };
         let by_clock = seconds(&answer["expires_on"]).and_then(|at| at.checked_sub(unix_time()));

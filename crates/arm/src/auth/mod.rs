@@ -3,6 +3,7 @@
 //! Files are read anew at each sign-in, so a rotated certificate or token needs no restart.
 
 mod certificate;
+mod cli;
 mod flows;
 mod holder;
 
@@ -22,6 +23,8 @@ pub enum Credential {
     Application(Principal),
     /// The identity of the machine.
     Managed(ManagedIdentity, MetadataSource),
+    /// Whoever is signed in to the Azure CLI.
+    AzureCli,
     /// Nobody: every call fails, and says so.
     None,
 }

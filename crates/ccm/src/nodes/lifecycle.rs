@@ -1,6 +1,6 @@
 //! `cloud-node-lifecycle`: deletes Nodes whose VM is proved gone, and taints those whose VM is shut down.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use azure_ccm_arm::Priority;
 use azure_ccm_component::{
@@ -13,6 +13,7 @@ use azure_ccm_connect::identity::{Unidentified, is_unmanaged};
 use azure_ccm_vmset::{Condition, Detail, Freshness, Proof, ProviderId, Read};
 use futures::future::join_all;
 use k8s_openapi::jiff::Timestamp;
+use parking_lot::Mutex;
 use tokio::{
     sync::Semaphore,
     time::{Instant, sleep, timeout_at},
@@ -59,6 +60,9 @@ pub(crate) struct Lifecycle {
     pub(super) grace: Duration,
     pub(super) period: Duration,
     pub(super) questions: Semaphore,
+    /// The Nodes of whose VM the last question brought no answer.
+    pub(super) unknown: Mutex<HashSet<Box<str>>>,
+    pub(super) is_dry_run: bool,
 }
 
 impl Chore for Lifecycle {
@@ -66,7 +70,10 @@ impl Chore for Lifecycle {
     const NAME: &'static str = "cloud-node-lifecycle";
     const TICK: Duration = Duration::from_secs(1);
 
-    fn need(&self, _: &str, node: Option<&NodeView>) -> Option<Need> {
+    fn need(&self, key: &str, node: Option<&NodeView>) -> Option<Need> {
+        if node.is_none_or(NodeView::is_ready) {
+            self.note_unknown(key, false);
+        }
         let node = node?;
         let uid = Arc::clone(&node.uid);
         let departing = self.departures.since(node);
@@ -96,10 +103,22 @@ impl Lifecycle {
             departures,
             nodes: Nodes::new(context.clients.controller("node-controller")),
             events: context.recorder("node-controller", "cloud-node-lifecycle-controller"),
-            grace: context.config.nodes.not_found_grace_period.min(Duration::from_hours(24 * 365)),
+            grace: context.config.nodes.not_found_grace_period.min(rules::LONGEST_GRACE),
             period: context.flags.node_monitor_period,
             questions: Semaphore::new(MOST_QUESTIONS),
+            unknown: Mutex::default(),
+            is_dry_run: context.clients.is_dry_run(),
         }
+    }
+
+    fn note_unknown(&self, node: &str, is_unknown: bool) {
+        let mut unknown = self.unknown.lock();
+        if is_unknown {
+            unknown.insert(node.into())
+        } else {
+            unknown.remove(node)
+        };
+        metrics::NODES_UNKNOWN.with_label_values(UNLABELLED).set(unknown.len() as f64);
     }
 
     /// The Node as it is now, if it still has the job's need.
@@ -166,6 +185,7 @@ impl Lifecycle {
             .as_ref()
             .map_or("unknown", |condition| if matches!(condition, Condition::Gone(_)) { "gone" } else { "present" });
         metrics::NODE_QUESTIONS.with_label_values(&[label]).inc();
+        self.note_unknown(node, answer.is_err() && self.current(&job).is_some());
 
         let mut next = job.began + rules::interval(self.period, job.turns);
         match answer {
@@ -238,6 +258,9 @@ impl Lifecycle {
         let subject = job.node.subject();
         while let Some(node) = self.current(job).filter(|_| Instant::now() < proof.expires()) {
             match timeout_at(proof.expires(), self.nodes.delete(&node)).await {
+                Ok(Ok(())) if self.is_dry_run => {
+                    return tracing::info!(node = subject.name, %proof, "The Node would be deleted");
+                }
                 Ok(Ok(())) => {
                     tracing::info!(target: "audit", node = subject.name, uid = subject.uid, cause = %proof, correlation_id = proof.correlation_id(), "Deleted a Node");
                     metrics::NODES_DELETED.with_label_values(UNLABELLED).inc();

@@ -8,6 +8,7 @@ mod lifecycle;
 mod rules;
 #[cfg(test)]
 mod tests;
+mod verdict;
 
 pub(crate) use self::{
     chore::drive,
@@ -15,4 +16,5 @@ pub(crate) use self::{
     initialiser::{Initialised, Initialiser},
     ipam::{Ipam, Ranges},
     lifecycle::Lifecycle,
+    verdict::{Verdict, verdicts},
 };

@@ -13,6 +13,9 @@ const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
 /// With a tick and the time of a question, this keeps the gap between answers under a minute.
 const LONGEST_INTERVAL: Duration = Duration::from_secs(55);
 
+/// A longer one would overflow a clock.
+pub(super) const LONGEST_GRACE: Duration = Duration::from_hours(24 * 365);
+
 /// The time between a Node's question number `turns` and its next.
 pub(super) fn interval(first: Duration, turns: u32) -> Duration {
     doubling(first, turns, LONGEST_INTERVAL)

@@ -102,6 +102,8 @@ async fn writes_to(
         grace: GRACE,
         period: Duration::from_secs(5),
         questions: Semaphore::new(8),
+        unknown: Default::default(),
+        is_dry_run: false,
     };
     tokio::spawn(index.clone().follow(Api::all(client), Default::default()));
     timeout(time, drive(lifecycle, index, Health::default())).await.expect_err("the controller has stopped");

@@ -79,7 +79,31 @@ pub(crate) async fn run(context: Arc<Context>, index: Index<NodeView>) {
     }
 }
 
-fn table(context: &Context) -> Option<Table> {
+/// One sync, for a client that only rehearses. Gives the Nodes that would have no route, and why.
+pub(crate) async fn rehearse(
+    context: &Context,
+    nodes: &[Arc<NodeView>],
+) -> Result<Vec<(String, String)>, azure_ccm_arm::Error> {
+    let Some(table) = table(context) else { return Ok(Vec::new()) };
+    let mut next_hops = NextHops::default();
+    // A round ends after a time, with the Nodes that it did not get to neither known nor failed.
+    while !next_hops.update(&context.machines, nodes).await && nodes.iter().any(|node| next_hops.is_unasked(node)) {}
+    let synced = Writer::new(context.azure.clone(), table).sync(&wanted(nodes, &next_hops)).await?;
+    let obstacle = |node: &Arc<NodeView>| {
+        let obstacle = synced.unrouted.get(&*node.name).filter(|_| !is_unmanaged(node))?;
+        Some((node.name.to_string(), next_hops.failure(node).unwrap_or_else(|| obstacle.to_string())))
+    };
+    Ok(nodes.iter().filter_map(obstacle).collect())
+}
+
+fn wanted(nodes: &[Arc<NodeView>], next_hops: &NextHops) -> table::Nodes {
+    nodes
+        .iter()
+        .map(|node| (node.name.to_string(), NodeRoutes::new(node.pod_cidrs.to_vec(), next_hops.of(node).cloned())))
+        .collect()
+}
+
+pub(crate) fn table(context: &Context) -> Option<Table> {
     let (config, resources) = (&context.config, &context.config.resources);
     let group = GroupId::new(resources.network_subscription_id.as_str(), resources.route_table_resource_group.as_str());
     let id = group.resource(Kind::RouteTable, resources.route_table_name.as_ref()?);
@@ -108,10 +132,7 @@ impl Controller<'_> {
     /// Gives whether nothing is left to try again, or the least wait after a failure.
     async fn sync(&mut self, nodes: Vec<Arc<NodeView>>) -> Result<bool, Duration> {
         let hops_known = self.next_hops.update(&self.context.machines, &nodes).await;
-        let needs = |node: &Arc<NodeView>| {
-            (node.name.to_string(), NodeRoutes::new(node.pod_cidrs.to_vec(), self.next_hops.of(node).cloned()))
-        };
-        let wanted: table::Nodes = nodes.iter().map(needs).collect();
+        let wanted = wanted(&nodes, &self.next_hops);
 
         let synced = match self.synced.take().filter(|(matched, _)| *matched == wanted) {
             Some((_, synced)) => synced,

@@ -37,6 +37,10 @@ impl NextHops {
         self.known(node)?.addresses.as_ref()
     }
 
+    pub(super) fn is_unasked(&self, node: &NodeView) -> bool {
+        self.known(node).is_none() && !node.pod_cidrs.is_empty() && !is_unmanaged(node)
+    }
+
     pub(super) fn failure(&self, node: &NodeView) -> Option<String> {
         self.known(node)?.failure.clone()
     }

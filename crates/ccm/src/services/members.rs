@@ -117,19 +117,36 @@ impl Members {
         Member { view, node, ask_at, failures: 0 }
     }
 
+    /// Asks now what would be asked in time.
+    pub(super) async fn look_up_all(&mut self) {
+        self.is_needed = true;
+        for ask_at in self.known.values_mut().filter_map(|member| member.ask_at.as_mut()) {
+            *ask_at = Instant::now();
+        }
+        if self.open().next().is_some() {
+            self.look_up().await;
+        }
+    }
+
+    fn needs_sets(&self) -> bool {
+        self.is_needed && Node::need_sets(&self.settings, self.known.values().map(|member| &member.node))
+    }
+
+    /// The Nodes to be asked about, and when.
+    fn open(&self) -> impl Iterator<Item = (Instant, &Arc<NodeView>)> {
+        let (needs_sets, needs_machines) = (self.needs_sets(), self.is_needed && Node::need_machines(&self.settings));
+        let is_open = move |member: &&Member| needs_sets || (needs_machines && member.node.machine.found().is_none());
+        self.known.values().filter(is_open).filter_map(|member| Some((member.ask_at?, &member.view)))
+    }
+
     /// Ends when Azure has answered about some Nodes. It loses nothing if it is cancelled.
     pub(super) async fn look_up(&mut self) {
         if self.lookups.is_empty() {
-            let needs_sets =
-                self.is_needed && Node::need_sets(&self.settings, self.known.values().map(|member| &member.node));
-            let needs_machines = self.is_needed && Node::need_machines(&self.settings);
-            let is_open = |member: &&Member| needs_sets || (needs_machines && member.node.machine.found().is_none());
-            let open = || self.known.values().filter(is_open).filter_map(|member| Some((member.ask_at?, &member.view)));
-            let Some(first) = open().map(|(ask_at, _)| ask_at).min() else { return std::future::pending().await };
+            let Some(first) = self.open().map(|(ask_at, _)| ask_at).min() else { return std::future::pending().await };
             sleep_until(first).await;
             let due =
-                open().filter(|(ask_at, _)| *ask_at <= Instant::now()).map(|(_, view)| Arc::clone(view)).collect();
-            self.lookups.spawn(ask(self.machines.clone(), due, needs_sets));
+                self.open().filter(|(ask_at, _)| *ask_at <= Instant::now()).map(|(_, view)| Arc::clone(view)).collect();
+            self.lookups.spawn(ask(self.machines.clone(), due, self.needs_sets()));
         }
         for Answer { view, machine, set, is_final } in self.lookups.join_next().await.into_iter().flatten().flatten() {
             let Some(member) = self.known.get_mut(&view.name).filter(|member| is_same_machine(&member.view, &view))

@@ -4,6 +4,7 @@ mod members;
 mod namespaces;
 mod patches;
 mod progress;
+mod rehearsal;
 mod views;
 
 use std::{
@@ -18,7 +19,7 @@ use azure_ccm_component::{
     watch::{Changes, Index},
 };
 use azure_ccm_config::LoadBalancerSku;
-use azure_ccm_lb::{Engine, Service, Settings};
+use azure_ccm_lb::{Engine, Service, Settings, Stage};
 use kube::{Api, runtime::watcher};
 use tokio::time::sleep;
 
@@ -28,6 +29,10 @@ use self::{
     patches::Patches,
     progress::Progress,
     views::{ServiceView, SliceView},
+};
+pub(crate) use self::{
+    patches::Change as Patch,
+    rehearsal::{Rehearsed, rehearse},
 };
 use crate::context::Context;
 
@@ -91,7 +96,9 @@ async fn control(
         due.turn |= recovered.iter().filter(|node| engine.node_recovered(node)).count() > 0;
         if due.services || !service_changes.take().is_empty() {
             service_changes.take();
-            let now = namespaces.label(services.all().iter().filter_map(|view| view.service.clone()).collect());
+            let all = services.all().into_iter().filter_map(|view| view.service.clone());
+            let now =
+                namespaces.label(if context.clients.is_dry_run() { all.map(guarded).collect() } else { all.collect() });
             if now != given {
                 given = now;
                 engine.set_services(given.iter().cloned());
@@ -122,6 +129,14 @@ async fn control(
             () = sleep(Heartbeat::PERIOD) => {}
         }
     }
+}
+
+/// No finalizer is added in a dry run, and what would follow it is to be shown all the same.
+fn guarded(mut service: Arc<Service>) -> Arc<Service> {
+    if service.stage == Stage::Unguarded {
+        Arc::make_mut(&mut service).stage = Stage::Wanted;
+    }
+    service
 }
 
 /// What the engine has to be given anew.

@@ -35,7 +35,7 @@ const AT_ONCE: usize = 8;
 const ECHO: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, PartialEq)]
-enum Change {
+pub(crate) enum Change {
     Guard,
     Publish(Vec<IpAddr>),
     Release,
@@ -119,7 +119,7 @@ impl Patches {
     }
 }
 
-fn change(current: &Service, report: &Report) -> Option<Change> {
+pub(super) fn change(current: &Service, report: &Report) -> Option<Change> {
     let set = |addresses: &[IpAddr]| addresses.iter().copied().collect::<BTreeSet<_>>();
     match (current.stage, &report.standing) {
         (Stage::Unguarded, _) => Some(Change::Guard),

@@ -96,11 +96,12 @@ impl Progress {
         }
         turn.written.iter().for_each(|written| self.count(written));
         let standing = |report: &Report| match (&report.failure, &report.standing) {
+            (Some(_), _) if report.is_frozen => "frozen",
             (Some(_), _) => "failing",
             (None, Standing::Served(_)) => "served",
             (None, _) => "pending",
         };
-        for name in ["served", "pending", "failing"] {
+        for name in ["served", "pending", "frozen", "failing"] {
             metrics::SERVICES
                 .with_label_values(&[name])
                 .set(turn.reports.iter().filter(|report| standing(report) == name).count() as f64);
@@ -173,6 +174,7 @@ impl Progress {
 
     /// These writes serve many Services at once, so their source is the controller.
     fn count(&self, written: &Written) {
+        metrics::DRIFT_REPAIRED.with_label_values(UNLABELLED).inc_by((written.is_repair && !written.failed).into());
         let (request, source) = match written.purpose {
             Purpose::Nodes => ("services_update_loadbalancer", "service_controller"),
             Purpose::Endpoints => ("services_local_update_backend_pool", "local_service_backend_pool_updater"),

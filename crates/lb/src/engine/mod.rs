@@ -63,6 +63,8 @@ pub struct Engine {
     /// Joins are held up, and these load balancers have been read since.
     pause: Option<(Pause, HashSet<ResourceId>)>,
     members_at_once: usize,
+    /// Azure has matched the inputs since they last changed.
+    is_settled: bool,
     orphans: BTreeSet<ResourceId>,
     homes: HashMap<Uid, usize>,
     drift_at: Instant,
@@ -91,6 +93,7 @@ impl Engine {
             last_started: HashMap::new(),
             pause: None,
             members_at_once: 0,
+            is_settled: false,
             orphans: BTreeSet::new(),
             homes: HashMap::new(),
             drift_at,
@@ -128,7 +131,7 @@ impl Engine {
         if !is_same {
             self.changed_at.insert(service.uid.clone(), Instant::now());
             self.holds.release_service(&service.uid);
-            self.knowledge.service_changed = true;
+            (self.knowledge.service_changed, self.is_settled) = (true, false);
         }
         let has_changed = before.is_some_and(|before| before.has_changed || !is_same);
         self.subjects.push(Arc::new(Subject::new(&self.settings, service, has_changed)));
@@ -151,6 +154,7 @@ impl Engine {
             self.holds.release_member(&target);
         }
         if before != nodes {
+            self.is_settled = false;
             self.holds.release_pools();
         }
         self.nodes = Some(nodes);
@@ -167,6 +171,7 @@ impl Engine {
     pub fn set_endpoints(&mut self, endpoints: HashMap<String, BTreeSet<Arc<str>>>) {
         for (key, nodes) in &endpoints {
             if self.endpoints.get(key).is_none_or(BTreeSet::is_empty) {
+                self.is_settled &= nodes.is_empty();
                 self.endpoints.insert(key.clone(), nodes.clone());
             }
         }
@@ -186,6 +191,11 @@ impl Engine {
             }
         }
         sleep(GATHERING).await;
+    }
+
+    /// What looks like a Service's, and matches none.
+    pub fn orphans(&self) -> impl Iterator<Item = &ResourceId> {
+        self.orphans.iter()
     }
 
     /// Whether no step is running.
@@ -229,7 +239,7 @@ impl Engine {
     fn keep_time(&mut self) {
         let now = Instant::now();
         if let Some((_, endpoints)) = self.next_endpoints.take_if(|(due, _)| *due <= now) {
-            self.endpoints = endpoints;
+            (self.endpoints, self.is_settled) = (endpoints, false);
             self.holds.release_pools();
         }
         if self.drift_at <= now {

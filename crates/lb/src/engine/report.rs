@@ -33,6 +33,8 @@ pub struct Report {
     pub standing: Standing,
     /// What stops it, with the remedy.
     pub failure: Option<Arc<str>>,
+    /// The failure is in what it asks for, and no refusal of Azure's.
+    pub is_frozen: bool,
     /// What else is amiss.
     pub notices: Vec<Notice>,
 }
@@ -58,6 +60,8 @@ pub struct Written {
     pub summary: String,
     /// How long it took.
     pub took: Duration,
+    /// No Service or Node has changed since all was last settled: it undoes drift.
+    pub is_repair: bool,
     /// Whether it failed.
     pub failed: bool,
 }
@@ -112,6 +116,7 @@ impl Engine {
         let mut outcomes = outcomes.into_iter();
         self.subjects.retain(|subject| {
             let (uid, outcome) = (&subject.service.uid, outcomes.next().unwrap_or_default());
+            let is_frozen = outcome.problem.is_some();
             let failure = outcome.problem.map(|problem| problem.to_string().into()).or_else(|| failures.remove(uid));
             // The status is the last record of an old address, so it changes after the clearing up, unless that is stuck.
             let standing = match outcome.reachable_at {
@@ -127,10 +132,13 @@ impl Engine {
                 service: Arc::clone(&subject.service),
                 standing,
                 failure,
+                is_frozen,
                 notices: outcome.notices,
             });
             !is_over
         });
+        let is_at_rest = |report: &Report| report.standing != Standing::Pending || report.is_frozen;
+        self.is_settled |= self.is_idle() && turn.reports.iter().all(is_at_rest);
         turn
     }
 }

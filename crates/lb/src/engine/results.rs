@@ -68,7 +68,7 @@ impl Engine {
                 outcome.is_err()
             }
         };
-        self.news.written.push(Written { purpose, summary, took, failed });
+        self.news.written.push(Written { purpose, summary, took, failed, is_repair: self.is_settled });
     }
 
     fn read_failed(&mut self, source: Source, running: &Running, error: &Error) {

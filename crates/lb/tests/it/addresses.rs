@@ -214,6 +214,7 @@ async fn drift_is_repaired_with_no_address_changing() {
     world.add(service("inside", &[80], &[INTERNAL]));
     world.settle().await;
     let before = (world.state(), world.address("web"), world.address("inside"));
+    assert_eq!(world.repairs, 0);
     world.sim.remove(&balancer_id("kubernetes-internal"));
     world.sim.edit(&balancer_id("kubernetes"), |balancer| {
         balancer["properties"]["probes"][0]["properties"]["port"] = json!(1)
@@ -223,6 +224,7 @@ async fn drift_is_repaired_with_no_address_changing() {
         .edit(&nsg_id(), |nsg| nsg["properties"]["securityRules"][0]["properties"]["sourceAddressPrefix"] = json!("*"));
     world.run(300).await;
     assert_eq!((world.state(), world.address("web"), world.address("inside")), before);
+    assert_eq!(world.repairs, 4);
 }
 
 #[tokio::test(start_paused = true)]

@@ -29,6 +29,7 @@ pub struct World {
     pub log: Vec<String>,
     pub node_failures: Vec<(Arc<str>, String)>,
     pub orphans: usize,
+    pub repairs: usize,
     reports: Vec<Report>,
     config: Value,
     settings: Settings,
@@ -104,6 +105,7 @@ impl World {
             log,
             node_failures,
             orphans: 0,
+            repairs: 0,
             reports,
             config,
             settings,
@@ -273,6 +275,7 @@ impl World {
                 .iter()
                 .map(|written| format!("{}{}", written.summary, if written.failed { " (failed)" } else { "" })),
         );
+        self.repairs += turn.written.iter().filter(|written| written.is_repair && !written.failed).count();
         self.node_failures.extend(turn.node_failures);
         (self.reports, self.orphans) = (turn.reports, turn.orphans);
         changed

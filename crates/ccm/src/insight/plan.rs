@@ -1,0 +1,252 @@
+//! `plan`: all that the controllers would do now.
+
+use std::{collections::BTreeSet, io::Write, sync::Arc};
+
+use azure_ccm_arm::{Change, Rehearsal, ResourceId};
+use azure_ccm_component::{
+    flags::given,
+    node::{NodeView, UNINITIALIZED},
+};
+use azure_ccm_config::LoadBalancerSku;
+use azure_ccm_lb::{Report, Standing};
+use serde::Serialize;
+use serde_json::Value;
+
+use super::{
+    Output, Session,
+    diff::{self, Field, show},
+    printer::{Tone, progress, say, short},
+    snapshot,
+};
+use crate::{
+    flags::Controller,
+    nodes::{Verdict, verdicts},
+    routes,
+    services::{self, Patch, Rehearsed},
+};
+
+#[derive(Default, Serialize)]
+struct Plan {
+    resources: Vec<Resource>,
+    /// Writes to Nodes and Services.
+    objects: Vec<Entry>,
+    /// What would be left as it is, with a Warning.
+    warnings: Vec<Entry>,
+    orphans: Vec<ResourceId>,
+    /// With any, the rest is incomplete.
+    errors: BTreeSet<String>,
+}
+
+#[derive(Serialize)]
+struct Resource {
+    id: ResourceId,
+    action: &'static str,
+    causes: BTreeSet<String>,
+    fields: Vec<Field>,
+}
+
+#[derive(Serialize)]
+struct Entry {
+    object: String,
+    action: &'static str,
+    reason: String,
+}
+
+fn entry(kind: &str, name: &str, action: &'static str, reason: impl ToString) -> Entry {
+    Entry { object: format!("{kind} {name}"), action, reason: reason.to_string() }
+}
+
+pub(super) async fn run(session: &Session, output: Output) -> Result<u8, String> {
+    let mut plan = Plan::default();
+    let reports = plan.gather(session).await.unwrap_or_else(|why| {
+        plan.errors.insert(why);
+        Vec::new()
+    });
+    plan.errors.extend(session.rehearsal.unread().iter().map(|(id, error)| format!("cannot read {id}: {error}")));
+    plan.resources =
+        session.rehearsal.changes().into_iter().map(|(id, change)| resource(id, &change, &reports)).collect();
+    match output {
+        Output::Text => plan.print(),
+        Output::Json => drop(writeln!(
+            std::io::stdout(),
+            "{}",
+            serde_json::to_string_pretty(&plan).map_err(|error| error.to_string())?
+        )),
+    }
+    Ok(if plan.errors.is_empty() { 2 * u8::from(plan.resources.len() + plan.objects.len() > 0) } else { 1 })
+}
+
+fn resource(id: ResourceId, change: &Change, reports: &[Report]) -> Resource {
+    let (action, mut fields) = match (&change.before, &change.after) {
+        (_, None) => ("delete", Vec::new()),
+        (before, Some(after)) => (
+            if before.is_some() { "change" } else { "create" },
+            diff::fields(before.as_ref().unwrap_or(&Value::Null), after),
+        ),
+    };
+    let stems: Vec<_> = reports.iter().map(|report| (report.service.stem(), &report.service)).collect();
+    for field in &mut fields {
+        let part = field.path.split_once('[').map(|(_, part)| azure_ccm_arm::Name::from(part)).unwrap_or_default();
+        field.service =
+            stems.iter().find(|(stem, _)| part.starts_with(stem.as_str())).map(|(_, service)| service.key());
+    }
+    let causes = change
+        .causes
+        .iter()
+        .map(|cause| cause.split_once(" for ").map_or(&**cause, |(_, whom)| whom).to_owned())
+        .collect();
+    Resource { id, action, causes, fields }
+}
+
+impl Plan {
+    async fn gather(&mut self, session: &Session) -> Result<Vec<Report>, String> {
+        let (context, flags) = (&session.context, &session.context.flags);
+        let selector = given(&flags.node_filter_requirements);
+        let index = snapshot::<NodeView>(&context.clients, selector).await?;
+        let mut nodes = index.all();
+        nodes.sort_by(|a, b| a.name.cmp(&b.name));
+        // A cluster that is wrongly named or cannot be reached must not pass for one that needs nothing.
+        progress("Reading Azure");
+        let call =
+            azure_ccm_arm::Call::new(azure_ccm_arm::Priority::Normal).timeout(std::time::Duration::from_secs(30));
+        let sets = context.machines.own_group.collection(azure_ccm_arm::Kind::VirtualMachineScaleSet);
+        context
+            .azure
+            .get::<serde::de::IgnoredAny>(&sets, &call)
+            .await
+            .map_err(|error| format!("cannot read {sets}: {error}"))?;
+
+        if flags.runs(Controller::Node) {
+            self.objects.extend(
+                nodes
+                    .iter()
+                    .filter(|node| node.has_taint(UNINITIALIZED))
+                    .map(|node| entry("node", &node.name, "initialise", "it is new")),
+            );
+        }
+        let mut deleted = BTreeSet::new();
+        if flags.runs(Controller::Lifecycle) {
+            progress("Asking about Nodes that are NotReady");
+            deleted = self.judge(verdicts(context, &nodes).await);
+        }
+        if flags.runs(Controller::Ipam) || flags.runs(Controller::Route) {
+            let mut all =
+                if selector.is_some() { snapshot::<NodeView>(&context.clients, None).await?.all() } else { nodes };
+            all.retain(|node| !deleted.contains(&node.name));
+            let unranged =
+                all.iter().filter(|node| flags.runs(Controller::Ipam) && node.pod_cidrs.is_empty() && !node.deleting);
+            self.objects.extend(unranged.map(|node| entry("node", &node.name, "give a pod range", "it has none")));
+            if flags.runs(Controller::Route) {
+                progress("Planning routes");
+                let unrouted = routes::rehearse(context, &all)
+                    .await
+                    .map_err(|error| format!("cannot plan the routes: {error}"))?;
+                self.warnings.extend(unrouted.into_iter().map(|(name, why)| entry("node", &name, "unrouted", why)));
+            }
+        }
+        if !flags.runs(Controller::Service) || context.config.load_balancer.sku == LoadBalancerSku::Basic {
+            return Ok(Vec::new());
+        }
+        progress("Planning load balancers");
+        Ok(self.take_services(services::rehearse(context, index, &deleted).await?))
+    }
+
+    /// Gives the Nodes that would go.
+    fn judge(&mut self, verdicts: Vec<(Arc<str>, Verdict)>) -> BTreeSet<Arc<str>> {
+        let deleted = verdicts
+            .iter()
+            .filter(|(_, verdict)| matches!(verdict, Verdict::Delete(_)))
+            .map(|(name, _)| Arc::clone(name))
+            .collect();
+        for (name, verdict) in verdicts {
+            match verdict {
+                Verdict::Delete(proof) => self.objects.push(entry("node", &name, "delete", proof)),
+                Verdict::Taint(why) => self.objects.push(entry("node", &name, "taint", why)),
+                Verdict::Lift => self.objects.push(entry("node", &name, "lift the shutdown taints", "it is Ready")),
+                Verdict::Keep(why) => self.warnings.push(entry("node", &name, "kept", why)),
+                Verdict::Unknown(why) => _ = self.errors.insert(format!("cannot read the VM of node {name}: {why}")),
+            }
+        }
+        deleted
+    }
+
+    fn take_services(&mut self, Rehearsed { reports, patches, node_failures, orphans }: Rehearsed) -> Vec<Report> {
+        let address = |address: std::net::IpAddr| {
+            if Rehearsal::is_stand_in(address) { "an address that Azure chooses".into() } else { address.to_string() }
+        };
+        self.objects.extend(patches.into_iter().map(|(name, patch)| match patch {
+            Patch::Guard => entry("service", &name, "add the finalizer", "it is new"),
+            Patch::Publish(addresses) => {
+                entry("service", &name, "publish", addresses.into_iter().map(address).collect::<Vec<_>>().join(", "))
+            }
+            Patch::Release => entry("service", &name, "remove the finalizer", "nothing of its would be left"),
+        }));
+        self.warnings
+            .extend(node_failures.into_iter().map(|(name, why)| entry("node", &name, "not in its pools", why)));
+        for report in &reports {
+            let name = report.service.key();
+            self.warnings.extend(report.notices.iter().map(|notice| entry("service", &name, "warned", notice)));
+            match &report.failure {
+                Some(why) if report.is_frozen => self.warnings.push(entry("service", &name, "frozen", why)),
+                Some(why) => _ = self.errors.insert(format!("cannot plan service {name} to its end: {why}")),
+                None if report.standing == Standing::Pending => _ = self.errors.insert(format!(
+                    "cannot plan service {name} to its end: something that it needs is being written, or cannot be read"
+                )),
+                None => {}
+            }
+        }
+        self.orphans = orphans;
+        reports
+    }
+
+    fn print(&self) {
+        for Resource { id, action, causes, fields } in &self.resources {
+            let (tone, sign) = match *action {
+                "create" => (Tone::Good, '+'),
+                "delete" => (Tone::Bad, '-'),
+                _ => (Tone::Notable, '~'),
+            };
+            say(
+                tone,
+                format!("{sign} {} ({})", short(id.as_str()), causes.iter().cloned().collect::<Vec<_>>().join("; ")),
+            );
+            for Field { path, before, after, service } in fields {
+                let whose = service.as_ref().map(|service| format!("  # {service}")).unwrap_or_default();
+                match (before, after) {
+                    (Value::Null, _) => say(Tone::Good, format!("    + {path}: {}{whose}", show(after))),
+                    (_, Value::Null) => say(Tone::Bad, format!("    - {path}: {}{whose}", show(before))),
+                    _ => say(Tone::Notable, format!("    ~ {path}: {} -> {}{whose}", show(before), show(after))),
+                }
+            }
+        }
+        for Entry { object, action, reason } in &self.objects {
+            let (tone, sign) = if *action == "delete" { (Tone::Bad, '-') } else { (Tone::Notable, '~') };
+            say(tone, format!("{sign} {object}: {action}: {reason}"));
+        }
+        self.warnings.iter().for_each(|Entry { object, action, reason }| {
+            say(Tone::Notable, format!("! {object} is {action}: {reason}"))
+        });
+        self.orphans.iter().for_each(|id| {
+            say(
+                Tone::Notable,
+                format!("? {} looks like ours and matches no Service; it would be left alone", short(id.as_str())),
+            )
+        });
+        self.errors.iter().for_each(|error| say(Tone::Bad, format!("error: {error}")));
+        let count = |action| self.resources.iter().filter(|resource| resource.action == action).count();
+        match self.resources.len() + self.objects.len() {
+            _ if !self.errors.is_empty() => say(Tone::Bad, "This plan is incomplete."),
+            0 => say(Tone::Good, "No changes."),
+            _ => say(
+                Tone::Plain,
+                format!(
+                    "Plan: in Azure, {} to create, {} to change, {} to delete; in Kubernetes, {} to write.",
+                    count("create"),
+                    count("change"),
+                    count("delete"),
+                    self.objects.len()
+                ),
+            ),
+        }
+    }
+}
