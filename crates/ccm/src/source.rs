@@ -40,6 +40,8 @@ pub(crate) enum SourceError {
     Unavailable(String, String),
     #[error("{0}: the subscription, resource group or location has changed, which takes a restart")]
     Moved(String),
+    #[error("{0}: multipleStandardLoadBalancerConfigurations: one entry must be named {1}, as --cluster-name is")]
+    NoPrimaryBalancer(String, String),
 }
 
 #[expect(clippy::large_enum_variant, reason = "there is only one")]
@@ -55,6 +57,8 @@ pub(crate) struct Source {
     metadata: String,
     transport: Transport,
     fence: Fence,
+    /// The cluster's name, if Services are served.
+    cluster: Option<String>,
     last_read: Vec<u8>,
     pub(crate) rehearsal: Option<azure_ccm_arm::Rehearsal>,
 }
@@ -78,6 +82,7 @@ impl Source {
             metadata: flags.instance_metadata_endpoint.to_string(),
             transport,
             fence,
+            cluster: flags.runs(crate::flags::Controller::Service).then(|| flags.cluster_name.clone()),
             last_read: Vec::new(),
             rehearsal: None,
         }
@@ -146,6 +151,13 @@ impl Source {
 
     fn set_up(&self, bytes: &[u8]) -> Result<Setup, SourceError> {
         let config = Config::parse(&self.origin, bytes, &process_environment)?;
+        let entries = &config.config.load_balancer.multiple;
+        let lacks_entry = |cluster: &&String| {
+            !entries.is_empty() && !entries.iter().any(|entry| entry.name.eq_ignore_ascii_case(cluster))
+        };
+        if let Some(cluster) = self.cluster.as_ref().filter(lacks_entry) {
+            return Err(SourceError::NoPrimaryBalancer(self.origin.clone(), cluster.clone()));
+        }
         let settings = azure_ccm_connect::settings(
             &config.config,
             &process_environment,

@@ -118,6 +118,13 @@ fn multiple_load_balancers(Config { load_balancer, .. }: &Config, reader: &mut R
                 reader.error(&path(key), "repeats that of an earlier entry");
             }
         }
+        if load_balancer
+            .multiple
+            .iter()
+            .any(|other| entry.name.eq_ignore_ascii_case(&format!("{}-internal", other.name)))
+        {
+            reader.error(&path("name"), "is that of another entry's internal load balancer");
+        }
         let selectors = [
             ("serviceLabelSelector", &entry.service_label_selector),
             ("serviceNamespaceSelector", &entry.service_namespace_selector),

@@ -37,6 +37,14 @@ fn every_problem_of_a_config_is_listed_with_no_secret() {
 }
 
 #[test]
+fn several_load_balancers_must_include_the_clusters_own() {
+    let config = "subscriptionId: s\nresourceGroup: g\nloadBalancerBackendPoolConfigurationType: nodeIP\nmultipleStandardLoadBalancerConfigurations: [{name: blue, primaryVMSet: a}]";
+    assert!(refusal(Some(config), &[]).contains("one entry must be named kubernetes"));
+    let clashing = config.replace("}]", "}, {name: blue-internal, primaryVMSet: b}]");
+    assert!(refusal(Some(&clashing), &[]).contains("another entry's internal load balancer"));
+}
+
+#[test]
 fn a_bad_flag_is_named() {
     for flag in [
         "--cluster-cidr=10.0.0.0/33",
