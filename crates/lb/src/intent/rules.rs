@@ -58,6 +58,8 @@ pub(super) fn read(
     let reader = Reader { settings, service, annotations, namer };
     let idle_minutes = annotations.number(Annotation::IdleTimeout, 4..=100)?.unwrap_or(4);
     let tcp_reset = !annotations.is_on(Annotation::NoTcpReset);
+    // Azure has no floating IP for internal IPv6.
+    let can_float = !(internal && family == Family::V6);
     if let Some(first) = service.ports.first().filter(|_| internal && annotations.is_on(Annotation::HaPorts)) {
         let name = namer.rule(first.protocol, first.port);
         let probe = match reader.common_probe()? {
@@ -72,14 +74,13 @@ pub(super) fn read(
             protocol: "All",
             frontend_port: 0,
             backend_port: 0,
-            floating_ip: true,
+            floating_ip: can_float,
             tcp_reset,
             idle_minutes,
             probe,
         }]);
     }
-    // Azure has no floating IP for internal IPv6.
-    let floating_ip = !(annotations.is_on(Annotation::NoFloatingIp) || (internal && family == Family::V6));
+    let floating_ip = can_float && !annotations.is_on(Annotation::NoFloatingIp);
     let rule = |port: &Port| {
         if port.protocol == Protocol::Sctp && !internal {
             return Err(Problem::PublicSctp(port.port));

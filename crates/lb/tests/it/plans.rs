@@ -92,6 +92,25 @@ async fn each_family_has_only_the_nodes_that_speak_it() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn internal_ipv6_has_no_floating_ip_on_ha_ports_either() {
+    let mut world = World::empty(by_ip());
+    world.sim.configure(|knobs| knobs.dual_stack = true);
+    world.add_set("set", Mode::Uniform, 1);
+    world.add(service("ha", &[80], &[INTERNAL, ("azure-load-balancer-enable-high-availability-ports", "true")]));
+    world.get("ha").families = vec![Family::V4, Family::V6];
+    world.settle().await;
+    let state = world.state();
+    assert!(
+        state
+            .lines()
+            .filter(|line| line.contains(" rule "))
+            .map(|rule| rule.contains("enableFloatingIP"))
+            .eq([true, false]),
+        "{state}"
+    );
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_service_that_gains_a_family_keeps_its_address() {
     let mut world = World::empty(by_ip());
     world.sim.configure(|knobs| knobs.dual_stack = true);
