@@ -34,7 +34,7 @@ pub(super) struct Members {
     known: HashMap<Key, Member>,
     /// Changes that are still to be taken in.
     pub(super) unseen: HashSet<Key>,
-    /// Azure is not asked while there is no Service.
+    /// Azure is not asked until there is a Service.
     pub(super) is_needed: bool,
     lookups: JoinSet<Vec<Answer>>,
 }

@@ -87,13 +87,11 @@ async fn control(
     let mut namespaces = Namespaces::new(context, settings.selects_namespaces());
     let mut members = Members::new(context.machines.clone(), settings, nodes);
     let (mut patches, mut progress) = (Patches::new(context), Progress::new(Arc::clone(context)));
-    let mut given = Vec::new();
-    let mut due = Due { services: true, nodes: true, endpoints: true, turn: true };
+    let (mut given, mut has_nodes) = (Vec::new(), false);
+    let mut due = Due { services: true, nodes: false, endpoints: true, turn: true };
     loop {
         heartbeat.beat();
-        let (changed, recovered) = members.update(node_changes.take());
-        due.nodes |= changed;
-        due.turn |= recovered.iter().filter(|node| engine.node_recovered(node)).count() > 0;
+
         if due.services || !service_changes.take().is_empty() {
             service_changes.take();
             let all = services.all().into_iter().filter_map(|view| view.service.clone());
@@ -104,6 +102,13 @@ async fn control(
                 engine.set_services(given.iter().cloned());
                 (due.endpoints, due.turn) = (true, true);
             }
+        }
+        // Until there is a Service, the Nodes are not even copied.
+        members.is_needed |= !given.is_empty();
+        if members.is_needed {
+            let (changed, recovered) = members.update(node_changes.take());
+            due.nodes |= changed || !std::mem::replace(&mut has_nodes, true);
+            due.turn |= recovered.iter().filter(|node| engine.node_recovered(node)).count() > 0;
         }
         if let Some(slices) = slices.filter(|_| due.endpoints) {
             engine.set_endpoints(endpoints(&given, slices));
@@ -116,12 +121,12 @@ async fn control(
             patches.want(&turn.reports, services);
             progress.tell(&turn, &members);
         }
-        members.is_needed = !given.is_empty();
+
         due = Due::default();
         tokio::select! {
             () = engine.wait() => due.turn = true,
             _ = service_changes.next() => (due.services, ()) = (true, sleep(GATHERING).await),
-            keys = node_changes.next() => (members.unseen, ()) = (keys, sleep(GATHERING).await),
+            keys = node_changes.next(), if members.is_needed => (members.unseen, ()) = (keys, sleep(GATHERING).await),
             () = changed_slices(slice_changes.as_ref()) => (due.endpoints, ()) = (true, sleep(GATHERING).await),
             () = members.look_up() => due.nodes = true,
             () = namespaces.look_up() => due.services = true,
