@@ -168,6 +168,7 @@ models! {
 
     /// The properties of a [`Subnet`].
     SubnetProperties {
+        "provisioningState" => provisioning_state: Word,
         "addressPrefix" => prefix: Option<String>,
         "addressPrefixes" => prefixes: Vec<String>,
         "privateLinkServiceNetworkPolicies" => private_link_policies: Word,

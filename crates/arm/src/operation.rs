@@ -4,12 +4,12 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{Method, Response, StatusCode};
-use serde::Deserialize;
+use serde::{Deserialize, de::DeserializeOwned};
 use tokio::time::Instant;
 use url::Url;
 
 use crate::{
-    Call, Error, Fault, Result, Word,
+    Call, Error, Fault, Resource, Result, Word,
     client::parse,
     pipeline::{Outgoing, Pipeline},
     reply,
@@ -104,12 +104,9 @@ impl Operation {
             _ => self.route.poll(url.path()),
         };
         let deadline = Instant::now() + LONGEST_OPERATION;
-        let least = self.pipeline.settings.least_poll_interval;
-        let (mut interval, mut failures) = (least, 0);
+        let (mut interval, mut failures) = (self.pipeline.settings.least_poll_interval, 0);
         while Instant::now() < deadline {
-            let pause = self.suggested.take().map_or(interval, |suggested| suggested.min(Duration::from_mins(10)));
-            tokio::time::sleep(pause.max(least)).await;
-            interval = interval.mul_f64(1.4).min(LONGEST_INTERVAL);
+            self.pause(&mut interval).await;
             match self.poll(&route, &url).await {
                 Ok(Some(outcome)) => return outcome.inspect_err(|error| self.log_failure(error)),
                 Ok(None) => failures = 0,
@@ -119,6 +116,29 @@ impl Operation {
             }
         }
         Err(unknown(&"it has not ended in half an hour"))
+    }
+
+    /// For a write that creates a resource: waits for it, and gives it if it could be read on the way. Polling the resource in
+    /// place of the operation saves a request. Whatever is out of the ordinary is left to the operation to explain.
+    pub async fn finish_creation<P: DeserializeOwned + Default>(mut self) -> Result<Option<Resource<P>>> {
+        let route = Route::new(Method::GET, &self.route.path);
+        let mut interval = self.pipeline.settings.least_poll_interval;
+        while !matches!(self.progress, Progress::Ended(_)) && interval < LONGEST_INTERVAL {
+            self.pause(&mut interval).await;
+            let Ok(response) = self.pipeline.send(Outgoing::read(&route, &self.url, &self.call)).await else { break };
+            match parse::<State>(response.body()).ok().and_then(|state| state.properties?.state) {
+                Some(state) if state == "Succeeded" => return Ok(parse(response.body()).ok()),
+                Some(state) if outcome(&state, &response).is_none() => {}
+                _ => break,
+            }
+        }
+        self.finish().await.map(|()| None)
+    }
+
+    async fn pause(&mut self, interval: &mut Duration) {
+        let pause = self.suggested.take().map_or(*interval, |suggested| suggested.min(Duration::from_mins(10)));
+        tokio::time::sleep(pause.max(self.pipeline.settings.least_poll_interval)).await;
+        *interval = interval.mul_f64(1.4).min(LONGEST_INTERVAL);
     }
 
     /// The outcome, once there is one. An error is that of the poll.

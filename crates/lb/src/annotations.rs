@@ -162,9 +162,11 @@ impl<'a> Annotations<'a> {
             let port = key.strip_prefix("port_").and_then(|rest| rest.split_once('_')).map_or("", |(port, _)| port);
             let port = if port.parse::<u16>().is_ok() { port } else { ANY_PORT };
             let known = REFERENCE.iter().map(|row| row.key.replace(ANY_PORT, port));
+            if known.clone().any(|known| known == key) {
+                return None;
+            }
             let nearest = known.min_by_key(|known| strsim::damerau_levenshtein(known, key))?;
-            (nearest != key)
-                .then(|| Notice::UnknownAnnotation { key: full.clone(), nearest: format!("{PREFIX}{nearest}") })
+            Some(Notice::UnknownAnnotation { key: full.clone(), nearest: format!("{PREFIX}{nearest}") })
         })
     }
 }

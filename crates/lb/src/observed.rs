@@ -10,6 +10,7 @@ use azure_ccm_arm::{
     network::{LoadBalancer, PrivateLinkProperties, PublicIpProperties, SecurityGroup, Subnet},
 };
 use azure_ccm_vmset::PoolTarget;
+use tokio::time::Instant;
 
 /// Something that one request, or one list, reads.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -51,6 +52,13 @@ pub(crate) struct Observed {
     pub(crate) addresses: Listed<PublicIpProperties>,
     pub(crate) links: Listed<PrivateLinkProperties>,
     pub(crate) zones: Option<Vec<String>>,
+    /// Load balancers and addresses that one 404 alone says are absent, and when a second would count. That is enough to
+    /// make one, which is conditional, but not to let a Service go or to move it.
+    pub(crate) unconfirmed: HashMap<ResourceId, Instant>,
+    /// Groups whose addresses were listed so soon after the start that those which an earlier process made may be missing.
+    pub(crate) listed_early: HashSet<GroupId>,
+    /// A list that began now would show those.
+    pub(crate) have_lists_caught_up: bool,
     /// Whether a target was last left in a pool or out of it. A pool names NICs, not VMs, and no models at all.
     pub(crate) memberships: HashMap<PoolTarget, Vec<(ResourceId, bool)>>,
     /// Whether a pool is known to be named by no model and no NIC.

@@ -76,6 +76,7 @@ pub(crate) async fn run(context: Arc<Context>, index: Index<NodeView>) {
             }
         };
         retry_at = pause.map(|pause| Instant::now() + pause);
+        drift_at = controller.writer.retries_at().map_or(drift_at, |time| time.min(drift_at));
     }
 }
 

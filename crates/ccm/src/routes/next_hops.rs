@@ -64,7 +64,7 @@ impl NextHops {
                     || (known.failure.is_some() && known.node.provider_id != node.provider_id)
             })
         };
-        let due: Vec<_> = nodes.iter().filter(|node| !is_unmanaged(node)).filter(is_due).cloned().collect();
+        let due: Vec<_> = nodes.iter().filter(is_due).filter(|node| !is_unmanaged(node)).cloned().collect();
 
         let read = Read::new(Freshness::Since(now), Priority::Normal);
         let ids = machines.identify(&due.iter().map(Arc::as_ref).collect::<Vec<_>>(), Detail::Machine, read).await;

@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// ARM can answer 404 for a moment about a resource that exists.
-const SECOND_LOOK: Duration = Duration::from_secs(5);
+pub(super) const SECOND_LOOK: Duration = Duration::from_secs(5);
 /// A write whose answer was lost may still be on its way.
 const SETTLING: Duration = Duration::from_secs(1);
 const MIGRATION: (Duration, Duration) = (Duration::from_secs(5), Duration::from_mins(10));
@@ -61,6 +61,8 @@ pub(super) enum Work {
 pub(super) enum Found {
     Read(Source, Result<Reading, Error>, Option<Pause>),
     Written(Source, Result<(), Error>),
+    /// Written, and read since.
+    Made(Source, Reading),
     Deleted(Source),
     Members(Vec<(PoolChange, vmset::Result<PoolOutcome>)>),
     /// Whether nothing is left in the pools.
@@ -111,9 +113,16 @@ impl Azure {
                 Found::Read(source, reading, pause)
             }
             Work::Put(Put { resource, id, body, precondition }) => {
-                let sent = self.client.put(id, &body, precondition, &call).await;
+                let is_new_address = matches!((&resource, &precondition), (Source::Address(_), Precondition::Absent));
+                let sent = self.client.put(&id, &body, precondition, &call).await;
                 drop(body);
-                Found::Written(resource, finish(sent).await)
+                if !is_new_address {
+                    return Found::Written(resource, finish(sent).await);
+                }
+                match settle(async { sent?.finish_creation().await }.await).await {
+                    Ok(Some(made)) if made.id == id => Found::Made(resource, Reading::Address(Some(Arc::new(made)))),
+                    outcome => Found::Written(resource, outcome.map(drop)),
+                }
             }
             // Deleting a dependent changes the resource, which has to be read again before it goes itself.
             Work::Delete { resource, dependents, .. } if !dependents.is_empty() => {
@@ -149,7 +158,7 @@ impl Azure {
         let path = &source.path();
         Ok(match source {
             Source::Balancer(_) => Reading::Balancer(self.resource(path, is_expected, call).await?),
-            Source::SecurityGroup(_) => Reading::SecurityGroup(self.resource(path, is_expected, call).await?),
+            Source::SecurityGroup(_) => Reading::SecurityGroup(self.resource(path, true, call).await?),
             Source::Address(_) => Reading::Address(self.resource(path, is_expected, call).await?),
             Source::Link(_) => Reading::Link(self.resource(path, is_expected, call).await?),
             Source::Subnet(_) => Reading::Subnet(self.document(path, is_expected, call).await?.map(Arc::new)),
@@ -297,7 +306,10 @@ impl Azure {
 }
 
 async fn finish(sent: Result<azure_ccm_arm::Operation, Error>) -> Result<(), Error> {
-    let outcome = async { sent?.finish().await }.await;
+    settle(async { sent?.finish().await }.await).await
+}
+
+async fn settle<T>(outcome: Result<T, Error>) -> Result<T, Error> {
     if matches!(outcome, Err(Error::UnknownOutcome(_))) {
         sleep(SETTLING).await;
     }

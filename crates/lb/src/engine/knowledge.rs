@@ -10,7 +10,7 @@ use azure_ccm_arm::{Etag, GroupId, Kind, Resource, ResourceId, network::LoadBala
 use azure_ccm_config::Caches;
 use tokio::time::Instant;
 
-use super::azure::Reading;
+use super::azure::{Reading, SECOND_LOOK};
 use crate::{
     Uid,
     intent::Subject,
@@ -24,6 +24,8 @@ const LIST_LAG: Duration = Duration::from_secs(30);
 #[derive(Default)]
 pub(super) struct Knowledge {
     pub(super) observed: Observed,
+    /// When lists will show all that was made before this process began.
+    caught_up_at: Option<Instant>,
     /// When the last read of each source began.
     read_at: HashMap<Source, Instant>,
     /// Written for these Services, and not read since. Nothing is written to it meanwhile.
@@ -36,6 +38,9 @@ pub(super) struct Knowledge {
 }
 
 impl Knowledge {
+    pub(super) fn new() -> Self {
+        Self { caught_up_at: Some(Instant::now() + LIST_LAG), ..Self::default() }
+    }
     pub(super) fn read_at(&self, source: &Source) -> Option<Instant> {
         self.read_at.get(source).copied()
     }
@@ -74,8 +79,11 @@ impl Knowledge {
         }
     }
 
-    /// Reads a resource again, if we know it.
+    /// Reads a resource again, if we know it. A subnet is read in any case, since it may need mending.
     pub(super) fn suspect(&mut self, id: &ResourceId) {
+        if id.kind() == Some(Kind::Subnet) {
+            return self.refresh(Source::Subnet(id.clone()), None);
+        }
         let sources = [Source::Address(id.clone()), Source::Subnet(id.clone()), Source::Link(id.clone())];
         if let Some(source) = sources.into_iter().find(|source| self.is_present(source)) {
             self.refresh(source, None);
@@ -90,6 +98,7 @@ impl Knowledge {
 
     /// When a Service changes, what is older than the config's time to live is read again.
     pub(super) fn expire(&mut self, caches: &Caches) {
+        self.observed.have_lists_caught_up = self.caught_up_at.is_none_or(|time| time <= Instant::now());
         if !std::mem::take(&mut self.service_changed) {
             return;
         }
@@ -116,6 +125,9 @@ impl Knowledge {
             *listing == Listing::Read || subjects.iter().any(|subject| subject.claims.link_group == *group)
         });
         observed.subnets.retain(|_, subnet| subnet.is_some());
+        observed.unconfirmed.retain(|id, _| {
+            observed.balancers.contains_key(id) || matches!(observed.addresses.documents.get(id), Some(None))
+        });
         let documents = [
             observed.balancers.keys().cloned().map(Source::Balancer).collect::<Vec<_>>(),
             observed.security_groups.keys().cloned().map(Source::SecurityGroup).collect(),
@@ -136,7 +148,21 @@ impl Knowledge {
             Source::Link(_) => Reading::Link(None),
             _ => Reading::Address(None),
         };
-        self.take_in(source, reading, Instant::now());
+        self.take_in(source, reading, Instant::now(), true);
+    }
+
+    fn weigh_absence(&mut self, source: &Source, reading: &Reading, began: Instant, is_sure: bool) {
+        let id = source.path();
+        let before = self.observed.balancers.get(&id).map(Option::is_some);
+        let was_absent =
+            before.or_else(|| self.observed.addresses.documents.get(&id).map(Option::is_some)) == Some(false);
+        if !matches!(reading, Reading::Balancer(None) | Reading::Address(None)) || is_sure {
+            self.observed.unconfirmed.remove(&id);
+        } else if !was_absent || self.unread.contains_key(source) {
+            self.observed.unconfirmed.insert(id, Instant::now() + SECOND_LOOK);
+        } else if self.observed.unconfirmed.get(&id).is_some_and(|counts_from| *counts_from <= began) {
+            self.observed.unconfirmed.remove(&id);
+        }
     }
 
     /// A doubt that arises while a read runs needs another read.
@@ -144,8 +170,10 @@ impl Knowledge {
         self.doubtful.remove(source).unwrap_or_default()
     }
 
-    pub(super) fn take_in(&mut self, source: Source, reading: Reading, began: Instant) {
+    /// `is_sure` says that an absence rests on more than one 404.
+    pub(super) fn take_in(&mut self, source: Source, reading: Reading, began: Instant, is_sure: bool) {
         let id = source.path();
+        self.weigh_absence(&source, &reading, began, is_sure);
         match reading {
             Reading::Balancer(document) => self.take_in_balancer(id, document),
             Reading::SecurityGroup(document) => drop(self.observed.security_groups.insert(id, document)),
@@ -154,6 +182,11 @@ impl Knowledge {
             Reading::Link(document) => drop(self.observed.links.documents.insert(id, document)),
             Reading::Zones(zones) => self.observed.zones = Some(zones),
             Reading::Addresses(group, listing, all) => {
+                if self.caught_up_at.is_some_and(|time| began < time) {
+                    self.observed.listed_early.insert(group.clone());
+                } else {
+                    self.observed.listed_early.remove(&group);
+                }
                 let is_newer = |id: &ResourceId| {
                     self.read_at.get(&Source::Address(id.clone())).is_some_and(|read_at| *read_at + LIST_LAG > began)
                 };

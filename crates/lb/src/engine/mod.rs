@@ -63,6 +63,7 @@ pub struct Engine {
     /// Joins are held up, and these load balancers have been read since.
     pause: Option<(Pause, HashSet<ResourceId>)>,
     members_at_once: usize,
+    awaits_second_look: bool,
     /// Azure has matched the inputs since they last changed.
     is_settled: bool,
     orphans: BTreeSet<ResourceId>,
@@ -85,7 +86,7 @@ impl Engine {
             nodes: None,
             endpoints: Endpoints::new(),
             next_endpoints: None,
-            knowledge: Knowledge::default(),
+            knowledge: Knowledge::new(),
             holds: Holds::default(),
             inquiries: HashMap::new(),
             lanes: HashMap::new(),
@@ -93,6 +94,7 @@ impl Engine {
             last_started: HashMap::new(),
             pause: None,
             members_at_once: 0,
+            awaits_second_look: false,
             is_settled: false,
             orphans: BTreeSet::new(),
             homes: HashMap::new(),
@@ -145,6 +147,7 @@ impl Engine {
             nodes.binary_search_by(|node| node.name.cmp(&old.name)).is_ok_and(|at| {
                 let node = &nodes[at];
                 (&node.uid, &node.machine, node.by_nic) == (&old.uid, &old.machine, old.by_nic)
+                    && (old.addresses.is_empty() || node.addresses == old.addresses)
             })
         };
         // A VM that is made anew under its old name has a new NIC.
@@ -200,7 +203,7 @@ impl Engine {
 
     /// Whether no step is running.
     pub fn is_idle(&self) -> bool {
-        self.lanes.is_empty()
+        self.lanes.is_empty() && !self.awaits_second_look
     }
 
     /// Plans, and starts the steps that can start now.

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use azure_ccm_arm::{Error, ResourceId};
 use azure_ccm_vmset::{self as vmset, PoolChange, PoolOutcome, PoolTarget, Skip};
-use tokio::task::JoinError;
+use tokio::{task::JoinError, time::Instant};
 
 use super::{
     Engine, Written,
@@ -35,7 +35,7 @@ impl Engine {
                             read.insert(lane);
                         }
                         self.holds.clear(&running.key, &Party::All);
-                        self.knowledge.take_in(source, reading, running.began);
+                        self.knowledge.take_in(source, reading, running.began, running.looks_twice);
                     }
                     Err(error) => self.read_failed(source, &running, &error),
                 };
@@ -49,6 +49,11 @@ impl Engine {
                 self.knowledge.written(source, running.causes.clone());
                 self.written(running, outcome.as_ref().err());
                 outcome.is_err()
+            }
+            Found::Made(source, reading) => {
+                self.knowledge.take_in(source, reading, Instant::now(), false);
+                self.written(running, None);
+                false
             }
             Found::Members(outcomes) => match self.members_set(&running.key, outcomes) {
                 (false, false) => return,
@@ -153,12 +158,13 @@ impl Engine {
                     self.holds.refused(key, party, Setback::OwnRefusal, reason(skip), &[]);
                     (reason(skip), matches!(skip, Skip::FailedInterface | Skip::OnOtherLoadBalancer))
                 }
-                Err(error) if !(change.join.is_empty() && matches!(error, vmset::Error::NotShown(_))) => {
+                // A machine that Azure does not show has not thereby left: the 404 may be false.
+                Err(error) => {
                     self.member_failed(key, party, error, reason(error));
                     failed |= matches!(error, vmset::Error::Azure(_));
                     (reason(error), matches!(error, vmset::Error::Azure(error) if is_refusal(error)))
                 }
-                _ => {
+                Ok(_) => {
                     wrote |= matches!(outcome, Ok(PoolOutcome::Written));
                     balancers.extend(
                         change.join.iter().map(|pool| &pool.id).chain(&change.leave).filter_map(ResourceId::parent),

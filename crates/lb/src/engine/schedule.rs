@@ -21,7 +21,7 @@ use crate::{
     plan::{Action, Batch, Body, Step, Urgency},
 };
 
-const ADDRESSES_AT_ONCE: usize = 64;
+const ADDRESSES_AT_ONCE: usize = 100;
 /// A few machines join first, so that an address can be published while the rest follow.
 const FIRST_MEMBERS: usize = 5;
 /// A Node that joins meanwhile waits for this many.
@@ -36,6 +36,8 @@ pub(super) struct Running {
     /// Kept so that a refusal can be traced.
     pub(super) batch: Option<Batch>,
     pub(super) is_inquiring: bool,
+    /// It is a read that asks again before it believes a 404.
+    pub(super) looks_twice: bool,
     pub(super) purpose: Purpose,
     pub(super) summary: String,
     pub(super) began: Instant,
@@ -84,6 +86,7 @@ impl Engine {
     /// Gives what each Service that waits for a failed step is to be told.
     pub(super) fn start(&mut self, planned: Vec<Step>) -> HashMap<Uid, Arc<str>> {
         let mut round = Round { unread: self.knowledge.unread_writes().into_keys().collect(), ..Round::default() };
+        let planned = self.put_off_second_looks(planned);
         let mut steps: Vec<_> = self.knowledge.reads().chain(planned).map(|step| (place(&step.action), step)).collect();
         steps.sort_by_cached_key(|((lane, key), step)| {
             (key.0 != Verb::Read, step.urgency, !self.is_balancer(lane), self.last_started.get(key).copied())
@@ -97,6 +100,19 @@ impl Engine {
         self.pause.take_if(|_| !round.keeps_pause && !is_writing_a_balancer);
         self.wake_at = self.holds.sweep().map_or(self.wake_at, |next| next.min(self.wake_at));
         round.failures
+    }
+
+    fn put_off_second_looks(&mut self, mut planned: Vec<Step>) -> Vec<Step> {
+        let unconfirmed = &self.knowledge.observed.unconfirmed;
+        let due = |step: &Step| match &step.action {
+            Action::Read(source) => unconfirmed.get(&source.path()).copied().filter(|due| *due > Instant::now()),
+            _ => None,
+        };
+        let first = planned.iter().filter_map(due).min();
+        planned.retain(|step| due(step).is_none());
+        self.awaits_second_look = first.is_some();
+        self.wake_at = first.map_or(self.wake_at, |first| first.min(self.wake_at));
+        planned
     }
 
     fn is_balancer(&self, lane: &ResourceId) -> bool {
@@ -278,7 +294,8 @@ impl Engine {
                 Work::Detach { balancer, pools, members, is_last }
             }
         };
-        let summary = self.describe(&work, &causes);
+        let (summary, looks_twice) =
+            (self.describe(&work, &causes), matches!(work, Work::Read { is_expected: true, .. }));
         let priority = match (step.urgency, &work) {
             (Urgency::Urgent, _) => Priority::Urgent,
             (Urgency::Bulk, Work::Read { source: Source::Addresses(_) | Source::Links(_), .. }) => Priority::Background,
@@ -293,7 +310,18 @@ impl Engine {
         }
         self.lanes.insert(
             lane,
-            Running { key, causes, waiters, batch, is_inquiring, purpose, summary, began, holds_up: step.holds_up },
+            Running {
+                key,
+                causes,
+                waiters,
+                batch,
+                is_inquiring,
+                looks_twice,
+                purpose,
+                summary,
+                began,
+                holds_up: step.holds_up,
+            },
         );
     }
 

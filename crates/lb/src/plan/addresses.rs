@@ -122,7 +122,10 @@ impl Address<'_, '_> {
             let is_theirs = going.iter().any(|index| self.was_made_or_used_for(cases[*index].subject, held));
             return (is_free && is_theirs).then(|| Step::new(Action::delete(source, held, Vec::new()), uids()));
         }
-        if wanting.is_empty() && going.is_empty() {
+        let has_failed =
+            users.is_some() && self.held.is_some_and(|held| held.properties.provisioning_state == "Failed");
+        // One that has failed blocks its whole load balancer, so it is mended even if its own Service is frozen.
+        if wanting.is_empty() && going.is_empty() && !(has_failed && self.board.is_some()) {
             return None;
         }
         let mut document = match self.held {
@@ -133,7 +136,6 @@ impl Address<'_, '_> {
             self.manage(cases, users, &mut document);
         }
         self.label(cases, users.as_deref(), &mut document);
-        let has_failed = users.is_some() && document.properties.provisioning_state == "Failed";
         if self.held == Some(&document) && !has_failed {
             return None;
         }

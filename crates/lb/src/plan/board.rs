@@ -139,23 +139,24 @@ impl<'a> Board<'a> {
         self.users(frontend).iter().any(|rule| !rule.name.starts_with(subject.stem.as_str()))
     }
 
-    /// The frontends that are named after a Service, that its rules use, or that have an address that it pins.
-    pub(super) fn frontends_held(&self, subject: &Subject) -> Vec<&'a Frontend> {
-        let (holding, pins) = (self.holding(subject), &subject.claims.pins);
+    /// The frontends that are named after a Service, or that its rules use. One may come twice.
+    pub(super) fn frontends_in_use(&self, subject: &Subject) -> impl Iterator<Item = &'a Frontend> {
+        let holding = self.holding(subject);
         let used = holding.rules.iter().flat_map(|rule| frontends_of(rule)).filter_map(|name| self.frontend(&name));
+        holding.frontends.iter().copied().chain(used)
+    }
+
+    /// Those, and the frontends that have an address that it pins.
+    pub(super) fn frontends_held(&self, subject: &Subject) -> Vec<&'a Frontend> {
+        let pins = &subject.claims.pins;
         let pinned = pins
             .addresses
             .iter()
             .copied()
             .map(Anchor::Private)
             .chain(pins.public_ips.iter().cloned().map(Anchor::Public));
-        let mut all: Vec<_> = holding
-            .frontends
-            .iter()
-            .copied()
-            .chain(used)
-            .chain(pinned.filter_map(|anchor| self.frontend_at(&anchor)))
-            .collect();
+        let mut all: Vec<_> =
+            self.frontends_in_use(subject).chain(pinned.filter_map(|anchor| self.frontend_at(&anchor))).collect();
         all.sort_by_key(|frontend| &frontend.name);
         all.dedup_by_key(|frontend| &frontend.name);
         all

@@ -30,11 +30,13 @@ pub(super) fn kept(world: &World<'_>, cases: &[Case<'_>]) -> Kept {
         let mut keep = |index, frontend: &Frontend| {
             kept.entry((index, frontend.name.clone())).or_default().push(case.subject.stem.clone())
         };
-        case.fronts.iter().filter_map(|front| front.existing).for_each(|(index, frontend)| keep(index, frontend));
-        if case.halted.is_some() {
-            for (index, board) in world.boards.iter().enumerate() {
-                board.frontends_held(case.subject).into_iter().for_each(|frontend| keep(index, frontend));
-            }
+        if case.halted.is_none() {
+            case.fronts.iter().filter_map(|front| front.existing).for_each(|(index, frontend)| keep(index, frontend));
+            continue;
+        }
+        // One that it merely pins is not kept for it: if the pin went, nothing would tie that frontend to any Service.
+        for (index, board) in world.boards.iter().enumerate() {
+            board.frontends_in_use(case.subject).for_each(|frontend| keep(index, frontend));
         }
     }
     kept

@@ -14,6 +14,7 @@ use super::{
     edit::{Edit, Parts},
     origins,
     ownership::{self, CLUSTER, LINK_OWNER},
+    subnets,
 };
 use crate::{
     intent::{LinkIntent, Subject},
@@ -205,24 +206,11 @@ pub(super) fn plan(world: &World<'_>, cases: &mut [Case<'_>], steps: &mut Vec<St
         } else if held != Some(&document) || state == "Failed" {
             case.unreachable |= held.is_none() || state == "Failed";
             case.unfinished = true;
-            let put = open_subnet(world, &intent.subnet)
+            let put = subnets::open(world, &intent.subnet)
                 .unwrap_or_else(|| Put::whole(Source::Link(id), held, Body::Link(document)));
             steps.push(Step::new(Action::Put(put), vec![case.uid().clone()]));
         }
     }
-}
-
-/// Azure puts a link's addresses only in a subnet whose policies for links are off.
-fn open_subnet(world: &World<'_>, id: &ResourceId) -> Option<Put> {
-    let mut subnet =
-        origins::subnet(world, id).ok().filter(|subnet| subnet.properties.private_link_policies != "Disabled")?.clone();
-    subnet.properties.private_link_policies = "Disabled".into();
-    Some(Put {
-        resource: Source::Subnet(id.clone()),
-        id: id.clone(),
-        precondition: subnet.unchanged(),
-        body: Box::new(Body::Subnet(subnet)),
-    })
 }
 
 fn document(

@@ -10,6 +10,7 @@ mod case;
 mod edit;
 mod frontends;
 mod ledger;
+mod leftovers;
 mod links;
 mod members;
 mod origins;
@@ -19,6 +20,7 @@ mod pools;
 mod rules;
 mod security;
 mod step;
+mod subnets;
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap, HashSet},
@@ -94,6 +96,7 @@ pub(crate) fn plan(facts: Facts<'_>) -> Plan {
         // A cluster with no Service reads nothing.
     } else if unread.is_empty() {
         let world = World::new(facts);
+        cases.iter_mut().for_each(|case| case.advance(|case| leftovers::require_whereabouts(&world, case)));
         origins::resolve(&world, &mut cases);
         security::require_group(&world, &mut cases);
         links::check(&world, &mut cases);
@@ -103,6 +106,7 @@ pub(crate) fn plan(facts: Facts<'_>) -> Plan {
         let spent = balancers::plan(&world, &mut cases, &mut steps);
         pools::plan(&world, &mut cases, &spent, &mut steps);
         links::plan(&world, &mut cases, &mut steps);
+        subnets::mend(&world, &mut steps);
         security::plan(&world, &mut cases, &mut steps);
         for case in cases.iter_mut().filter(|case| world.being_written.contains(case.uid())) {
             case.unfinished = true;

@@ -12,7 +12,7 @@ use super::{
     World, addresses,
     board::{Board, private_address},
     case::{Case, Front, Halt},
-    ownership,
+    leftovers, ownership,
 };
 use crate::{
     Notice,
@@ -38,7 +38,7 @@ pub(super) fn resolve<'a>(world: &World<'a>, cases: &mut [Case<'a>]) {
             require_groups(world, case.subject)?;
             match case.intent() {
                 Some(intent) => resolver.fronts(case, intent),
-                None => resolver.leftovers(case.subject),
+                None => leftovers::require_all_known(world, case.subject),
             }
         });
     }
@@ -96,26 +96,6 @@ impl<'a> Resolver<'_, 'a> {
             .get(id)
             .map(Option::as_deref)
             .ok_or_else(|| Halt::Unread(Source::Address(id.clone())))
-    }
-
-    /// A list can lag, so before a Service goes, the address that would have been made for it is asked for by name.
-    fn leftovers(&self, subject: &Subject) -> Result<(), Halt> {
-        let group = &subject.claims.address_group;
-        for half in subject.intent.iter().flat_map(|intent| &intent.halves) {
-            let Origin::Managed { ids, .. } = &half.origin else { continue };
-            match self.world.observed.addresses.groups.get(group) {
-                Some(Listing::Read) => drop(self.require_read(&ids[0])?),
-                // Only a published address shows that something was made there.
-                Some(Listing::Forbidden(_)) if self.was_served_from(subject, group) => self.require_open(group)?,
-                _ => {}
-            }
-        }
-        Ok(())
-    }
-
-    fn was_served_from(&self, subject: &Subject, group: &GroupId) -> bool {
-        let frontends = self.world.boards.iter().flat_map(|board| &board.holding(subject).frontends);
-        frontends.filter_map(|frontend| frontend.properties.public_ip.as_ref()?.id.group()).any(|used| used == *group)
     }
 
     fn fronts(&self, case: &mut Case<'a>, intent: &'a Intent) -> Result<(), Halt> {

@@ -4,6 +4,7 @@
 mod addresses;
 mod azure;
 mod bad_input;
+mod lapses;
 mod links;
 mod multiple;
 mod plans;

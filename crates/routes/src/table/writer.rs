@@ -16,8 +16,8 @@ use crate::Cidrs;
 
 /// Enough to halve any batch down to one route, and to survive a few collisions.
 const MOST_WRITES: usize = 32;
-/// How long a refusal is believed: limits are raised, and faults mended.
-const REFUSAL_MEMORY: Duration = Duration::from_mins(30);
+/// How long a refusal is believed, at first and at most: locks are lifted, limits raised, and faults mended.
+const REFUSAL_MEMORY: (Duration, Duration) = (Duration::from_secs(30), Duration::from_mins(30));
 
 /// The table to keep.
 #[derive(Clone, Debug)]
@@ -63,7 +63,9 @@ pub struct Writer {
     table: Table,
     read: Option<(Option<RouteTable>, Instant)>,
     room: Room,
+    /// What Azure said, and until when that is believed.
     refusal: Option<(String, Instant)>,
+    refusal_memory: Duration,
 }
 
 fn summary(route: &network::Route) -> Route {
@@ -93,7 +95,12 @@ fn apply(plan: &Plan, routes: &mut Vec<network::Route>) {
 impl Writer {
     /// A writer that has not yet read its table.
     pub fn new(client: Client, table: Table) -> Self {
-        Self { client, table, read: None, room: Room::default(), refusal: None }
+        Self { client, table, read: None, room: Room::default(), refusal: None, refusal_memory: REFUSAL_MEMORY.0 }
+    }
+
+    /// When a sync would try again the routes that Azure has refused.
+    pub fn retries_at(&self) -> Option<Instant> {
+        self.refusal.as_ref().map(|(_, until)| *until)
     }
 
     /// Has the next sync read the table.
@@ -103,8 +110,10 @@ impl Writer {
 
     /// Makes our routes match `nodes`, which must be every Node of the cluster.
     pub async fn sync(&mut self, nodes: &Nodes) -> Result<Synced, Error> {
-        if self.refusal.take_if(|(_, at)| at.elapsed() > REFUSAL_MEMORY).is_some() {
-            self.room = Room::default();
+        if self.refusal.take_if(|(_, until)| *until <= Instant::now()).is_some() {
+            (self.room, self.refusal_memory) = (Room::default(), REFUSAL_MEMORY.1.min(self.refusal_memory * 2));
+        } else if self.refusal.is_none() {
+            self.refusal_memory = REFUSAL_MEMORY.0;
         }
         let mut synced = Synced::default();
         let mut failure = Error::UnknownOutcome("the route table does not keep what is written to it".into());
@@ -141,7 +150,7 @@ impl Writer {
                 }
                 Err(Error::Refused(fault)) if wanted > size && fault.status == 400 => {
                     self.room.refused(size, wanted, plan.put.last().map_or("", |(node, _)| node));
-                    self.refusal = Some((fault.to_string(), Instant::now()));
+                    self.refusal = Some((fault.to_string(), Instant::now() + self.refusal_memory));
                     failure = Error::Refused(fault);
                 }
                 Err(error) => {

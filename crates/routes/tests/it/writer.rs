@@ -74,3 +74,19 @@ async fn one_refused_route_holds_up_no_other() {
     let synced = writer.sync(&nodes(40)).await.unwrap();
     assert_eq!((routes(&sim).len(), synced.unrouted.into_keys().collect::<String>()), (39, "n013".into()));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_refusal_is_believed_briefly_at_first_and_then_for_longer() {
+    let (sim, mut writer) = start();
+    sim.inject(|call| call.is_write().then(|| Fault::code(400, "BadRequest")));
+    let mut waits = Vec::new();
+    for _ in 0..8 {
+        assert_eq!(writer.sync(&nodes(1)).await.unwrap().unrouted.len(), 1);
+        let wait = writer.retries_at().unwrap() - tokio::time::Instant::now();
+        waits.push(wait.as_secs());
+        tokio::time::sleep(wait).await;
+    }
+    assert_eq!(waits, [30, 60, 120, 240, 480, 960, 1800, 1800]);
+    sim.heal();
+    assert!(writer.sync(&nodes(1)).await.unwrap().unrouted.is_empty() && writer.retries_at().is_none());
+}

@@ -1,0 +1,129 @@
+//! Azure's brief untruths, and what a failed operation leaves behind.
+
+use std::time::Duration;
+
+use azure_ccm_arm_sim::{Fault, Mode, network_id};
+use serde_json::json;
+use tokio::time::Instant;
+
+use crate::{
+    azure::{address_id, members},
+    multiple,
+    world::{EXCLUDED, INTERNAL, World, annotate, service},
+};
+
+/// For four seconds, the GETs of one shape answer 404.
+fn deny(world: &World, shape: &'static str) {
+    let ends = Instant::now() + Duration::from_secs(4);
+    let is_denied = move |call: &azure_ccm_arm_sim::Call| !call.is_write() && call.shape == shape && call.at < ends;
+    world.sim.inject(move |call| is_denied(call).then(|| Fault::code(404, "ResourceNotFound")));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_false_404_after_a_restart_lets_no_service_go_with_something_left() {
+    for shape in ["loadbalancers/*", "networksecuritygroups/*", "publicipaddresses/*"] {
+        let mut world = World::new(json!({}));
+        world.add(service("web", &[80], &[]));
+        world.add(service("inside", &[80], &[INTERNAL]));
+        world.settle().await;
+        world.sim.hide_from_lists(&address_id("web"), true);
+        world.restart();
+        deny(&world, shape);
+        world.assert_clears().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_false_404_after_a_restart_moves_no_service() {
+    let mut world = World::empty(multiple::config(
+        json!([{"name": "kubernetes", "primaryVMSet": "one"}, {"name": "blue", "primaryVMSet": "two"}]),
+    ));
+    ["one", "two"].into_iter().for_each(|name| drop(world.add_set(name, Mode::Uniform, 1)));
+    world.add(service("web", &[80], &[("azure-load-balancer-configurations", "blue")]));
+    world.settle().await;
+    world.get("web").annotations.clear();
+    deny(&world, "loadbalancers/*");
+    world.assert_quiet().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_address_that_no_list_shows_yet_goes_with_a_service_that_has_turned_internal() {
+    for wait in [0, 40] {
+        let mut world = World::new(json!({}));
+        world.sim.configure(|knobs| knobs.list_lag = Duration::from_secs(20));
+        world.add(service("web", &[80], &[]));
+        world.run_until(Duration::from_millis(600), |_| false).await;
+        assert_eq!(world.writes(), ["PUT publicipaddresses/*"]);
+        world.restart();
+        annotate(world.get("web"), INTERNAL.0, INTERNAL.1);
+        world.run(wait).await;
+        world.assert_clears().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_false_404_keeps_no_excluded_machine_in_its_pool() {
+    let mut world = World::new(json!({}));
+    world.add(service("web", &[80], &[]));
+    world.settle().await;
+    world.machines[1].labels.insert(EXCLUDED, "true");
+    deny(&world, "virtualmachinescalesets/*/virtualmachines/*");
+    world.settle().await;
+    assert_eq!(members(&world.sim, "kubernetes", "kubernetes"), world.addresses_of([0]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_vm_that_is_made_anew_under_its_old_node_joins_again() {
+    let mut world = World::new(json!({}));
+    world.register(world.sim.add_vm("alone", "alone"), None);
+    world.add(service("web", &[80], &[]));
+    world.settle().await;
+    world.sim.delete_vm(&world.machines[2].vm);
+    world.machines[2].vm = world.sim.add_vm("alone", "alone");
+    world.settle().await;
+    assert_eq!(members(&world.sim, "kubernetes", "kubernetes"), world.addresses_of(0..3));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_subnet_that_our_write_left_failed_is_mended_and_no_other_is() {
+    let mut world = World::new(json!({}));
+    let mut failure = Some(Fault::FailOperation);
+    world.sim.inject(move |call| failure.take_if(|_| call.is_write() && call.shape.contains("subnets")));
+    world.add(service("web", &[80], &[INTERNAL, ("azure-pls-create", "true")]));
+    world.settle().await;
+    world.add(service("other", &[80], &[INTERNAL]));
+    world.settle().await;
+    world.assert_served(&["web", "other"]);
+
+    world.sim.set_provisioning_state(&network_id("virtualNetworks", "vnet/subnets/ingress"), "Failed");
+    world.add(service("edge", &[80], &[INTERNAL, ("azure-load-balancer-internal-subnet", "ingress")]));
+    world.writes();
+    world.settle().await;
+    world.assert_fails("edge", "Failed state");
+    assert!(world.writes().iter().all(|write| !write.contains("subnets")));
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_failed_address_of_a_frozen_service_holds_up_no_other() {
+    let mut world = World::new(json!({}));
+    world.add(service("frozen", &[80], &[]));
+    world.settle().await;
+    annotate(world.get("frozen"), "azure-load-balancer-tcp-idle-timeout", "soon");
+    world.sim.set_provisioning_state(&address_id("frozen"), "Failed");
+    world.add(service("web", &[80], &[]));
+    world.settle().await;
+    world.assert_served(&["web"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_frontend_is_not_left_behind_for_a_frozen_service_that_only_pins_it() {
+    let (mut world, pin) = (World::new(json!({})), ("azure-load-balancer-ipv4", "10.0.100.1"));
+    world.add(service("first", &[80], &[INTERNAL, pin]));
+    world.add(service("frozen", &[81], &[INTERNAL, pin, ("azure-load-balancer-tcp-idle-timeout", "soon")]));
+    world.settle().await;
+    world.delete("first");
+    world.settle().await;
+    world.get("frozen").annotations.clear();
+    world.settle().await;
+    world.assert_clears().await;
+}
