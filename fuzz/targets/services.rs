@@ -1,0 +1,42 @@
+//! With any annotations, a Service is served or told why not, and can be deleted with nothing left.
+#![no_main]
+
+mod cluster;
+
+use std::{sync::Arc, time::Duration};
+
+use azure_ccm_arm_sim::Sim;
+use azure_ccm_lb::{Engine, Report, Service, Stage, Standing};
+use tokio::time::timeout;
+
+async fn run(engine: &mut Engine, service: &Service, is_over: impl Fn(&Report) -> bool) -> Report {
+    engine.set_services([Arc::new(service.clone())]);
+    let end = async {
+        loop {
+            match engine.turn().reports.into_iter().find(&is_over) {
+                Some(report) => return report,
+                None => engine.wait().await,
+            }
+        }
+    };
+    timeout(Duration::from_mins(10), end).await.unwrap_or_else(|_| panic!("it is stuck: {service:?}"))
+}
+
+libfuzzer_sys::fuzz_target!(|annotations: Vec<(u8, &str)>| {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+    runtime.block_on(async {
+        let (sim, mut service) = (Sim::new(), cluster::service(&annotations));
+        let mut engine = cluster::engine(&sim);
+        engine.set_nodes(Vec::new());
+
+        let is_answered = |report: &Report| report.failure.is_some() || report.standing != Standing::Pending;
+        if let Standing::Served(addresses) = run(&mut engine, &service, is_answered).await.standing {
+            service.published = addresses;
+        }
+        service.stage = Stage::Leaving;
+        run(&mut engine, &service, |report| report.standing == Standing::Cleared).await;
+        for collection in ["publicIPAddresses", "loadBalancers", "privateLinkServices"] {
+            assert!(sim.all(collection).is_empty(), "{collection} are left by {service:?}");
+        }
+    });
+});
