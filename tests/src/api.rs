@@ -19,6 +19,11 @@ impl Api {
         self.0.request(request).await.with_context(|| format!("{method} {path}"))
     }
 
+    /// The library's own view of a kind, in every namespace.
+    pub fn typed<K: kube::Resource<DynamicType = ()>>(&self) -> kube::Api<K> {
+        kube::Api::all(self.0.clone())
+    }
+
     /// An object.
     pub async fn get(&self, path: &str) -> Result<Value> {
         self.send("GET", path, &Value::Null).await

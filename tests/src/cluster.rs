@@ -27,6 +27,8 @@ const CCM_RIGHTS: &[(&str, &str, &str)] = &[
 const NODE_MANAGER_RIGHTS: &[(&str, &str, &str)] =
     &[("", "nodes", "get list watch update patch"), ("", "nodes/status", "patch")];
 
+const METADATA_FLAG: &str = "--instance-metadata-endpoint";
+
 /// A cluster. Dropping it stops its servers and removes its files.
 pub struct Cluster {
     /// Kubernetes.
@@ -37,6 +39,7 @@ pub struct Cluster {
     pub config: Value,
     /// The controller manager that is started. The default is beside this program, or in `AZURE_CCM_PROGRAMS`.
     pub binary: PathBuf,
+    takes_metadata_flag: bool,
     azure: Server,
     plane: ControlPlane,
     started: Cell<u32>,
@@ -74,11 +77,25 @@ impl Cluster {
             sim,
             config,
             binary: program("cloud-controller-manager")?,
+            takes_metadata_flag: true,
             azure,
             plane,
             started: Cell::new(0),
             folder,
         })
+    }
+
+    /// Starts this controller manager from now on. It may be another project's.
+    pub fn use_controller_manager(&mut self, binary: &Path) -> Result<()> {
+        self.binary = binary.canonicalize().with_context(|| format!("cannot find {}", binary.display()))?;
+        let help = std::process::Command::new(&self.binary).arg("--help").env_clear().output()?;
+        self.takes_metadata_flag = String::from_utf8_lossy(&help.stdout).contains(METADATA_FLAG);
+        Ok(())
+    }
+
+    /// The processor time that etcd and the API server have used, where the system tells.
+    pub fn control_plane_cpu(&self) -> Option<std::time::Duration> {
+        self.plane.programs.iter().map(Program::cpu).sum()
     }
 
     /// A folder that goes with the cluster.
@@ -166,8 +183,9 @@ impl Cluster {
         command
             .arg(format!("--kubeconfig={}", self.kubeconfig(token, self.port())?.display()))
             .arg(format!("--cloud-config={}", config.display()));
-        // The default is Azure's own address, which nothing here may reach.
-        command.arg("--instance-metadata-endpoint=http://127.0.0.1:1");
+        // The default is Azure's own address, which nothing here may reach. A program that lacks the flag is kept from it by
+        // `IDENTITY_ENDPOINT` and by a config without `useInstanceMetadata`.
+        command.args(self.takes_metadata_flag.then(|| format!("{METADATA_FLAG}=http://127.0.0.1:1")));
         Ok(command)
     }
 }

@@ -15,7 +15,7 @@ const USERS: &str = "admin,admin,admin,system:masters\nccm,ccm,ccm\nnode-manager
 pub(crate) struct ControlPlane {
     pub(crate) port: u16,
     folder: PathBuf,
-    programs: [Program; 2],
+    pub(crate) programs: [Program; 2],
 }
 
 impl ControlPlane {

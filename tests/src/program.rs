@@ -5,9 +5,10 @@ use std::{
     net::TcpListener,
     path::{Path, PathBuf},
     process::{ExitStatus, Stdio},
+    time::Duration,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use tokio::process::{Child, Command};
 
 /// A running program. It is killed when this is dropped.
@@ -50,6 +51,22 @@ impl Program {
     pub fn signal(&self, name: &str) -> Result<()> {
         let id = self.child.id().context("it has ended")?;
         xtask::run(std::process::Command::new("sh").args(["-c", &format!("kill -{name} {id}")]))
+    }
+
+    /// Runs `work`, unless this program ends first.
+    pub async fn outlives<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        tokio::select! {
+            outcome = work => outcome,
+            status = self.child.wait() => bail!("the program ended with {}:\n{}", status?, self.log()),
+        }
+    }
+
+    /// The processor time that it has used, where the system tells.
+    pub fn cpu(&self) -> Option<Duration> {
+        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.child.id()?)).ok()?;
+        let user_and_system = stat.rsplit_once(')')?.1.split_whitespace().skip(11).take(2);
+        // Linux reports it in hundredths of a second, whatever its own tick is.
+        user_and_system.map(|ticks| Some(Duration::from_millis(10) * ticks.parse().ok()?)).sum()
     }
 
     /// The most memory that it has held, in MiB, where the system tells.

@@ -23,9 +23,16 @@ enum Task {
     },
     /// Build the two programs for release
     Build,
-    /// Count an idle hour's requests, and time 600 Services on 650 Nodes; `-- --help` lists its options
+    /// Count an idle hour's requests, and time clusters of up to 5,000 Nodes and 600 Services; --help lists its options
+    #[command(disable_help_flag = true)]
     Bench {
-        #[arg(last = true)]
+        #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
+        options: Vec<String>,
+    },
+    /// Run the controllers through faults on a paused clock, and check their promises; --help lists its options
+    #[command(disable_help_flag = true)]
+    Simulate {
+        #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
         options: Vec<String>,
     },
     /// Write the reference pages that are made from the code
@@ -63,6 +70,10 @@ fn main() -> Result<()> {
                 run(&mut std::process::Command::new(xtask::target().join("release/idle-hour")))?;
             }
             run_to_the_end(std::process::Command::new(xtask::target().join("release/bench")).args(options))
+        }
+        Task::Simulate { options } => {
+            run(&mut cargo("build --locked --profile simulation --package azure-ccm-simulation"))?;
+            run_to_the_end(std::process::Command::new(xtask::target().join("simulation/simulate")).args(options))
         }
         Task::Docs => run(cargo("test --locked --workspace --test it reference::").env("WRITE_DOCS", "1")),
         Task::Dist => package::tarball().map(|path| println!("{}", path.display())),

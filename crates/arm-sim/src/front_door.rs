@@ -29,18 +29,47 @@ impl tower::Service<Request<Bytes>> for Sim {
     }
 }
 
+enum Received {
+    /// A call to a subscription, and the origin that it came to.
+    Call(Box<Call>, String),
+    Answered(Answer),
+}
+
 impl Sim {
+    /// Answers at once, for a caller that keeps time and records by itself. `spoil` stands in for the injector, and cannot
+    /// delay. It gives the call too, if that was to a subscription.
+    pub fn answer_now(
+        &self,
+        request: &Request<Bytes>,
+        spoil: impl FnOnce(&Call) -> Option<Fault>,
+    ) -> (Option<Call>, Result<Response<Bytes>, ConnectionLost>) {
+        let (mut call, origin) = match self.receive(request) {
+            Received::Call(call, origin) => (*call, origin),
+            Received::Answered(answer) => return (None, Ok(answer.into_response())),
+        };
+        let fault = spoil(&call);
+        let answer = self.state.lock().serve(&mut call, fault, &origin);
+        call.status = answer.as_ref().map_or(0, |answer| answer.status);
+        (Some(call), answer.map(Answer::into_response).ok_or(ConnectionLost))
+    }
+
+    fn receive(&self, request: &Request<Bytes>) -> Received {
+        let mut call = Call::new(request);
+        let host = request.uri().authority().map(http::uri::Authority::as_str);
+        let origin = format!("https://{}", host.or(call.header("host")).unwrap_or_default());
+        if !call.path.to_lowercase().starts_with("/subscriptions/") {
+            return Received::Answered(self.state.lock().answer_identity(request, &call, &origin));
+        }
+        call.policy = limits::policy(&call);
+        Received::Call(Box::new(call), origin)
+    }
     pub(crate) async fn answer(self, request: Request<Bytes>) -> Result<Response<Bytes>, ConnectionLost> {
         let latency = self.state.lock().knobs.latency;
         tokio::time::sleep(latency / 2).await;
-        let host = request.uri().authority().map(|host| host.as_str().to_owned());
-        let mut call = Call::new(&request);
-        let origin = format!("https://{}", host.as_deref().or(call.header("host")).unwrap_or_default());
-        if !call.path.to_lowercase().starts_with("/subscriptions/") {
-            return Ok(self.state.lock().answer_identity(&request, &call, &origin).into_response());
-        }
-
-        call.policy = limits::policy(&call);
+        let (mut call, origin) = match self.receive(&request) {
+            Received::Call(call, origin) => (call, origin),
+            Received::Answered(answer) => return Ok(answer.into_response()),
+        };
         let fault = self.state.lock().injector.as_mut().and_then(|injector| injector(&call));
         if let Some(Fault::Delay(delay)) = fault {
             tokio::time::sleep(delay).await;
@@ -50,7 +79,7 @@ impl Sim {
             let mut state = self.state.lock();
             let answer = state.serve(&mut call, fault, &origin);
             call.status = answer.as_ref().map_or(0, |answer| answer.status);
-            state.calls.push(call);
+            state.calls.push(*call);
             answer
                 .map(|answer| answer.with("x-ms-correlation-request-id", format!("correlation-{}", state.calls.len())))
         };

@@ -22,6 +22,9 @@ mod nodes;
 mod routes;
 mod run;
 mod services;
+#[cfg(feature = "simulation")]
+#[doc(hidden)]
+pub mod simulation;
 mod source;
 
 use std::process::ExitCode;

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use azure_ccm_arm::{Rehearsal, Transport};
 use azure_ccm_component::{
-    clients::ConnectError,
+    clients::{Clients, ConnectError},
     dry_run::count_withheld,
     fence::Fence,
     health::Health,
@@ -12,7 +12,7 @@ use azure_ccm_component::{
     process::termination,
     serving::{ServingError, Site},
 };
-use tokio::sync::watch;
+use tokio::{sync::watch, task::JoinSet};
 
 use crate::{
     controllers,
@@ -42,7 +42,19 @@ pub(crate) enum Fatal {
     ControllerStopped,
 }
 
-pub(crate) async fn run(mut flags: Flags) -> Result<(), Fatal> {
+pub(crate) async fn run(flags: Flags) -> Result<(), Fatal> {
+    let connect = async |flags: &Flags, fence| {
+        Ok((flags.kube.connect(fence, flags.use_service_account_credentials).await?, Transport::network()?))
+    };
+    run_with(flags, connect, termination).await
+}
+
+/// `connect` gives the ways to Kubernetes and to Azure, and `termination` ends at each signal.
+pub(crate) async fn run_with(
+    mut flags: Flags,
+    connect: impl AsyncFnOnce(&Flags, Fence) -> Result<(Clients, Transport), Fatal>,
+    termination: impl AsyncFn(),
+) -> Result<(), Fatal> {
     flags.lease.leader_elect &= !flags.dry_run;
     let problems = flags.problems();
     if !problems.is_empty() {
@@ -50,9 +62,9 @@ pub(crate) async fn run(mut flags: Flags) -> Result<(), Fatal> {
     }
     tracing::info!(version = env!("CARGO_PKG_VERSION"), "Starting");
     let (fence, health) = (Fence::new(flags.lease.leader_elect), Health::default());
-    let clients = flags.kube.connect(fence.clone(), flags.use_service_account_credentials).await?;
+    let (clients, transport) = connect(&flags, fence.clone()).await?;
     let clients = if flags.dry_run { clients.into_dry_run() } else { clients };
-    let mut source = Source::new(&flags, &clients, Transport::network()?, fence.clone());
+    let mut source = Source::new(&flags, &clients, transport, fence.clone());
     if flags.dry_run {
         tracing::info!("This is a dry run: nothing is written to Azure or to Kubernetes");
         source.rehearsal = Some(Rehearsal::endless(|| count_withheld("azure")));
@@ -70,9 +82,10 @@ pub(crate) async fn run(mut flags: Flags) -> Result<(), Fatal> {
         let (setup, serving) = tokio::join!(source.first(), flags.serving.serve(flags.secure_port, site));
         let (publisher, setup) = watch::channel(Arc::new(setup?));
         serving?;
-        tokio::spawn(metrics::export(setup.borrow().settings.budget.clone()));
+        let mut chores = JoinSet::new();
+        chores.spawn(metrics::export(setup.borrow().settings.budget.clone()));
         if flags.enable_dynamic_reloading {
-            tokio::spawn(source.follow(publisher.clone()));
+            chores.spawn(source.follow(publisher.clone()));
         }
         let controllers = controllers::run(Arc::new(flags.clone()), clients.clone(), health, setup);
         let Some(elector) = &mut elector else {

@@ -106,16 +106,14 @@ impl KubeFlags {
             config.auth_info = Default::default();
             Client::try_from(config)
         });
+        Ok(Clients { anonymous: anonymous.transpose()?, ..self.guard(config.try_into()?, fence) })
+    }
+
+    /// Puts the rate limits and the fence before a client that is already made.
+    pub fn guard(&self, own: Client, fence: Fence) -> Clients {
         let per_second = if self.kube_api_qps == 0.0 { 20.0 } else { self.kube_api_qps };
         let spacing = Duration::try_from_secs_f64(per_second.recip().min(60.0)).unwrap_or_default();
-        Ok(Clients {
-            anonymous: anonymous.transpose()?,
-            own: config.try_into()?,
-            fence,
-            spacing,
-            burst: self.kube_api_burst.clamp(1, 100_000),
-            dry_run: None,
-        })
+        Clients { own, anonymous: None, fence, spacing, burst: self.kube_api_burst.clamp(1, 100_000), dry_run: None }
     }
 }
 

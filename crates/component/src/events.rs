@@ -5,7 +5,6 @@ use std::{collections::HashMap, time::Duration};
 use k8s_openapi::{
     api::core::v1::{Event, EventSource, ObjectReference},
     apimachinery::pkg::apis::meta::v1::Time,
-    jiff::Timestamp,
 };
 use kube::{
     Api, Client,
@@ -13,7 +12,10 @@ use kube::{
 };
 use tokio::{sync::mpsc, time::Instant};
 
-use crate::clients::{describe, status_of};
+use crate::{
+    clients::{describe, status_of},
+    clock,
+};
 
 const QUEUE: usize = 4096;
 /// A repeat sooner than this is only counted.
@@ -106,7 +108,7 @@ async fn write_all(client: Client, source: &'static str, mut notes: mpsc::Receiv
 async fn write(client: &Client, source: &str, note: &Note, series: Option<Series>) -> kube::Result<Series> {
     let Subject { kind, namespace, name, uid } = note.subject.clone();
     let events = Api::<Event>::namespaced(client.clone(), namespace.as_deref().unwrap_or("default"));
-    let now = Time(Timestamp::now());
+    let now = Time(clock::now());
     if let Some(series) = series {
         let patch = Patch::Merge(serde_json::json!({"count": series.count, "lastTimestamp": now}));
         match events.patch(&series.name, &PatchParams::default(), &patch).await {

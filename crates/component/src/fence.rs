@@ -1,19 +1,19 @@
 //! The right to write. Both API clients ask for it just before they send.
 
-use std::{
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::{sync::Arc, time::Duration};
 
+use k8s_openapi::jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_util::task::{TaskTracker, task_tracker::TaskTrackerToken};
+
+use crate::clock;
 
 #[derive(Clone, Copy, Debug)]
 enum State {
     Open,
     /// By both clocks: the monotonic one stands still while a machine is suspended, and the other can be set back.
-    Until(Instant, SystemTime),
+    Until(Instant, Timestamp),
     NotYet,
     Shut,
 }
@@ -38,7 +38,7 @@ impl Fence {
     pub fn open_until(&self, deadline: Instant) {
         let mut state = self.state.lock();
         if !matches!(*state, State::Shut) {
-            *state = State::Until(deadline, SystemTime::now() + deadline.saturating_duration_since(Instant::now()));
+            *state = State::Until(deadline, clock::now() + deadline.saturating_duration_since(Instant::now()));
         }
     }
 
@@ -47,7 +47,7 @@ impl Fence {
         let state = self.state.lock();
         let is_open = match *state {
             State::Open => true,
-            State::Until(monotonic, wall) => Instant::now() < monotonic && SystemTime::now() < wall,
+            State::Until(monotonic, wall) => Instant::now() < monotonic && clock::now() < wall,
             State::NotYet | State::Shut => false,
         };
         is_open.then(|| self.writes.token())

@@ -9,7 +9,6 @@ use clap::Args;
 use k8s_openapi::{
     api::coordination::v1::{Lease, LeaseSpec},
     apimachinery::pkg::apis::meta::v1::MicroTime,
-    jiff::Timestamp,
 };
 use kube::{
     Api, Client,
@@ -20,6 +19,7 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::{
     clients::{describe, status_of},
+    clock,
     fence::Fence,
     flags::period,
     metrics,
@@ -192,7 +192,7 @@ impl Elector {
             return Ok(false);
         }
 
-        let now = Some(MicroTime(Timestamp::now()));
+        let now = Some(MicroTime(clock::now()));
         let spec = Some(LeaseSpec {
             holder_identity: Some(self.identity.clone()),
             lease_duration_seconds: Some(ours_lasts.as_secs_f64().ceil() as i32),

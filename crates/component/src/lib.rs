@@ -4,6 +4,7 @@
 
 pub mod backoff;
 pub mod clients;
+pub mod clock;
 pub mod dry_run;
 pub mod events;
 pub mod fence;

@@ -5,6 +5,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 use azure_ccm_arm::Priority;
 use azure_ccm_component::{
     backoff::doubling,
+    clock,
     events::Recorder,
     metrics::UNLABELLED,
     node::{Identity, Initialisation, NodeError, NodeView, Nodes, UNINITIALIZED},
@@ -14,7 +15,6 @@ use azure_ccm_component::{
 use azure_ccm_connect::identity::{self, Unidentified, is_unmanaged};
 use azure_ccm_vmset::{Detail, Freshness, ProviderId, Read};
 use futures::{FutureExt, StreamExt, stream};
-use k8s_openapi::jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -132,7 +132,10 @@ impl Initialiser {
         let node = &*job.node.name;
         let time = match (outcome, &job.need) {
             (Ok(()), Need::Initialise { .. }) => return,
-            (Err(Failure::Node(NodeError::Outdated)), _) => Instant::now(),
+            // Each turn asks Azure anew, and a watch that lags would make them many.
+            (Err(Failure::Node(NodeError::Outdated)), _) => {
+                Instant::now() + doubling(Duration::from_millis(250), job.turns, Duration::from_secs(10))
+            }
             (outcome, Need::Refresh) => {
                 outcome.unwrap_or_else(|error| tracing::warn!(node, %error, "Cannot refresh the Node's addresses"));
                 job.began + self.refresh_period
@@ -184,7 +187,7 @@ impl Initialiser {
         self.nodes.initialise(&node, identity, Initialisation { beta_labels: true, wait_for_routes: false }).await?;
 
         tracing::info!(node = &*node.view.name, "Initialised a Node");
-        let age = node.view.created.map_or(0.0, |created| Timestamp::now().duration_since(created).as_secs_f64());
+        let age = node.view.created.map_or(0.0, |created| clock::now().duration_since(created).as_secs_f64());
         for histogram in [&metrics::NODE_SYNC_DELAY, &metrics::TAINT_REMOVAL_DELAY] {
             histogram.with_label_values(UNLABELLED).observe(age);
         }

@@ -4,6 +4,7 @@ use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use azure_ccm_arm::Priority;
 use azure_ccm_component::{
+    clock,
     events::Recorder,
     metrics::UNLABELLED,
     node::{self, NodeError, NodeView, Nodes},
@@ -144,7 +145,7 @@ impl Lifecycle {
     }
 
     async fn ask_all(&self, jobs: Vec<Job<Need>>) {
-        let now = (Instant::now(), Timestamp::now());
+        let now = (Instant::now(), clock::now());
         let matures = |job: &Job<Need>| {
             let appeared = self.index.entry(&job.node.name).and_then(|entry| entry.appeared);
             rules::matures(&job.node, appeared, self.grace, now)
@@ -229,7 +230,7 @@ impl Lifecycle {
     }
 
     async fn taint(&self, job: &Job<Need>, read: Read) {
-        let tainted = |node: &NodeView| rules::with_shutdown_taints(node, Timestamp::now());
+        let tainted = |node: &NodeView| rules::with_shutdown_taints(node, clock::now());
         if tainted(&job.node).is_none() {
             return;
         }

@@ -6,13 +6,12 @@ use std::{convert::Infallible, sync::Arc, time::Duration};
 use async_trait::async_trait;
 use azure_ccm_arm::{GroupId, Name, ResourceId};
 use azure_ccm_arm_sim::{GROUP, SUBSCRIPTION, Sim, Vm};
-use azure_ccm_component::{events::Recorder, health::Health, node::Nodes, watch::Index};
+use azure_ccm_component::{clock, events::Recorder, health::Health, node::Nodes, watch::Index};
 use azure_ccm_vmset::{
     Detail, Error, Existence, Machine, ParentSet, PoolChange, PoolOutcome, PowerStatus, ProviderId, ProvisioningState,
     Read, Registry, Result, Search, VmSet, Write, conformance,
 };
 use http::{Method, Request, Response};
-use k8s_openapi::jiff::Timestamp;
 use kube::{Api, Client, client::Body};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -55,7 +54,7 @@ fn kind() -> MockKind {
 
 fn node(vm: &Vm, ready: &str) -> Value {
     json!({
-        "metadata": {"name": vm.node_name, "uid": "the-uid", "resourceVersion": "7", "creationTimestamp": Timestamp::now()},
+        "metadata": {"name": vm.node_name, "uid": "the-uid", "resourceVersion": "7", "creationTimestamp": clock::now()},
         "spec": {"providerID": vm.provider_id()},
         "status": {"conditions": [{"type": "Ready", "status": ready}]},
     })
@@ -165,7 +164,7 @@ async fn a_node_is_deleted_only_once_it_is_old_enough_and_only_as_it_was_seen() 
     let mut young = node(&vm, "Unknown");
     assert_eq!(writes_to(young.clone(), &sim, kinds.clone(), GRACE - Duration::from_secs(5)).await, []);
 
-    young["metadata"]["creationTimestamp"] = json!(Timestamp::now() - GRACE * 2);
+    young["metadata"]["creationTimestamp"] = json!(clock::now() - GRACE * 2);
     let writes = writes_to(young, &sim, kinds, Duration::from_secs(8)).await;
     assert_eq!(
         (&writes[0].1, &writes[0].2["preconditions"]),

@@ -3,11 +3,10 @@
 use std::sync::Arc;
 
 use azure_ccm_arm::Priority;
-use azure_ccm_component::node::NodeView;
+use azure_ccm_component::{clock, node::NodeView};
 use azure_ccm_connect::identity::{Unidentified, is_unmanaged};
 use azure_ccm_vmset::{Condition, Detail, Freshness, Read};
 use futures::{StreamExt, stream};
-use k8s_openapi::jiff::Timestamp;
 use tokio::time::Instant;
 
 use super::rules;
@@ -29,7 +28,7 @@ pub(crate) enum Verdict {
 pub(crate) async fn verdicts(context: &Context, nodes: &[Arc<NodeView>]) -> Vec<(Arc<str>, Verdict)> {
     let (ready, unready): (Vec<_>, Vec<_>) = nodes.iter().map(|node| &**node).partition(|node| node.is_ready());
     let asked: Vec<_> = unready.into_iter().filter(|node| !is_unmanaged(node) && !node.deleting).collect();
-    let now = (Instant::now(), Timestamp::now());
+    let now = (Instant::now(), clock::now());
     let read = Read::new(Freshness::Since(now.0), Priority::Normal);
     let ids = context.machines.identify(&asked, Detail::State, read).await;
     let judge = async |(node, id): (&NodeView, Result<_, Unidentified>)| {

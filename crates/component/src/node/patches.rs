@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use ipnet::IpNet;
-use k8s_openapi::{api::core::v1::Taint, apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
+use k8s_openapi::{api::core::v1::Taint, apimachinery::pkg::apis::meta::v1::Time};
 use kube::{
     Api, Client,
     api::{DeleteParams, Patch, PatchParams, Preconditions},
@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 use super::{Identity, NodeView, ProvidedIpError, UNINITIALIZED, identity::LABELS};
 use crate::{
     clients::{describe, status_of},
+    clock,
     watch::{Entry, Slim},
 };
 
@@ -117,7 +118,7 @@ impl Nodes {
         reason: &str,
         message: &str,
     ) -> Result<Slim<NodeView>, NodeError> {
-        let (now, status) = (Time(Timestamp::now()), if available { "False" } else { "True" });
+        let (now, status) = (Time(clock::now()), if available { "False" } else { "True" });
         let condition = json!({"type": "NetworkUnavailable", "status": status, "reason": reason, "message": message, "lastHeartbeatTime": now, "lastTransitionTime": now});
         let patch = json!({"metadata": {"uid": node.uid}, "status": {"conditions": [condition]}});
         Ok(self.0.patch_status(&node.name, &PatchParams::default(), &Patch::Strategic(patch)).await?)

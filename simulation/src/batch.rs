@@ -1,0 +1,75 @@
+//! Many seeds. Each has a process of its own, so that nothing that one leaves behind can steer the next.
+
+use std::{collections::BTreeMap, ops::Range, path::Path, time::Duration};
+
+use anyhow::{Context, Result, bail};
+use futures::{StreamExt, stream};
+use tokio::{
+    process::Command,
+    time::{Instant, timeout},
+};
+
+use crate::world::Outcome;
+
+/// A loop that never waits stops a paused clock, so only the real one can end it.
+const LONGEST_RUN: Duration = Duration::from_mins(5);
+const BETWEEN_REPORTS: Duration = Duration::from_secs(5);
+
+/// Gives whether every seed held.
+pub(crate) fn run(seeds: Range<u64>, jobs: usize) -> Result<bool> {
+    let (program, count) = (&std::env::current_exe()?, seeds.end - seeds.start);
+    let (mut total, mut done, mut failed) = (Outcome::default(), 0, 0);
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        let mut outcomes = stream::iter(seeds).map(async |seed| (seed, one(program, seed).await)).buffered(jobs);
+        let mut reported = Instant::now();
+        while let Some((seed, outcome)) = outcomes.next().await {
+            let outcome =
+                outcome.unwrap_or_else(|error| Outcome { violation: Some(format!("{error:#}")), ..Outcome::default() });
+            if let Some(violation) = &outcome.violation {
+                println!("seed {seed}: {violation}");
+                failed += 1;
+            }
+            add(&mut total, outcome);
+            done += 1;
+            if reported.elapsed() > BETWEEN_REPORTS {
+                eprintln!("{done} of {count} seeds, {} faults, {failed} failed", sum(&total.faults));
+                reported = Instant::now();
+            }
+        }
+    });
+    for (title, counts) in [("faults", &total.faults), ("changes", &total.changes), ("checked", &total.checked)] {
+        println!("{title}:");
+        counts.iter().for_each(|(what, count)| println!("{count:>12}  {what}"));
+    }
+    println!("{done} seeds, {} faults, {} simulated hours, {failed} failed", sum(&total.faults), total.seconds / 3600);
+    if failed > 0 {
+        println!("To see what happens in one: cargo xtask simulate --replay SEED");
+    }
+    Ok(failed == 0)
+}
+
+async fn one(program: &Path, seed: u64) -> Result<Outcome> {
+    let mut command = Command::new(program);
+    let output = command.arg(format!("--replay={seed}")).arg("--quiet").kill_on_drop(true).output();
+    let output = timeout(LONGEST_RUN, output).await.context("it does not end")??;
+    match serde_json::from_slice(&output.stdout) {
+        Ok(outcome) => Ok(outcome),
+        Err(_) => bail!("{}: {}", output.status, String::from_utf8_lossy(&output.stderr).trim()),
+    }
+}
+
+fn sum(counts: &BTreeMap<String, u64>) -> u64 {
+    counts.values().sum()
+}
+
+fn add(total: &mut Outcome, outcome: Outcome) {
+    total.seconds += outcome.seconds;
+    let pairs = [
+        (&mut total.faults, outcome.faults),
+        (&mut total.changes, outcome.changes),
+        (&mut total.checked, outcome.checked),
+    ];
+    for (sums, counts) in pairs {
+        counts.into_iter().for_each(|(what, count)| *sums.entry(what).or_default() += count);
+    }
+}

@@ -1,0 +1,160 @@
+//! Requests, with the preconditions and the validation that the controllers rely on or can run into.
+
+use http::Method;
+use serde_json::{Value, json};
+
+use super::{Kind, Store, name};
+use crate::json::{items, merge, text};
+
+const REMOVED_FINALIZERS: &str = "$deleteFromPrimitiveList/finalizers";
+
+pub(crate) struct Request {
+    pub(crate) method: Method,
+    /// `None` for events, which are not kept.
+    pub(crate) kind: Option<Kind>,
+    pub(crate) name: String,
+    /// The version that a watch starts after.
+    pub(crate) watch: Option<u64>,
+    is_strategic: bool,
+    pub(crate) body: Value,
+}
+
+pub(crate) struct Reply {
+    pub(crate) status: u16,
+    pub(crate) body: Value,
+}
+
+/// An object before and after a write; null where there was none.
+pub(crate) struct Written {
+    pub(crate) kind: Kind,
+    pub(crate) before: Value,
+    pub(crate) after: Value,
+}
+
+impl Request {
+    pub(crate) fn new(head: &http::request::Parts, body: &[u8]) -> Self {
+        let kinds = [
+            ("nodes", Kind::Nodes),
+            ("services", Kind::Services),
+            ("endpointslices", Kind::Slices),
+            ("leases", Kind::Leases),
+            ("secrets", Kind::Secrets),
+        ];
+        let mut segments = head.uri.path().split('/');
+        let kind = segments.find_map(|segment| Some(kinds.iter().find(|(plural, _)| *plural == segment)?.1));
+        let query = || url::form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
+        let parameter = |wanted: &str| query().find(|(name, _)| name == wanted).map(|(_, value)| value);
+        let body: Value = serde_json::from_slice(body).unwrap_or_default();
+        Self {
+            method: head.method.clone(),
+            kind,
+            name: segments.next().unwrap_or_else(|| name(&body)).into(),
+            watch: parameter("watch").and_then(|_| parameter("resourceVersion")?.parse().ok()),
+            is_strategic: head
+                .headers
+                .get("content-type")
+                .is_some_and(|kind| kind.as_bytes().starts_with(b"application/strategic")),
+            body,
+        }
+    }
+
+    pub(crate) fn is_write(&self) -> bool {
+        self.method != Method::GET
+    }
+}
+
+impl Reply {
+    pub(crate) fn refusal(status: u16) -> Self {
+        let reason = match status {
+            404 => "NotFound",
+            409 => "Conflict",
+            410 => "Expired",
+            422 => "Invalid",
+            _ => "InternalError",
+        };
+        Self {
+            status,
+            body: json!({"kind": "Status", "status": "Failure", "code": status, "reason": reason, "message": reason}),
+        }
+    }
+
+    fn ok(body: Value) -> Self {
+        Self { status: 200, body }
+    }
+}
+
+impl Store {
+    pub(crate) fn serve(&mut self, request: &Request) -> (Reply, Option<Written>) {
+        let Some(kind) = request.kind else { return (Reply::ok(json!({"metadata": {}, "involvedObject": {}})), None) };
+        if request.name.is_empty() {
+            let items: Value = self.all(kind).cloned().collect();
+            return (
+                Reply::ok(json!({"metadata": {"resourceVersion": self.version().to_string()}, "items": items})),
+                None,
+            );
+        }
+        let before = self.get(kind, &request.name).cloned().unwrap_or_default();
+        if let Err(status) = self.apply(kind, request, &before) {
+            return (Reply::refusal(status), None);
+        }
+        if !request.is_write() {
+            return (Reply::ok(before), None);
+        }
+        let after = self.get(kind, &request.name).cloned().unwrap_or_default();
+        (Reply::ok(if after.is_null() { &before } else { &after }.clone()), Some(Written { kind, before, after }))
+    }
+
+    fn apply(&mut self, kind: Kind, request: &Request, before: &Value) -> Result<(), u16> {
+        let conditions = &request.body[if request.method == Method::DELETE { "preconditions" } else { "metadata" }];
+        let differs = |key: &str| conditions[key].is_string() && conditions[key] != before["metadata"][key];
+        match request.method {
+            Method::POST if before.is_null() => self.create(kind, request.body.clone()),
+            _ if before.is_null() => return Err(404),
+            _ if request.method == Method::POST || differs("uid") || differs("resourceVersion") => return Err(409),
+            Method::DELETE => self.delete(kind, &request.name),
+            Method::PUT => self.edit(kind, &request.name, |object| object["spec"] = request.body["spec"].clone()),
+            Method::PATCH => {
+                let mut after = before.clone();
+                merge(
+                    &mut after,
+                    &if request.is_strategic { plain(&request.body, before) } else { request.body.clone() },
+                );
+                if !is_valid(before, &after) {
+                    return Err(422);
+                }
+                self.edit(kind, &request.name, |object| *object = after);
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+/// The merge patch that does what a strategic one would.
+fn plain(patch: &Value, before: &Value) -> Value {
+    let mut plain = patch.clone();
+    let (added, removed) = (items(&patch["metadata"]["finalizers"]), items(&patch["metadata"][REMOVED_FINALIZERS]));
+    if added.len() + removed.len() > 0 {
+        let kept = items(&before["metadata"]["finalizers"])
+            .iter()
+            .filter(|one| !removed.contains(one) && !added.contains(one));
+        plain["metadata"]["finalizers"] = kept.chain(added).cloned().collect();
+        plain["metadata"][REMOVED_FINALIZERS] = Value::Null;
+    }
+    if let Some(new) = patch["status"]["conditions"].as_array() {
+        let is_kept = |old: &&Value| new.iter().all(|new| new["type"] != old["type"]);
+        plain["status"]["conditions"] =
+            items(&before["status"]["conditions"]).iter().filter(is_kept).chain(new).cloned().collect();
+    }
+    plain
+}
+
+fn is_valid(before: &Value, after: &Value) -> bool {
+    let stays = |key: &str| before["spec"][key].is_null() || before["spec"][key] == after["spec"][key];
+    let finalizers = |object: &Value| items(&object["metadata"]["finalizers"]).len();
+    let has_ingress = !items(&after["status"]["loadBalancer"]["ingress"]).is_empty();
+    stays("providerID")
+        && stays("podCIDRs")
+        && (before["metadata"]["deletionTimestamp"].is_null() || finalizers(after) <= finalizers(before))
+        && (!has_ingress || text(&after["spec"]["type"]) == "LoadBalancer")
+}

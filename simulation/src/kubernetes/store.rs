@@ -1,0 +1,118 @@
+//! Objects, their versions, and the history that watches follow.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use azure_ccm_component::clock;
+use bytes::Bytes;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use serde_json::{Value, json};
+use tokio::{sync::watch, time::Instant};
+
+use crate::json::items;
+
+const LONGEST_HISTORY: usize = 500;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Kind {
+    Nodes,
+    Services,
+    Slices,
+    Leases,
+    Secrets,
+}
+
+struct Event {
+    version: u64,
+    kind: Kind,
+    at: Instant,
+    line: Bytes,
+}
+
+#[derive(Default)]
+pub(crate) struct Store {
+    objects: BTreeMap<Kind, BTreeMap<String, Value>>,
+    version: u64,
+    history: VecDeque<Event>,
+    /// A watch from before this version has to list again.
+    forgotten: u64,
+    /// How often the watches have been broken off. Each event wakes those who wait on it.
+    pub(crate) breaks: watch::Sender<u64>,
+}
+
+/// The history that a watch needs has been compacted.
+pub(crate) struct Expired;
+
+impl Store {
+    pub(crate) fn version(&self) -> u64 {
+        self.version
+    }
+
+    pub(crate) fn get(&self, kind: Kind, name: &str) -> Option<&Value> {
+        self.objects.get(&kind)?.get(name)
+    }
+
+    pub(crate) fn all(&self, kind: Kind) -> impl Iterator<Item = &Value> {
+        self.objects.get(&kind).into_iter().flat_map(BTreeMap::values)
+    }
+
+    pub(crate) fn create(&mut self, kind: Kind, mut object: Value) {
+        let unique = (self.version + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        object["metadata"]["uid"] = format!("{unique:016x}-{:016x}", self.version).into();
+        object["metadata"]["creationTimestamp"] = json!(Time(clock::now()));
+        self.commit(kind, "ADDED", object);
+    }
+
+    /// A change that changes nothing makes no version. An object that is being deleted goes with its last finalizer.
+    pub(crate) fn edit(&mut self, kind: Kind, name: &str, change: impl FnOnce(&mut Value)) {
+        let Some(mut object) = self.get(kind, name).cloned() else { return };
+        change(&mut object);
+        let metadata = &object["metadata"];
+        if metadata["deletionTimestamp"].is_string() && items(&metadata["finalizers"]).is_empty() {
+            self.commit(kind, "DELETED", object);
+        } else if self.get(kind, name) != Some(&object) {
+            self.commit(kind, "MODIFIED", object);
+        }
+    }
+
+    pub(crate) fn delete(&mut self, kind: Kind, name: &str) {
+        self.edit(kind, name, |object| object["metadata"]["deletionTimestamp"] = json!(Time(clock::now())));
+    }
+
+    fn commit(&mut self, kind: Kind, verb: &str, mut object: Value) {
+        self.version += 1;
+        object["metadata"]["resourceVersion"] = self.version.to_string().into();
+        if kind != Kind::Leases {
+            let line = format!("{{\"type\":\"{verb}\",\"object\":{object}}}\n").into();
+            self.history.push_back(Event { version: self.version, kind, at: Instant::now(), line });
+            if let Some(oldest) = (self.history.len() > LONGEST_HISTORY).then(|| self.history.pop_front()).flatten() {
+                self.forgotten = oldest.version;
+            }
+            self.breaks.send_modify(|_| {});
+        }
+        let (objects, name) = (self.objects.entry(kind).or_default(), super::name(&object).to_owned());
+        if verb == "DELETED" {
+            objects.remove(&name)
+        } else {
+            objects.insert(name, object)
+        };
+    }
+
+    /// The first event after `version`: its own version, its time and its line.
+    pub(crate) fn next_event(&self, kind: Kind, version: u64) -> Result<Option<(u64, Instant, Bytes)>, Expired> {
+        if version < self.forgotten {
+            return Err(Expired);
+        }
+        let later = self.history.range(self.history.partition_point(|event| event.version <= version)..);
+        Ok(later
+            .into_iter()
+            .find(|event| event.kind == kind)
+            .map(|event| (event.version, event.at, event.line.clone())))
+    }
+
+    pub(crate) fn break_watches(&mut self, compacts: bool) {
+        if compacts {
+            (self.history, self.forgotten) = (VecDeque::new(), self.version);
+        }
+        self.breaks.send_modify(|breaks| *breaks += 1);
+    }
+}

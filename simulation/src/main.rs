@@ -1,0 +1,71 @@
+//! Deterministic simulation: two replicas of the real controller manager, a simulated Azure and an in-memory Kubernetes, in
+//! one thread on a paused clock. One seed decides the cluster, every change, every fault and every delay.
+//!
+//! It judges by what Azure and Kubernetes hold, and knows nothing of the controllers' plans or caches. It opens no socket.
+//!
+//! ```text
+//! batch        many seeds, each in a process of its own
+//!  story       one seed: faults, then calm, then the deletion of every Service
+//!   actors     what machines, users and other clients do
+//!   replica    a controller manager, and the faulty wires from it to both servers
+//!   checks     the four promises, at every write; convergence and leaks, once it is calm
+//! ```
+
+mod actors;
+mod batch;
+mod checks;
+mod determinism;
+mod json;
+mod kubernetes;
+mod replica;
+mod story;
+mod weather;
+mod world;
+
+use std::{alloc::System, num::NonZeroUsize, process::ExitCode};
+
+use clap::Parser;
+use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
+
+#[global_allocator]
+static HEAP: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
+
+/// Runs the controllers through faults, and checks their promises
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask simulate")]
+struct Options {
+    /// How many seeds to run
+    #[arg(long, default_value_t = 100)]
+    seeds: u64,
+    /// The first of them
+    #[arg(long, default_value_t = 0)]
+    from: u64,
+    /// How many to run at once. The default is one for each core
+    #[arg(long)]
+    jobs: Option<NonZeroUsize>,
+    /// Run this seed alone, and log all that happens
+    #[arg(long, value_name = "SEED", conflicts_with_all = ["seeds", "from", "jobs"])]
+    replay: Option<u64>,
+    /// With --replay, go on for this many days without a restart, and report the memory that the controllers hold
+    #[arg(long, requires = "replay", value_parser = clap::value_parser!(u16).range(1..))]
+    days: Option<u16>,
+    /// With --replay, log nothing
+    #[arg(long, requires = "replay")]
+    quiet: bool,
+}
+
+fn main() -> anyhow::Result<ExitCode> {
+    let options = Options::parse();
+    let has_held = match options.replay {
+        Some(seed) => {
+            let outcome = determinism::run(seed, !options.quiet, move || story::tell(seed, options.days))?;
+            println!("{}", serde_json::to_string(&outcome)?);
+            outcome.violation.is_none()
+        }
+        None => {
+            let jobs = options.jobs.map_or_else(std::thread::available_parallelism, Ok)?;
+            batch::run(options.from..options.from.saturating_add(options.seeds), jobs.get())?
+        }
+    };
+    Ok(if has_held { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
