@@ -57,7 +57,7 @@ pub enum Error {
     /// An answer could not be understood.
     #[error("Azure's answer is malformed: {0}")]
     Malformed(Arc<str>),
-    /// There is no token.
+    /// There is no token that Azure takes.
     #[error("cannot sign in to Azure: {0}")]
     SignIn(Arc<str>),
     /// The [`WriteGate`](crate::WriteGate) is shut. Nothing was sent.

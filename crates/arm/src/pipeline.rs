@@ -101,7 +101,7 @@ impl Pipeline {
                 Ok(response) => return Ok(response),
                 Err(Setback::Final(error)) => return Err(error),
                 Err(Setback::Transient(error, least)) => (error, policy.delay(retry).max(least)),
-                Err(Setback::Again(error @ Error::Forbidden(_))) if retry > 0 => return Err(error),
+                Err(Setback::Again(error @ Error::SignIn(_))) if retry > 0 => return Err(error),
                 Err(Setback::Again(error)) => (error, Duration::ZERO),
             };
             if !request.call.retries || retry >= policy.retries || Instant::now() + pause >= deadline {

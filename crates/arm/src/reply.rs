@@ -97,7 +97,9 @@ pub(crate) fn refusal(fault: Fault, headers: &HeaderMap) -> Error {
         (..300, _) => Error::Failed(fault),
         (404, Some(missing)) => Error::NotFound { missing, fault },
         (412, _) => Error::Changed(fault),
-        (401 | 403, _) => Error::Forbidden(fault),
+        // It says nothing of the identity's rights, and callers that lack a right do without what it is for.
+        (401, _) => Error::SignIn(format!("Azure does not take the token: {fault}").into()),
+        (403, _) => Error::Forbidden(fault),
         _ => Error::Refused(fault),
     }
 }

@@ -14,7 +14,7 @@ pub enum Inert {
 }
 
 /// Those of both programs.
-pub const SHARED_INERT: &[Inert] = &[
+const SHARED_INERT: &[Inert] = &[
     Inert::Value("authentication-kubeconfig"),
     Inert::Value("authorization-kubeconfig"),
     Inert::Switch("authentication-tolerate-lookup-failure"),

@@ -28,6 +28,6 @@ pub fn histogram(name: &str, help: &str, labels: &[&str], buckets: &[f64]) -> Hi
 }
 
 /// Every metric, in Prometheus' text format.
-pub fn render() -> String {
+pub(crate) fn render() -> String {
     TextEncoder::new().encode_to_string(&prometheus::gather()).unwrap_or_default()
 }

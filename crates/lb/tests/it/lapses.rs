@@ -127,3 +127,15 @@ async fn a_frontend_is_not_left_behind_for_a_frozen_service_that_only_pins_it() 
     world.settle().await;
     world.assert_clears().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_refused_token_is_not_taken_for_a_lack_of_rights() {
+    let mut world = World::new(json!({}));
+    world.add(service("web", &[80], &[]));
+    let ends = Instant::now() + Duration::from_secs(10);
+    world.sim.inject(move |call| {
+        (call.shape.is_empty() && call.at < ends).then(|| Fault::code(401, "ExpiredAuthenticationToken"))
+    });
+    world.settle().await;
+    assert_eq!(world.sim.get(&address_id("web"))["zones"], json!(["1", "2", "3"]));
+}
