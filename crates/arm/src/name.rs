@@ -30,22 +30,33 @@ impl Name {
 }
 
 pub(crate) fn compare(left: &str, right: &str) -> Ordering {
-    if left.is_ascii() && right.is_ascii() {
-        // Ids mostly share a long, equally spelt head.
-        let differing = left.bytes().zip(right.bytes()).filter(|(a, b)| a != b);
-        let mut orders = differing.map(|(a, b)| a.to_ascii_lowercase().cmp(&b.to_ascii_lowercase()));
-        return orders.find(|order| order.is_ne()).unwrap_or(left.len().cmp(&right.len()));
+    // Ids mostly share a long, equally spelt head.
+    let words = left.as_bytes().as_chunks::<8>().0.iter().zip(right.as_bytes().as_chunks::<8>().0);
+    let head = left.floor_char_boundary(8 * words.take_while(|(a, b)| a == b).count());
+    let (left, right) = (&left[head..], &right[head..]);
+    for (a, b) in left.bytes().zip(right.bytes()) {
+        if !(a | b).is_ascii() {
+            return left.chars().flat_map(char::to_lowercase).cmp(right.chars().flat_map(char::to_lowercase));
+        }
+        if !a.eq_ignore_ascii_case(&b) {
+            return a.to_ascii_lowercase().cmp(&b.to_ascii_lowercase());
+        }
     }
-    left.chars().flat_map(char::to_lowercase).cmp(right.chars().flat_map(char::to_lowercase))
+    left.len().cmp(&right.len())
 }
 
 impl Hash for Name {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        if self.0.is_ascii() {
-            self.0.to_ascii_lowercase().hash(state);
-        } else {
-            self.0.chars().flat_map(char::to_lowercase).collect::<String>().hash(state);
+        let folded = (!self.0.is_ascii()).then(|| self.0.chars().flat_map(char::to_lowercase).collect::<String>());
+        let mut buffer = [0; 64];
+        for chunk in folded.as_deref().unwrap_or(&self.0).as_bytes().chunks(buffer.len()) {
+            let lower = &mut buffer[..chunk.len()];
+            lower.copy_from_slice(chunk);
+            lower.make_ascii_lowercase();
+            state.write(lower);
         }
+        // No text has this byte, so the hashes of fields in a row stay apart.
+        state.write_u8(0xff);
     }
 }
 

@@ -38,9 +38,9 @@ pub fn main() -> ExitCode {
     }
     let parsed = parse::<flags::Flags>(flags::INERT, std::env::args_os()).unwrap_or_else(|error| error.exit());
     parsed.flags.logs.install();
-    let mut runtime = tokio::runtime::Builder::new_multi_thread();
     // The work is nearly all waiting, and each thread would bring an arena of its own.
-    runtime.worker_threads(2).max_blocking_threads(4);
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    runtime.max_blocking_threads(4);
     process::run(runtime, run::run(parsed.announce()))
 }
 

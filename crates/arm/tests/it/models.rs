@@ -45,6 +45,14 @@ proptest! {
     }
 
     #[test]
+    fn a_shared_head_does_not_change_the_order(head in "[a/é€]{0,40}", tails in ["[aAkK\u{212a}éÉ]{0,3}", "[aAkK\u{212a}éÉ]{0,3}"]) {
+        let [left, right] = tails.map(|tail| format!("{head}{tail}"));
+        let order = left.to_lowercase().cmp(&right.to_lowercase());
+        prop_assert_eq!(Name::from(left.as_str()).cmp(&right.as_str().into()), order);
+        prop_assert_eq!(HashSet::from([Name::from(left), right.into()]).len() == 1, order.is_eq());
+    }
+
+    #[test]
     fn no_text_breaks_an_id(text in "(/subscriptions/s|/resourceGroups/g|/providers/p|/é|/|.){0,8}") {
         let raw: ResourceId = serde_json::from_value(text.clone().into()).unwrap();
         prop_assert!(raw.parent().is_none_or(|parent| raw.is_within(&parent)));

@@ -21,7 +21,7 @@ use azure_ccm_component::{
 use azure_ccm_config::LoadBalancerSku;
 use azure_ccm_lb::{Engine, Service, Settings, Stage};
 use kube::{Api, runtime::watcher};
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use self::{
     members::Members,
@@ -36,8 +36,8 @@ pub(crate) use self::{
 };
 use crate::context::Context;
 
-/// Changes come in groups, and one plan serves a group.
-const GATHERING: Duration = Duration::from_millis(50);
+/// Changes come in groups, and one plan serves a group. A plan's cost grows with the Services, and so does the wait.
+const GATHERING: (Duration, Duration) = (Duration::from_millis(50), Duration::from_micros(400));
 
 pub(crate) async fn run(context: Arc<Context>, nodes: Index<NodeView>) {
     if context.config.load_balancer.sku == LoadBalancerSku::Basic {
@@ -99,8 +99,9 @@ async fn control(
                 namespaces.label(if context.clients.is_dry_run() { all.map(guarded).collect() } else { all.collect() });
             if now != given {
                 given = now;
-                engine.set_services(given.iter().cloned());
-                (due.endpoints, due.turn) = (true, true);
+                if engine.set_services(given.iter().cloned()) {
+                    (due.endpoints, due.turn) = (true, true);
+                }
             }
         }
         // Until there is a Service, the Nodes are not even copied.
@@ -125,13 +126,17 @@ async fn control(
         due = Due::default();
         tokio::select! {
             () = engine.wait() => due.turn = true,
-            _ = service_changes.next() => (due.services, ()) = (true, sleep(GATHERING).await),
-            keys = node_changes.next(), if members.is_needed => (members.unseen, ()) = (keys, sleep(GATHERING).await),
-            () = changed_slices(slice_changes.as_ref()) => (due.endpoints, ()) = (true, sleep(GATHERING).await),
+            _ = service_changes.next() => due.services = true,
+            keys = node_changes.next(), if members.is_needed => members.unseen = keys,
+            () = changed_slices(slice_changes.as_ref()) => due.endpoints = true,
             () = members.look_up() => due.nodes = true,
             () = namespaces.look_up() => due.services = true,
             () = patches.send(&mut progress) => {}
             () = sleep(Heartbeat::PERIOD) => {}
+        }
+        if due.services || due.endpoints || !members.unseen.is_empty() {
+            let gathering = GATHERING.0 + GATHERING.1 * given.len().min(1000) as u32;
+            timeout(gathering, patches.send(&mut progress)).await.ok();
         }
     }
 }

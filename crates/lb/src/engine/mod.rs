@@ -14,11 +14,11 @@ use std::{
     time::Duration,
 };
 
-use azure_ccm_arm::{Client, ResourceId};
+use azure_ccm_arm::{Client, Kind, ResourceId};
 use azure_ccm_vmset::{Pace, Pause, PoolTarget, Registry};
 use tokio::{
     task::JoinSet,
-    time::{Instant, sleep, sleep_until},
+    time::{Instant, sleep_until},
 };
 
 pub use self::report::{Purpose, Report, Standing, Turn, Written};
@@ -38,6 +38,11 @@ use crate::{
 const DRIFT_PERIOD: Duration = Duration::from_mins(5);
 /// Steps that began together end together, and one plan serves them all.
 const GATHERING: Duration = Duration::from_millis(20);
+/// The same while public IPs are under way and nothing is urgent: with few Services, and with 600 or more.
+const BULK_GATHERING: (Duration, Duration) = (Duration::from_millis(150), Duration::from_secs(2));
+
+/// A new status is mostly the echo of our own patch, and changes no plan.
+const STATUS_GATHERING: Duration = Duration::from_secs(2);
 
 /// Keeps Azure in step with Services and Nodes. Call [`turn`](Self::turn) after changing an input, and whenever
 /// [`wait`](Self::wait) returns. Dropping it abandons the steps that are running, which is safe at any point.
@@ -64,6 +69,7 @@ pub struct Engine {
     pause: Option<(Pause, HashSet<ResourceId>)>,
     members_at_once: usize,
     awaits_second_look: bool,
+    has_urgent_step: bool,
     /// Azure has matched the inputs since they last changed.
     is_settled: bool,
     orphans: BTreeSet<ResourceId>,
@@ -71,6 +77,8 @@ pub struct Engine {
     drift_at: Instant,
     wake_at: Instant,
     news: Turn,
+    /// When the first step ended that no plan has seen yet.
+    first_news: Option<Instant>,
 }
 
 impl Engine {
@@ -95,18 +103,20 @@ impl Engine {
             pause: None,
             members_at_once: 0,
             awaits_second_look: false,
+            has_urgent_step: false,
             is_settled: false,
             orphans: BTreeSet::new(),
             homes: HashMap::new(),
             drift_at,
             wake_at: drift_at,
             news: Turn::default(),
+            first_news: None,
         }
     }
 
     /// Gives every Service that wants a load balancer or still has our finalizer. One that was given before and is not
-    /// now is cleared away.
-    pub fn set_services(&mut self, services: impl IntoIterator<Item = Arc<Service>>) {
+    /// now is cleared away. Gives whether that calls for a turn at once, which a change of statuses alone does not.
+    pub fn set_services(&mut self, services: impl IntoIterator<Item = Arc<Service>>) -> bool {
         let mut known: HashMap<_, _> =
             self.subjects.drain(..).map(|subject| (subject.service.uid.clone(), subject)).collect();
         self.vanished.clear();
@@ -120,6 +130,7 @@ impl Engine {
             self.vanished.insert(uid);
         }
         self.subjects.sort_by(|a, b| (a.service.created, &a.key, &a.stem).cmp(&(b.service.created, &b.key, &b.stem)));
+        self.knowledge.service_changed
     }
 
     fn track(&mut self, before: Option<Arc<Subject>>, service: Arc<Service>) {
@@ -130,7 +141,9 @@ impl Engine {
             *service == Service { published: service.published.clone(), ..Service::clone(&before.service) }
         };
         let is_same = before.as_ref().is_some_and(is_new_status);
-        if !is_same {
+        if is_same {
+            self.wake_at = self.wake_at.min(Instant::now() + STATUS_GATHERING);
+        } else {
             self.changed_at.insert(service.uid.clone(), Instant::now());
             self.holds.release_service(&service.uid);
             (self.knowledge.service_changed, self.is_settled) = (true, false);
@@ -187,13 +200,22 @@ impl Engine {
 
     /// Waits until a step has ended or something is due. It loses nothing if it is cancelled.
     pub async fn wait(&mut self) {
-        if !self.news.is_awaited {
+        loop {
+            let due = self.first_news.map(|first| first + self.gathering());
             tokio::select! {
                 Some(ended) = self.tasks.join_next() => self.take_in(ended),
-                () = sleep_until(self.wake_at) => return,
+                () = sleep_until(due.unwrap_or(self.wake_at)) => return,
             }
         }
-        sleep(GATHERING).await;
+    }
+
+    /// Public IPs end one by one, and a plan for each would cost the square of their number. Waiting for more of them also
+    /// makes the next write of the load balancer serve more Services.
+    fn gathering(&self) -> Duration {
+        let is_bulk = !self.has_urgent_step && self.lanes.keys().any(|lane| lane.kind() == Some(Kind::PublicIPAddress));
+        let (least, most) = BULK_GATHERING;
+        let share = (self.subjects.len() as f64 / 600.0).min(1.0);
+        if is_bulk { least + (most - least).mul_f64(share * share) } else { GATHERING }
     }
 
     /// What looks like a Service's, and matches none.
@@ -211,6 +233,7 @@ impl Engine {
         while let Some(ended) = self.tasks.try_join_next() {
             self.take_in(ended);
         }
+        self.first_news = None;
         self.keep_time();
         let Some(nodes) = &self.nodes else { return Turn::default() };
         let mut writing = self.knowledge.unread_writes();

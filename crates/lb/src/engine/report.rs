@@ -19,8 +19,6 @@ pub struct Turn {
     pub node_failures: Vec<(Arc<str>, String)>,
     /// How many resources look like ours and match no Service.
     pub orphans: usize,
-    /// A step has ended, and no plan has seen that yet.
-    pub(super) is_awaited: bool,
 }
 
 /// Where one Service stands.
@@ -112,7 +110,7 @@ impl Engine {
     }
 
     pub(super) fn conclude(&mut self, outcomes: Vec<Outcome>, mut failures: HashMap<Uid, Arc<str>>) -> Turn {
-        let mut turn = Turn { orphans: self.orphans.len(), is_awaited: false, ..std::mem::take(&mut self.news) };
+        let mut turn = Turn { orphans: self.orphans.len(), ..std::mem::take(&mut self.news) };
         let mut outcomes = outcomes.into_iter();
         self.subjects.retain(|subject| {
             let (uid, outcome) = (&subject.service.uid, outcomes.next().unwrap_or_default());

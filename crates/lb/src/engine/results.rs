@@ -24,7 +24,7 @@ impl Engine {
             Err(_) => return,
         };
         let Some(running) = self.lanes.remove(&lane) else { return };
-        self.news.is_awaited = true;
+        self.first_news.get_or_insert_with(Instant::now);
         let (purpose, summary, took) = (running.purpose, running.summary.clone(), running.began.elapsed());
         let failed = match found {
             Found::Read(source, reading, pause) => {

@@ -21,6 +21,7 @@ use crate::{
     plan::{Action, Batch, Body, Step, Urgency},
 };
 
+/// Ten seconds of Azure's write rate, so that a load balancer's write behind them in the budget's queue keeps its patience.
 const ADDRESSES_AT_ONCE: usize = 100;
 /// A few machines join first, so that an address can be published while the rest follow.
 const FIRST_MEMBERS: usize = 5;
@@ -91,6 +92,7 @@ impl Engine {
         steps.sort_by_cached_key(|((lane, key), step)| {
             (key.0 != Verb::Read, step.urgency, !self.is_balancer(lane), self.last_started.get(key).copied())
         });
+        self.has_urgent_step = steps.iter().any(|(_, step)| step.urgency == Urgency::Urgent);
         self.inquiries.retain(|inquired, _| steps.iter().any(|((_, key), _)| key == inquired));
         for ((lane, key), step) in steps {
             self.consider(lane, key, step, &mut round);
