@@ -162,6 +162,7 @@ impl World {
             let machine = &mut self.machines[at];
             if machine.power == Power::Deleting && self.dice.bool() {
                 self.azure.delete_vm(&machine.vm);
+                self.foreign.retain(|foreign| foreign.resource != machine.vm.nic);
                 machine.set_power(Power::Gone);
             }
             let name = machine.vm.node_name.clone();

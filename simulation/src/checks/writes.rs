@@ -169,14 +169,7 @@ impl World {
         let goes_along = |foreign: &Foreign| {
             call.method == Method::DELETE && call.shape == "loadbalancers/*" && foreign.resource == call.path
         };
-        let is_of_a_deleted_vm = |foreign: &Foreign| {
-            foreign.resource.contains("/networkInterfaces/")
-                && !self
-                    .machines
-                    .iter()
-                    .any(|machine| machine.power != Power::Gone && machine.vm.nic == foreign.resource)
-        };
-        self.foreign.retain(|foreign| !goes_along(foreign) && !is_of_a_deleted_vm(foreign));
+        self.foreign.retain(|foreign| !goes_along(foreign));
         let is_spoilt = |foreign: &&Foreign| {
             let document = self.azure.get(&foreign.resource);
             let part = foreign.part.as_ref().map_or(Some(&document), |(collection, name)| {
