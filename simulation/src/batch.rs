@@ -1,19 +1,15 @@
 //! Many seeds. Each has a process of its own, so that nothing that one leaves behind can steer the next.
 
-use std::{collections::BTreeMap, ops::Range, path::Path, time::Duration};
+use std::{collections::BTreeMap, ops::Range, path::Path};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use futures::{StreamExt, stream};
-use tokio::{
-    process::Command,
-    time::{Instant, timeout},
-};
+use tokio::process::Command;
 
 use crate::world::Outcome;
 
-/// A loop that never waits stops a paused clock, so only the real one can end it.
-const LONGEST_RUN: Duration = Duration::from_mins(5);
-const BETWEEN_REPORTS: Duration = Duration::from_secs(5);
+/// In seeds, since the system's clock stands still in this program.
+const BETWEEN_REPORTS: u64 = 50;
 
 /// Gives whether every seed held.
 pub(crate) fn run(seeds: Range<u64>, jobs: usize) -> Result<bool> {
@@ -21,7 +17,7 @@ pub(crate) fn run(seeds: Range<u64>, jobs: usize) -> Result<bool> {
     let (mut total, mut done, mut failed) = (Outcome::default(), 0, 0);
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let mut outcomes = stream::iter(seeds).map(async |seed| (seed, one(program, seed).await)).buffered(jobs);
-        let mut reported = Instant::now();
+
         while let Some((seed, outcome)) = outcomes.next().await {
             let outcome =
                 outcome.unwrap_or_else(|error| Outcome { violation: Some(format!("{error:#}")), ..Outcome::default() });
@@ -31,9 +27,8 @@ pub(crate) fn run(seeds: Range<u64>, jobs: usize) -> Result<bool> {
             }
             add(&mut total, outcome);
             done += 1;
-            if reported.elapsed() > BETWEEN_REPORTS {
+            if done % BETWEEN_REPORTS == 0 {
                 eprintln!("{done} of {count} seeds, {} faults, {failed} failed", sum(&total.faults));
-                reported = Instant::now();
             }
         }
     });
@@ -50,8 +45,7 @@ pub(crate) fn run(seeds: Range<u64>, jobs: usize) -> Result<bool> {
 
 async fn one(program: &Path, seed: u64) -> Result<Outcome> {
     let mut command = Command::new(program);
-    let output = command.arg(format!("--replay={seed}")).arg("--quiet").kill_on_drop(true).output();
-    let output = timeout(LONGEST_RUN, output).await.context("it does not end")??;
+    let output = command.arg(format!("--replay={seed}")).arg("--quiet").output().await?;
     match serde_json::from_slice(&output.stdout) {
         Ok(outcome) => Ok(outcome),
         Err(_) => bail!("{}: {}", output.status, String::from_utf8_lossy(&output.stderr).trim()),

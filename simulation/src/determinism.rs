@@ -1,6 +1,7 @@
-//! Takes away every source of chance but the seed.
+//! Takes away every source of chance but the seed. Linking `mad_turmoil` replaces the system's randomness, and stops its
+//! clock for the whole program.
 
-use std::{fmt, sync::OnceLock};
+use std::{fmt, sync::OnceLock, time::Duration};
 
 use anyhow::{Result, anyhow, ensure};
 use k8s_openapi::jiff::Timestamp;
@@ -16,6 +17,15 @@ static BEGAN: OnceLock<Instant> = OnceLock::new();
 /// The simulated time so far, in seconds.
 pub(crate) fn elapsed() -> f64 {
     BEGAN.get().map_or(0.0, |began| began.elapsed().as_secs_f64())
+}
+
+/// Ends the process after this much real time. A loop that never waits stops a paused clock, and nothing else would end it.
+pub(crate) fn limit(time: Duration) {
+    std::thread::spawn(move || {
+        std::thread::sleep(time);
+        eprintln!("it has not ended in {time:?} of real time");
+        std::process::exit(2);
+    });
 }
 
 /// Runs a story. It can be called once in a process.

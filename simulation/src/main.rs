@@ -58,6 +58,9 @@ fn main() -> anyhow::Result<ExitCode> {
     let options = Options::parse();
     let has_held = match options.replay {
         Some(seed) => {
+            if options.quiet && options.days.is_none() {
+                determinism::limit(std::time::Duration::from_mins(5));
+            }
             let outcome = determinism::run(seed, !options.quiet, move || story::tell(seed, options.days))?;
             println!("{}", serde_json::to_string(&outcome)?);
             outcome.violation.is_none()

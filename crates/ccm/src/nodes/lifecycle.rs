@@ -175,13 +175,19 @@ impl Lifecycle {
     }
 
     /// `matures` is set while the Node is too young for a reading to count against it.
-    async fn ask(&self, job: Job<Need>, id: Result<ProviderId, Unidentified>, read: Read, matures: Option<Instant>) {
+    async fn ask(
+        &self,
+        job: Job<Need>,
+        id: Result<ProviderId, Unidentified>,
+        read: Read,
+        mut matures: Option<Instant>,
+    ) {
         let _turn = self.questions.acquire().await;
         if self.current(&job).is_none() {
             return;
         }
         let node = &*job.node.name;
-        let answer = async { Ok::<_, Unidentified>(Box::pin(self.machines.registry.examine(&id?, read)).await?) }.await;
+        let answer = async { Ok::<_, Unidentified>(Box::pin(self.examine(&id?, read, &mut matures)).await?) }.await;
         let label = answer
             .as_ref()
             .map_or("unknown", |condition| if matches!(condition, Condition::Gone(_)) { "gone" } else { "present" });
@@ -219,6 +225,21 @@ impl Lifecycle {
             Err(reason) => self.warn(&job, reason),
         }
         job.again_at(next);
+    }
+
+    /// A Node that comes of age while its VM is found gone is asked about again at once. Its next turn could be far off, behind
+    /// routine questions about Nodes that are alive.
+    async fn examine(
+        &self,
+        id: &ProviderId,
+        read: Read,
+        matures: &mut Option<Instant>,
+    ) -> azure_ccm_vmset::Result<Condition> {
+        let condition = self.machines.registry.examine(id, read).await?;
+        match matures.take_if(|matures| matches!(condition, Condition::Gone(_)) && *matures <= Instant::now()) {
+            Some(matured) => self.machines.registry.examine(id, read.with(Freshness::Since(matured))).await,
+            None => Ok(condition),
+        }
     }
 
     fn warn(&self, job: &Job<Need>, reason: impl std::fmt::Display) {

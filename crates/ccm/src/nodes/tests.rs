@@ -171,3 +171,16 @@ async fn a_node_is_deleted_only_once_it_is_old_enough_and_only_as_it_was_seen() 
         (&Method::DELETE, &json!({"uid": "the-uid", "resourceVersion": "7"}))
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_node_that_comes_of_age_during_a_question_does_not_wait_for_another_turn() {
+    let sim = Sim::new();
+    let vm = sim.add_vm("vm", "vm");
+    sim.delete_vm(&vm);
+    let kinds = azure_ccm_connect::built_in_kinds(&Default::default(), &conformance::inventory(&sim));
+    let mut node = node(&vm, "Unknown");
+    node["metadata"]["creationTimestamp"] = json!(clock::now() - GRACE + Duration::from_secs(2));
+    // The first 404 is too early to count, so it takes three, five seconds apart.
+    let writes = writes_to(node, &sim, kinds, Duration::from_millis(11_600)).await;
+    assert_eq!((writes.len(), sim.calls().len()), (1, 3));
+}

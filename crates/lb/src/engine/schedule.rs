@@ -226,14 +226,19 @@ impl Engine {
     /// The Services to put in a batch, and whether that is to find a culprit. Those that were refused before are never
     /// mixed with others.
     fn choose(&mut self, key: &Key, step: &Step) -> (Vec<Uid>, bool) {
-        let (mut fresh, mut refused, mut culprits) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut fresh, mut refused, mut culprits, mut repeated) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         for uid in step.causes.iter().filter(|uid| self.inquiries.get(key).is_none_or(|inquiry| !inquiry.covers(uid))) {
             match self.holds.want(key, &Party::Service(uid.clone())) {
+                Some(hold) if hold.is_on() && hold.setback == Setback::Repeat => repeated.push(uid.clone()),
                 Some(hold) if hold.is_on() => {}
                 Some(hold) if hold.setback == Setback::Refusal => refused.push(uid.clone()),
                 Some(hold) if hold.setback == Setback::OwnRefusal => culprits.push((hold.until, uid.clone())),
                 _ => fresh.push(uid.clone()),
             }
+        }
+        // They call for no write, but go along with one: a change that takes two Services would never be made by turns.
+        if !fresh.is_empty() {
+            fresh.extend(repeated);
         }
         if fresh.is_empty() || step.urgency != Urgency::Urgent {
             if let Some(batch) = self.inquiries.get_mut(key).and_then(|inquiry| inquiry.next(&step.causes)) {

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{HashMap, HashSet},
+    net::IpAddr,
     sync::Arc,
 };
 
@@ -16,7 +17,7 @@ use super::{
     case::{Case, Halt, is_underway},
     edit::{BalancerBatch, Edit, Parts},
     frontends::{self, Kept},
-    links, members, rules,
+    links, members, origins, rules,
 };
 use crate::{names, observed::Source};
 
@@ -25,6 +26,8 @@ struct Editor<'w, 'a> {
     kept: Kept,
     /// The stem of the Service that each pool of a Local Service is for.
     local_pools: HashMap<Name, &'a Name>,
+    /// Frontends that no rule uses, with their board and address.
+    unused: Vec<(usize, &'a Name, IpAddr)>,
     /// For each board, the edits with the index of their case.
     edits: Vec<Vec<(usize, Edit)>>,
 }
@@ -32,7 +35,13 @@ struct Editor<'w, 'a> {
 /// Gives the boards that are to be deleted.
 pub(super) fn plan<'a>(world: &World<'a>, cases: &mut [Case<'a>], steps: &mut Vec<Step>) -> HashSet<usize> {
     let edits = world.boards.iter().map(|_| Vec::new()).collect();
-    let mut editor = Editor { world, kept: frontends::kept(world, cases), local_pools: local_pools(world), edits };
+    let mut editor = Editor {
+        world,
+        kept: frontends::kept(world, cases),
+        local_pools: local_pools(world),
+        unused: unused_frontends(world),
+        edits,
+    };
     for (index, case) in cases.iter_mut().enumerate().filter(|(_, case)| case.halted.is_none()) {
         editor.edit(index, case);
     }
@@ -64,6 +73,17 @@ pub(super) fn plan<'a>(world: &World<'a>, cases: &mut [Case<'a>], steps: &mut Ve
         steps.extend(batch(world, (index, board), cases, edits));
     }
     spent
+}
+
+fn unused_frontends<'a>(world: &World<'a>) -> Vec<(usize, &'a Name, IpAddr)> {
+    let all = world
+        .boards
+        .iter()
+        .enumerate()
+        .flat_map(|(at, board)| board.frontends().iter().map(move |frontend| (at, frontend)));
+    all.filter(|(at, frontend)| world.boards[*at].users(&frontend.name).is_empty())
+        .filter_map(|(at, frontend)| Some((at, &frontend.name, origins::frontend_address(world, frontend)?)))
+        .collect()
 }
 
 /// Two Services can come to one pool name. The older has it, and the other uses the cluster's pool.
@@ -152,7 +172,11 @@ impl Editor<'_, '_> {
         let is_ours = |name: &Name| {
             names::stem_in(name).is_some() && !frontends::is_kept_by_others(&self.kept, at, name, subject)
         };
-        let frontends = board.frontends_held(subject).into_iter().map(|frontend| frontend.name.clone());
+        // If someone has removed its rules from a frontend that it shared, its status is the last thing to tie it to that.
+        let published =
+            self.unused.iter().filter(|(on, _, address)| *on == at && subject.service.published.contains(address));
+        let held = board.frontends_held(subject).into_iter().map(|frontend| &frontend.name);
+        let frontends = held.chain(published.map(|(_, name, _)| *name)).cloned();
         edit.released.frontends = frontends.filter(|name| !wanted.frontends.contains(name) && is_ours(name)).collect();
 
         let shared = holding

@@ -48,6 +48,13 @@ pub(super) fn address_of(public_ip: &PublicIp) -> Option<IpAddr> {
     public_ip.properties.address.as_ref()?.parse().ok()
 }
 
+pub(super) fn frontend_address(world: &World<'_>, frontend: &Frontend) -> Option<IpAddr> {
+    match &frontend.properties.public_ip {
+        Some(link) => address_of(world.observed.addresses.get(&link.id)?),
+        None => private_address(frontend),
+    }
+}
+
 pub(super) fn subnet<'a>(world: &World<'a>, id: &ResourceId) -> Result<&'a Subnet, Halt> {
     let source = || Source::Subnet(id.clone());
     let read = world.facts.observed.subnets.get(id).ok_or_else(|| Halt::Unread(source()))?;

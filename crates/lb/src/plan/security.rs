@@ -6,14 +6,13 @@ use std::{
     sync::Arc,
 };
 
-use azure_ccm_arm::network::{Frontend, Rule};
+use azure_ccm_arm::network::Rule;
 
 use super::{
     Action, Batch, Step, Urgency, World,
-    board::private_address,
     case::{Case, Halt},
     ledger::{Claim, Ledger},
-    origins::address_of,
+    origins::frontend_address,
     pools,
 };
 use crate::{
@@ -77,13 +76,6 @@ pub(super) fn plan(world: &World<'_>, cases: &mut [Case<'_>], steps: &mut Vec<St
     }
     if !causes.is_empty() || ledger.needs_upkeep() {
         steps.push(Step { waiters, urgency, ..Step::new(Action::Batch(Batch::Security(Arc::new(ledger))), causes) });
-    }
-}
-
-fn frontend_address(world: &World<'_>, frontend: &Frontend) -> Option<IpAddr> {
-    match &frontend.properties.public_ip {
-        Some(link) => address_of(world.observed.addresses.get(&link.id)?),
-        None => private_address(frontend),
     }
 }
 

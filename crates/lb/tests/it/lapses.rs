@@ -7,7 +7,7 @@ use serde_json::json;
 use tokio::time::Instant;
 
 use crate::{
-    azure::{address_id, members},
+    azure::{address_id, balancer_id, members},
     multiple,
     world::{EXCLUDED, INTERNAL, World, annotate, service},
 };
@@ -138,4 +138,40 @@ async fn a_refused_token_is_not_taken_for_a_lack_of_rights() {
     });
     world.settle().await;
     assert_eq!(world.sim.get(&address_id("web"))["zones"], json!(["1", "2", "3"]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_shared_frontend_goes_with_its_last_service_even_if_someone_has_removed_the_rules() {
+    let (mut world, pin) = (World::new(json!({})), ("azure-load-balancer-ipv4", "10.0.100.1"));
+    world.add(service("first", &[80], &[INTERNAL, pin]));
+    world.add(service("last", &[81], &[INTERNAL, pin]));
+    world.settle().await;
+    world.delete("first");
+    world.settle().await;
+    world
+        .sim
+        .edit(&balancer_id("kubernetes-internal"), |balancer| balancer["properties"]["loadBalancingRules"] = json!([]));
+    world.get("last").annotations.clear();
+    world.restart();
+    world.settle().await;
+    world.assert_clears().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_change_that_takes_two_services_is_made_although_they_back_off_by_turns() {
+    let (mut world, pin) = (World::new(json!({})), ("azure-load-balancer-ipv4", "10.0.100.1"));
+    let guarded =
+        [("azure-allowed-ip-ranges", "203.0.113.0/24"), ("azure-deny-all-except-load-balancer-source-ranges", "true")];
+    world.add(service("guarded", &[80], &[&[INTERNAL, pin][..], &guarded].concat()));
+    world.add(service("other", &[81], &[INTERNAL, pin]));
+    world.settle().await;
+    world.sim.inject(|call| {
+        (call.is_write() && call.shape.starts_with("networksec") && !call.body.to_string().contains("Deny"))
+            .then(|| Fault::code(400, "BadRequest"))
+    });
+    world.delete("guarded");
+    world.run(20).await;
+    world.sim.heal();
+    world.run(700).await;
+    assert!(!world.services.contains_key("guarded") && !world.state().contains("deny"), "{}", world.state());
 }
