@@ -138,6 +138,8 @@ impl World {
         self.note_fault("outsider: spends the quota");
         tracing::info!("{limit} is spent");
         self.watchman.is_quota_shared = true;
-        self.azure.exhaust(limit, up_to(&mut self.dice, 90_000));
+        // A question about a VM waits two minutes for the budget, and only a longer penalty makes it fail.
+        let longest = if ["LowCostGet", "GetVMScaleSetVM"].contains(&limit) { 400_000 } else { 90_000 };
+        self.azure.exhaust(limit, up_to(&mut self.dice, longest));
     }
 }
