@@ -88,7 +88,12 @@ impl Recorder {
 
 async fn write_all(client: Client, source: &'static str, mut notes: mpsc::Receiver<Note>) {
     let mut recent = HashMap::<Note, Series>::new();
+    let mut swept = Instant::now();
     while let Some(note) = notes.recv().await {
+        if swept.elapsed() > MEMORY / 10 {
+            recent.retain(|_, series| series.written.elapsed() < MEMORY);
+            swept = Instant::now();
+        }
         if recent.len() >= QUEUE {
             recent.retain(|_, series| series.written.elapsed() < LEAST_INTERVAL && fastrand::bool());
         }

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use crate::{
-    json::{items, merge, parts, push, retain, text},
+    json::{items, linked_name, merge, parts, push, retain, text},
     weather::up_to,
     world::World,
 };
@@ -94,7 +94,13 @@ impl World {
         let all = collections
             .into_iter()
             .flat_map(|collection| parts(&document, collection).iter().map(move |part| (collection, part)));
-        let ours: Vec<_> = all.filter(|(_, part)| !text(&part["name"]).starts_with("theirs-")).collect();
+        // Its rule can be all that ties a Service to a frontend that is named after another. Without it, that is an orphan.
+        let is_a_tie = |part: &Value| {
+            let stem = linked_name(&part["properties"]["frontendIPConfiguration"]).get(..32);
+            stem.is_some_and(|stem| !text(&part["name"]).starts_with(stem))
+        };
+        let ours: Vec<_> =
+            all.filter(|(_, part)| !text(&part["name"]).starts_with("theirs-") && !is_a_tie(part)).collect();
         let Some((collection, part)) = self.dice.choice(ours) else { return };
         self.note_fault("outsider: breaks something of ours");
         tracing::info!("{} is broken", part["id"]);

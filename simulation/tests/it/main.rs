@@ -34,3 +34,10 @@ fn a_seed_replays_exactly_whether_or_not_it_is_logged() {
     assert_eq!(first, outcome("--replay 1"));
     assert_ne!(first["digest"], outcome("--replay 2 --quiet")["digest"]);
 }
+
+#[test]
+#[ignore = "it takes minutes without optimisation"]
+fn a_week_of_churn_holds_little_more_memory_than_a_day() {
+    let [day, week] = [1, 7].map(|days| outcome(&format!("--replay 3 --quiet --days {days}"))["held_bytes"].as_u64());
+    assert!(day.zip(week).is_some_and(|(day, week)| week < day + day / 4), "{day:?} became {week:?}");
+}

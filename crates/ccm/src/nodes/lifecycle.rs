@@ -33,6 +33,8 @@ use crate::{
 /// Few enough that the second GET of a proof does not queue behind every first one, and that deletions get through the
 /// client's rate limit while their proofs are good.
 const MOST_QUESTIONS: usize = 96;
+/// Questions that have been asked before. While lists are throttled they never let up, and a proof waits behind each of them.
+const MOST_REPEATS: usize = 32;
 /// How old a reading may be, so that batches close in time can share a list.
 const OLDEST_READING: Duration = Duration::from_secs(5);
 /// A VM that was seen shut down longer ago than this may have been started since.
@@ -61,6 +63,7 @@ pub(crate) struct Lifecycle {
     pub(super) grace: Duration,
     pub(super) period: Duration,
     pub(super) questions: Semaphore,
+    pub(super) repeats: Semaphore,
     /// The Nodes of whose VM the last question brought no answer.
     pub(super) unknown: Mutex<HashSet<Box<str>>>,
     pub(super) is_dry_run: bool,
@@ -107,6 +110,7 @@ impl Lifecycle {
             grace: context.config.nodes.not_found_grace_period.min(rules::LONGEST_GRACE),
             period: context.flags.node_monitor_period,
             questions: Semaphore::new(MOST_QUESTIONS),
+            repeats: Semaphore::new(MOST_REPEATS),
             unknown: Mutex::default(),
             is_dry_run: context.clients.is_dry_run(),
         }
@@ -182,6 +186,7 @@ impl Lifecycle {
         read: Read,
         mut matures: Option<Instant>,
     ) {
+        let _repeat = if job.turns > 0 { Some(self.repeats.acquire().await) } else { None };
         let _turn = self.questions.acquire().await;
         if self.current(&job).is_none() {
             return;

@@ -101,6 +101,7 @@ async fn writes_to(
         grace: GRACE,
         period: Duration::from_secs(5),
         questions: Semaphore::new(8),
+        repeats: Semaphore::new(8),
         unknown: Default::default(),
         is_dry_run: false,
     };

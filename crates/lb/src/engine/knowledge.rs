@@ -32,7 +32,8 @@ pub(super) struct Knowledge {
     unread: BTreeMap<Source, Vec<Uid>>,
     /// Worth reading again, for these Services if any.
     doubtful: BTreeMap<Source, BTreeSet<Uid>>,
-    etags_at_drift: HashMap<ResourceId, Option<Etag>>,
+    /// The ETag that each load balancer had when its members were last to be checked, and when that was.
+    etags_at_drift: HashMap<ResourceId, (Option<Etag>, Instant)>,
     checking_drift: BTreeSet<ResourceId>,
     pub(super) service_changed: bool,
 }
@@ -227,7 +228,8 @@ impl Knowledge {
         }
         // Every join and leave changes the ETag. While it stands, nobody has touched a member.
         let etag = document.as_ref().and_then(|document| document.etag.clone());
-        if self.checking_drift.remove(&id) && self.etags_at_drift.insert(id.clone(), etag.clone()) != Some(etag) {
+        if self.checking_drift.remove(&id) && self.etags_at_drift.get(&id).is_none_or(|(known, _)| *known != etag) {
+            self.etags_at_drift.insert(id.clone(), (etag, Instant::now()));
             unknown.extend(after);
         }
         self.forget_members(&unknown);
@@ -239,6 +241,11 @@ impl Knowledge {
         let attached = addresses(self.observed.balancers.get(&id).and_then(Option::as_ref));
         attached.difference(&addresses(document.as_ref())).for_each(|freed| self.suspect(freed));
         self.observed.balancers.insert(id, document);
+    }
+
+    /// What a step says of members may be older than a check for drift that it ran across, so the next check is made in full.
+    pub(super) fn members_checked(&mut self, began: Instant) {
+        self.etags_at_drift.retain(|_, (_, noted)| *noted <= began);
     }
 
     pub(super) fn forget_members(&mut self, pools: &[ResourceId]) {

@@ -55,10 +55,13 @@ impl Engine {
                 self.written(running, None);
                 false
             }
-            Found::Members(outcomes) => match self.members_set(&running.key, outcomes) {
-                (false, false) => return,
-                (_, failed) => failed,
-            },
+            Found::Members(outcomes) => {
+                self.knowledge.members_checked(running.began);
+                match self.members_set(&running.key, outcomes) {
+                    (false, false) => return,
+                    (_, failed) => failed,
+                }
+            }
             Found::Detached { balancer, pools, outcome } => {
                 self.knowledge.written(Source::Balancer(balancer), running.causes.clone());
                 self.knowledge.forget_members(&pools);

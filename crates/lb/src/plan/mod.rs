@@ -166,6 +166,12 @@ impl<'a> World<'a> {
         let holdings =
             self.boards.iter().flat_map(Board::holdings).filter(|(stem, _)| !self.by_stem.contains_key(stem));
         let rules = holdings.flat_map(|(_, holding)| &holding.rules).map(|rule| rule.id.clone());
-        addresses.map(|address| address.id.clone()).chain(rules).collect()
+        let is_unknown = |name| crate::names::stem_in(name).is_some_and(|stem| !self.by_stem.contains_key(&stem));
+        let unused = self
+            .boards
+            .iter()
+            .flat_map(|board| board.frontends().iter().filter(|frontend| board.users(&frontend.name).is_empty()));
+        let frontends = unused.filter(|frontend| is_unknown(&frontend.name)).map(|frontend| frontend.id.clone());
+        addresses.map(|address| address.id.clone()).chain(rules).chain(frontends).collect()
     }
 }

@@ -7,9 +7,9 @@ use serde_json::json;
 use tokio::time::Instant;
 
 use crate::{
-    azure::{address_id, balancer_id, members},
+    azure::{address_id, balancer_id, members, push},
     multiple,
-    world::{EXCLUDED, INTERNAL, World, annotate, service},
+    world::{EXCLUDED, INTERNAL, World, annotate, service, stem},
 };
 
 /// For four seconds, the GETs of one shape answer 404.
@@ -158,6 +158,22 @@ async fn a_shared_frontend_goes_with_its_last_service_even_if_someone_has_remove
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_frontend_that_nothing_ties_to_a_service_is_reported_and_kept() {
+    let mut world = World::new(json!({}));
+    world.add(service("web", &[80], &[INTERNAL]));
+    world.settle().await;
+    let properties = json!({"subnet": {"id": network_id("virtualNetworks", "vnet/subnets/nodes")}, "privateIPAddress": "10.0.100.1"});
+    push(
+        &world.sim,
+        &balancer_id("kubernetes-internal"),
+        "frontendIPConfigurations",
+        json!({"name": stem("gone"), "properties": properties}),
+    );
+    world.assert_quiet().await;
+    assert_eq!(world.orphans, 1);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_change_that_takes_two_services_is_made_although_they_back_off_by_turns() {
     let (mut world, pin) = (World::new(json!({})), ("azure-load-balancer-ipv4", "10.0.100.1"));
     let guarded =
@@ -174,4 +190,21 @@ async fn a_change_that_takes_two_services_is_made_although_they_back_off_by_turn
     world.sim.heal();
     world.run(700).await;
     assert!(!world.services.contains_key("guarded") && !world.state().contains("deny"), "{}", world.state());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_member_that_is_taken_out_while_its_join_is_awaited_across_a_check_for_drift_is_put_back() {
+    let mut world = World::new(json!({}));
+    world.add(service("web", &[80], &[]));
+    world.run(290).await;
+    world.sim.inject(|call| call.shape.contains("operations").then_some(Fault::Delay(Duration::from_secs(30))));
+    world.register(world.sim.add_vm("alone", "alone"), None);
+    world.run(5).await;
+    world.sim.edit(&world.machines[2].vm.nic, |nic| {
+        nic["properties"]["ipConfigurations"][0]["properties"]["loadBalancerBackendAddressPools"] = json!([])
+    });
+    world.sim.edit(&balancer_id("kubernetes"), |_| {});
+    world.sim.heal();
+    world.run(400).await;
+    assert_eq!(members(&world.sim, "kubernetes", "kubernetes"), world.addresses_of(0..3));
 }
