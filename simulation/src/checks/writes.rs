@@ -94,6 +94,11 @@ impl World {
     }
 
     fn check_service_write(&mut self, before: &Value, after: &Value) {
+        let finalizers = |service: &Value| items(&service["metadata"]["finalizers"]).len();
+        if finalizers(after) < finalizers(before) {
+            let is_wanted = self.wishes.contains_key(name(before));
+            self.check("a Service that is wanted keeps its finalizer", require!(!is_wanted, "{}", name(before)));
+        }
         let Some(wish) =
             self.wishes.get(name(before)).filter(|wish| wish.is_first && published(before) != published(after))
         else {

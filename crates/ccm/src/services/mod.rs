@@ -86,7 +86,7 @@ async fn control(
     let mut engine = Engine::new(settings.clone(), context.azure.clone(), context.machines.registry.clone());
     let mut namespaces = Namespaces::new(context, settings.selects_namespaces());
     let mut members = Members::new(context.machines.clone(), settings, nodes);
-    let (mut patches, mut progress) = (Patches::new(context), Progress::new(Arc::clone(context)));
+    let (mut patches, mut progress) = (Patches::new(context, services.clone()), Progress::new(Arc::clone(context)));
     let (mut given, mut has_nodes) = (Vec::new(), false);
     let mut due = Due { services: true, nodes: false, endpoints: true, turn: true };
     loop {
@@ -119,7 +119,7 @@ async fn control(
         }
         if due.turn || due.nodes || due.endpoints {
             let turn = engine.turn();
-            patches.want(&turn.reports, services);
+            patches.want(&turn.reports);
             progress.tell(&turn, &members);
         }
 

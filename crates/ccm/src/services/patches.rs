@@ -43,6 +43,8 @@ pub(crate) enum Change {
 
 struct Wanted {
     service: Arc<Service>,
+    /// The resource version that it had then.
+    version: Box<str>,
     change: Change,
     due: Instant,
     failures: u32,
@@ -50,14 +52,16 @@ struct Wanted {
 
 pub(super) struct Patches {
     client: Client,
+    services: Index<ServiceView>,
     wanted: HashMap<Uid, Wanted>,
     in_flight: BTreeSet<Uid>,
     sending: JoinSet<(Uid, Change, kube::Result<()>)>,
 }
 
 impl Patches {
-    pub(super) fn new(context: &Context) -> Self {
+    pub(super) fn new(context: &Context, services: Index<ServiceView>) -> Self {
         Self {
+            services,
             client: context.clients.controller("service-controller"),
             wanted: HashMap::new(),
             in_flight: BTreeSet::new(),
@@ -65,22 +69,22 @@ impl Patches {
         }
     }
 
-    pub(super) fn want(&mut self, reports: &[Report], services: &Index<ServiceView>) {
+    pub(super) fn want(&mut self, reports: &[Report]) {
         let mut before = std::mem::take(&mut self.wanted);
         for report in reports {
-            let current = services.get(&report.service.key()).and_then(|view| view.service.clone());
-            let Some((change, service)) = current
-                .filter(|service| service.uid == report.service.uid)
-                .and_then(|service| Some((change(&service, report)?, service)))
-            else {
-                continue;
-            };
+            let Some((service, version)) = self.current(&report.service) else { continue };
+            let Some(change) = change(&service, report) else { continue };
             let same = before.remove(&service.uid).filter(|wanted| wanted.change == change);
             self.wanted.insert(
                 service.uid.clone(),
-                same.unwrap_or_else(|| Wanted { service, change, due: Instant::now(), failures: 0 }),
+                same.unwrap_or_else(|| Wanted { service, version, change, due: Instant::now(), failures: 0 }),
             );
         }
+    }
+
+    fn current(&self, known: &Service) -> Option<(Arc<Service>, Box<str>)> {
+        let entry = self.services.entry(&known.key())?;
+        Some((entry.view.service.clone().filter(|service| service.uid == known.uid)?, entry.version))
     }
 
     /// Sends patches for as long as it runs. It loses nothing if it is cancelled.
@@ -94,7 +98,9 @@ impl Patches {
                 Some(Ok((uid, change, outcome))) = self.sending.join_next() => self.sent(&uid, &change, outcome, progress),
                 Some(wanted) = async { let wanted = next?; sleep_until(wanted.due).await; Some(wanted) } => {
                     self.in_flight.insert(wanted.service.uid.clone());
-                    self.sending.spawn(patch(self.client.clone(), Arc::clone(&wanted.service), wanted.change.clone()));
+                    let current = self.current(&wanted.service).filter(|(service, _)| service.stage == wanted.service.stage);
+                    let version = current.map_or_else(|| wanted.version.clone(), |(_, version)| version);
+                    self.sending.spawn(patch(self.client.clone(), Arc::clone(&wanted.service), version, wanted.change.clone()));
                 }
                 else => std::future::pending().await,
             }
@@ -131,8 +137,9 @@ pub(super) fn change(current: &Service, report: &Report) -> Option<Change> {
     }
 }
 
-/// The UID makes the patch fail on another Service of the same name.
-fn body(uid: &str, change: &Change) -> Value {
+/// The UID makes the patch fail on another Service of the same name. The version keeps the finalizer on one that has turned
+/// back into a load balancer unseen: what is then made for it would have no guard.
+fn body(uid: &str, version: &str, change: &Change) -> Value {
     match change {
         Change::Guard => json!({"metadata": {"uid": uid, "finalizers": [FINALIZER]}}),
         Change::Publish(addresses) => {
@@ -140,15 +147,21 @@ fn body(uid: &str, change: &Change) -> Value {
             json!({"metadata": {"uid": uid}, "status": {"loadBalancer": {"ingress": ingress}}})
         }
         Change::Release => json!({
-            "metadata": {"uid": uid, "$deleteFromPrimitiveList/finalizers": [FINALIZER]},
+            "metadata": {"uid": uid, "resourceVersion": version, "$deleteFromPrimitiveList/finalizers": [FINALIZER]},
             "status": {"loadBalancer": {"ingress": null}},
         }),
     }
 }
 
-async fn patch(client: Client, service: Arc<Service>, change: Change) -> (Uid, Change, kube::Result<()>) {
+async fn patch(
+    client: Client,
+    service: Arc<Service>,
+    version: Box<str>,
+    change: Change,
+) -> (Uid, Change, kube::Result<()>) {
     let api = Api::<core::Service>::namespaced(client, &service.namespace);
-    let outcome =
-        api.patch_status(&service.name, &PatchParams::default(), &Patch::Strategic(body(&service.uid, &change))).await;
+    let outcome = api
+        .patch_status(&service.name, &PatchParams::default(), &Patch::Strategic(body(&service.uid, &version, &change)))
+        .await;
     (service.uid.clone(), change, outcome.map(drop))
 }
