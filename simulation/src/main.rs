@@ -15,7 +15,6 @@ mod actors;
 mod batch;
 mod checks;
 mod determinism;
-mod json;
 mod kubernetes;
 mod replica;
 mod story;

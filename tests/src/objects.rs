@@ -1,6 +1,7 @@
 //! Kubernetes objects, as kubelets and users make them.
 
 use azure_ccm_arm_sim::Vm;
+pub use azure_ccm_arm_sim::json::text;
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use serde_json::{Value, json};
 
@@ -11,11 +12,6 @@ pub const SERVICES: &str = "/api/v1/namespaces/shop/services";
 /// The collection of their EndpointSlices.
 pub const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/shop/endpointslices";
 const UNINITIALIZED: &str = "node.cloudprovider.kubernetes.io/uninitialized";
-
-/// A string, or the empty one.
-pub fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
-}
 
 /// An object's name.
 pub fn name(object: &Value) -> &str {

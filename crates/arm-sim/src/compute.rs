@@ -5,18 +5,10 @@ use serde_json::{Value, json};
 use crate::{
     Call, State,
     fleet::TEMPLATE,
-    store::{items, items_mut, key, text},
+    json::{items, merge, text},
+    store::{items_mut, key},
     wire::{Answer, Outcome, require},
 };
-
-pub(crate) fn merge(target: &mut Value, patch: &Value) {
-    match (target.as_object_mut(), patch.as_object()) {
-        (Some(fields), Some(changes)) => {
-            changes.iter().for_each(|(name, change)| merge(fields.entry(name).or_insert(Value::Null), change));
-        }
-        _ => *target = patch.clone(),
-    }
-}
 
 impl State {
     pub(crate) fn instance_view(&self, vm: &Value) -> Value {

@@ -8,8 +8,10 @@ use std::{
 use serde_json::{Value, json};
 
 use crate::{
-    GROUP, SUBSCRIPTION, Sim, State, network_id,
-    store::{items_mut, last_segment, parent_id, text},
+    GROUP, SUBSCRIPTION, Sim, State,
+    json::{items, text},
+    network_id,
+    store::{items_mut, last_segment, parent_id},
 };
 
 pub(crate) const TEMPLATE: &str = "/networkInterfaceConfigurations/0/properties/ipConfigurations";
@@ -134,7 +136,7 @@ impl State {
     pub(crate) fn remove_vm(&mut self, id: &str) {
         let vm = self.store.get(id).cloned().unwrap_or_default();
         self.resize(vm["properties"]["virtualMachineScaleSet"]["id"].as_str().unwrap_or(parent_id(id)), -1);
-        for disk in crate::store::items(&vm["properties"]["storageProfile"]["dataDisks"]) {
+        for disk in items(&vm["properties"]["storageProfile"]["dataDisks"]) {
             self.store.edit(text(&disk["managedDisk"]["id"]), |disk| disk["managedBy"] = Value::Null);
         }
         self.store.remove(id);

@@ -10,8 +10,10 @@ use http::{Request, Response};
 use serde_json::{Value, json};
 
 use crate::{
-    Call, ConnectionLost, Fault, LOCATION, Sim, State, limits,
-    store::{last_segment, parent_id, text},
+    Call, ConnectionLost, Fault, LOCATION, Sim, State,
+    json::text,
+    limits,
+    store::{last_segment, parent_id},
     wire::{Answer, Outcome},
 };
 

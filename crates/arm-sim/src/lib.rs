@@ -10,6 +10,7 @@ mod compute;
 mod fleet;
 mod front_door;
 mod identity;
+pub mod json;
 mod limits;
 mod metadata;
 mod network;
@@ -18,6 +19,7 @@ mod scaling;
 mod server;
 mod storage;
 mod store;
+mod validation;
 mod wire;
 
 use std::{

@@ -6,7 +6,8 @@ use serde_json::{Value, json};
 
 use crate::{
     Call, Fault, State, Vm,
-    store::{items, key, text},
+    json::{items, text},
+    store::key,
     wire::Answer,
 };
 

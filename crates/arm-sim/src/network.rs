@@ -10,22 +10,23 @@ use serde_json::{Value, json};
 
 use crate::{
     Call, State,
-    store::{items, key, last_segment, parent_id, text},
+    json::{either, items, parts, text},
+    store::{key, last_segment, parent_id},
     wire::{Answer, Outcome, require},
 };
 
-/// A field of a security rule, whether it is written in the singular or the plural.
-fn either<'a>(rule: &'a Value, one: &str, many: &str) -> Outcome<Vec<&'a str>> {
-    let (single, several) = (rule[one].as_str(), items(&rule[many]));
-    require(single.is_some() == several.is_empty(), "SecurityRuleParameterContainsUnsupportedValue", one)?;
-    Ok(single.into_iter().chain(several.iter().map(text)).collect())
+/// A field of a security rule, which must be written in the singular or in the plural, and not in both.
+fn in_one_form<'a>(rule: &'a Value, one: &str, many: &str) -> Outcome<Vec<&'a str>> {
+    let is_single = rule["properties"][one].is_string();
+    require(is_single == parts(rule, many).is_empty(), "SecurityRuleParameterContainsUnsupportedValue", one)?;
+    Ok(either(rule, one, many).collect())
 }
 
 fn check_security_rules(rules: &[Value]) -> Outcome<()> {
     require(rules.len() <= 1000, "SecurityRuleCountLimitReached", "this many rules")?;
     let (mut slots, mut names) = (HashSet::new(), HashSet::new());
-    for rule in rules {
-        let (name, rule) = (text(&rule["name"]), &rule["properties"]);
+    for whole in rules {
+        let (name, rule) = (text(&whole["name"]), &whole["properties"]);
         require(names.insert(name.to_lowercase()), "DuplicateResourceName", name)?;
         require(slots.insert((rule["priority"].as_u64(), text(&rule["direction"]))), "SecurityRuleConflict", name)?;
         require(
@@ -33,12 +34,12 @@ fn check_security_rules(rules: &[Value]) -> Outcome<()> {
             "SecurityRuleInvalidPriority",
             name,
         )?;
-        either(rule, "destinationPortRange", "destinationPortRanges")?;
+        in_one_form(whole, "destinationPortRange", "destinationPortRanges")?;
         for side in ["source", "destination"] {
             if rule.get(format!("{side}ApplicationSecurityGroups")).is_some() {
                 continue;
             }
-            let prefixes = either(rule, &format!("{side}AddressPrefix"), &format!("{side}AddressPrefixes"))?;
+            let prefixes = in_one_form(whole, &format!("{side}AddressPrefix"), &format!("{side}AddressPrefixes"))?;
             let ranges: Vec<IpNet> = prefixes.iter().filter_map(|prefix| prefix.parse().ok()).collect();
             let nested =
                 ranges.iter().enumerate().any(|(at, a)| ranges[..at].iter().any(|b| a.contains(b) || b.contains(a)));
@@ -113,11 +114,8 @@ impl State {
         )?;
         self.check_reference(&new["properties"]["publicIPPrefix"], id)?;
         let label = |ip: &Value| ip["properties"]["dnsSettings"]["domainNameLabel"].as_str().map(str::to_lowercase);
-        let taken = self
-            .store
-            .of_type("publicIPAddresses")
-            .any(|other| key(other) != id.to_lowercase() && label(other) == label(new));
-        require(label(new).is_none() || !taken, "DnsRecordInUse", id)?;
+        let has_it = |other: &Value| label(other) == label(new) && key(other) != id.to_lowercase();
+        require(label(new).is_none() || !self.store.of_type("publicIPAddresses").any(has_it), "DnsRecordInUse", id)?;
         for field in ["ipAddress", "ipConfiguration"] {
             match old["properties"].get(field) {
                 Some(kept) => new["properties"][field] = kept.clone(),

@@ -4,7 +4,8 @@ use serde_json::{Value, json};
 
 use crate::{
     Call, GROUP, SUBSCRIPTION, Sim, State, Vm,
-    store::{items, key, last_segment, parent_id, text},
+    json::{items, text},
+    store::{key, last_segment, parent_id},
     wire::{Answer, Outcome, require},
 };
 

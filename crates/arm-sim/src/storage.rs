@@ -6,9 +6,9 @@ use serde_json::{Value, json};
 
 use crate::{
     Call, GROUP, SUBSCRIPTION, Sim, State,
-    compute::merge,
+    json::{items, merge},
     scaling::MOST_DATA_DISKS,
-    store::{items, key},
+    store::key,
     wire::{Answer, Outcome, require},
 };
 

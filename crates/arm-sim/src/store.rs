@@ -8,7 +8,7 @@ use std::{
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use crate::LOCATION;
+use crate::{LOCATION, json::text};
 
 /// The arrays whose items have ids of their own, and their parent's ETag.
 const CHILDREN: [&str; 10] = [
@@ -31,16 +31,8 @@ pub(crate) struct Store {
     versions: u64,
 }
 
-pub(crate) fn items(value: &Value) -> &[Value] {
-    value.as_array().map_or(&[], Vec::as_slice)
-}
-
 pub(crate) fn items_mut<'a>(value: &'a mut Value, pointer: &str) -> &'a mut [Value] {
     value.pointer_mut(pointer).and_then(Value::as_array_mut).map_or(&mut [], Vec::as_mut_slice)
-}
-
-pub(crate) fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
 }
 
 /// The id of a document or a reference, in lower case.

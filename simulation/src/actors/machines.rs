@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use azure_ccm_arm_sim::Vm;
+use azure_ccm_arm_sim::json::{merge, push, retain};
 use azure_ccm_component::clock;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use crate::{
-    json::{merge, push, retain},
     kubernetes::{Kind, condition},
     weather::up_to,
     world::World,

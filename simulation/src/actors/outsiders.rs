@@ -1,14 +1,11 @@
 //! Azure's other clients: they add things of their own, break ours, and spend the quota.
 
+use azure_ccm_arm_sim::json::{items, linked_name, merge, parts, push, retain, text};
 use azure_ccm_arm_sim::network_id;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use crate::{
-    json::{items, linked_name, merge, parts, push, retain, text},
-    weather::up_to,
-    world::World,
-};
+use crate::{weather::up_to, world::World};
 
 /// A public IP of the user's, which Services may name.
 pub(crate) const OWNERS_ADDRESS: &str = "owner";

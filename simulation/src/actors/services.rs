@@ -1,11 +1,11 @@
 //! Users make, change and delete Services.
 
+use azure_ccm_arm_sim::json::merge;
 use fastrand::Rng;
 use serde_json::{Map, Value, json};
 use tokio::time::Instant;
 
 use crate::{
-    json::merge,
     kubernetes::{Kind, NAMESPACE},
     world::{Layout, Pools, World},
 };

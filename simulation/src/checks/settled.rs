@@ -2,16 +2,16 @@
 
 use std::{collections::BTreeSet, net::IpAddr};
 
+use azure_ccm_arm_sim::json::{address, either, items, linked_name, parts, text};
 use serde_json::Value;
 
 use super::{
     require,
-    traffic::{Network, either, published, stem},
+    traffic::{Network, published, stem},
     writes::SHUTDOWN,
 };
 use crate::{
     actors::{EXCLUDED, Machine, OWNERS_ADDRESS, Power, UNINITIALIZED, Wish},
-    json::{address, items, linked_name, parts, text},
     kubernetes::{Kind, condition, has_taint, name},
     world::{Pools, World},
 };

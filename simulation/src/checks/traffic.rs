@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
+use azure_ccm_arm_sim::json::{address, either, items, linked_name, parts, text};
 use azure_ccm_arm_sim::{Sim, network_id};
 use ipnet::IpNet;
 use serde_json::Value;
@@ -9,7 +10,6 @@ use serde_json::Value;
 use super::require;
 use crate::{
     actors::{ALLOWED_SOURCE, Wish},
-    json::{address, items, linked_name, parts, text},
     kubernetes::uid,
 };
 
@@ -27,11 +27,6 @@ pub(super) fn stem(service: &Value) -> String {
 
 pub(super) fn published(service: &Value) -> Vec<IpAddr> {
     items(&service["status"]["loadBalancer"]["ingress"]).iter().filter_map(|ingress| address(&ingress["ip"])).collect()
-}
-
-/// A field of a security rule, whether it is written in the singular or the plural.
-pub(super) fn either<'a>(rule: &'a Value, one: &str, many: &str) -> impl Iterator<Item = &'a str> {
-    items(&rule["properties"][many]).iter().chain([&rule["properties"][one]]).filter_map(Value::as_str)
 }
 
 impl Network {

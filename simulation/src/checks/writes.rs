@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeSet, net::IpAddr, time::Duration};
 
+use azure_ccm_arm_sim::json::{items, parts, text};
 use azure_ccm_arm_sim::{Call, ParentPut};
 use http::Method;
 use serde_json::Value;
@@ -12,7 +13,6 @@ use super::{
 };
 use crate::{
     actors::{EXCLUDED, Foreign, Machine, Power},
-    json::{items, parts, text},
     kubernetes::{Kind, Written, condition, has_taint, name},
     world::{Pools, World},
 };

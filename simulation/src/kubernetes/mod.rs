@@ -3,11 +3,12 @@
 mod requests;
 mod store;
 
+use azure_ccm_arm_sim::json::{items, text};
+
 pub(crate) use self::{
     requests::{Reply, Request, Written},
     store::{Kind, Store},
 };
-use crate::json::{items, text};
 
 /// The namespace of every Service.
 pub(crate) const NAMESPACE: &str = "shop";

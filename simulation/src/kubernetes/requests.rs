@@ -1,10 +1,10 @@
 //! Requests, with the preconditions and the validation that the controllers rely on or can run into.
 
+use azure_ccm_arm_sim::json::{items, merge, text};
 use http::Method;
 use serde_json::{Value, json};
 
 use super::{Kind, Store, name};
-use crate::json::{items, merge, text};
 
 const REMOVED_FINALIZERS: &str = "$deleteFromPrimitiveList/finalizers";
 

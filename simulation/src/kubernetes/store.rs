@@ -2,13 +2,12 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use azure_ccm_arm_sim::json::items;
 use azure_ccm_component::clock;
 use bytes::Bytes;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde_json::{Value, json};
 use tokio::{sync::watch, time::Instant};
-
-use crate::json::items;
 
 const LONGEST_HISTORY: usize = 500;
 

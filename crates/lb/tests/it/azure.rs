@@ -2,24 +2,17 @@
 
 use std::net::IpAddr;
 
-use azure_ccm_arm_sim::{LOCATION, Sim, network_id};
+pub use azure_ccm_arm_sim::json::{parts, text};
+use azure_ccm_arm_sim::{
+    LOCATION, Sim,
+    json::{self, either, linked_name},
+    network_id,
+};
 use azure_ccm_lb::Service;
 use ipnet::IpNet;
 use serde_json::{Value, json};
 
 use crate::world::{Machine, stem};
-
-pub fn parts<'a>(resource: &'a Value, collection: &str) -> &'a [Value] {
-    resource["properties"][collection].as_array().map_or(&[], Vec::as_slice)
-}
-
-pub fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
-}
-
-fn last(link: &Value) -> &str {
-    text(&link["id"]).rsplit('/').next().unwrap()
-}
 
 pub fn balancer_id(name: &str) -> String {
     network_id("loadBalancers", name)
@@ -38,9 +31,7 @@ pub fn members(sim: &Sim, balancer: &str, pool: &str) -> Vec<IpAddr> {
 }
 
 pub fn push(sim: &Sim, id: &str, collection: &str, part: Value) {
-    sim.edit(id, |resource| {
-        resource["properties"][collection] = parts(resource, collection).iter().cloned().chain([part]).collect()
-    });
+    sim.edit(id, |resource| json::push(&mut resource["properties"][collection], part));
 }
 
 /// A public IP of the user's own.
@@ -54,14 +45,9 @@ pub fn model_names_a_pool(sim: &Sim, set: &str) -> bool {
     sim.get(set).to_string().contains("backendAddressPools/")
 }
 
-fn either(rule: &Value, one: &str, many: &str) -> Vec<String> {
-    let rule = &rule["properties"];
-    rule[many].as_array().into_iter().flatten().chain([&rule[one]]).filter_map(Value::as_str).map(Into::into).collect()
-}
-
 fn sides(rule: &Value) -> [Vec<String>; 3] {
     [("sourceAddressPrefix", "es"), ("destinationAddressPrefix", "es"), ("destinationPortRange", "s")]
-        .map(|(one, plural)| either(rule, one, &format!("{one}{plural}")))
+        .map(|(one, plural)| either(rule, one, &format!("{one}{plural}")).map(Into::into).collect())
 }
 
 /// The NSG's verdict on a connection. By default it admits the virtual network alone.
@@ -106,11 +92,12 @@ pub fn reaches(sim: &Sim, service: &Service, addresses: &[IpAddr]) -> bool {
                     let rule = &rule["properties"];
                     let frontend = parts(balancer, "frontendIPConfigurations")
                         .iter()
-                        .find(|frontend| text(&frontend["name"]) == last(&rule["frontendIPConfiguration"]));
+                        .find(|frontend| text(&frontend["name"]) == linked_name(&rule["frontendIPConfiguration"]));
                     let pool = &rule["backendAddressPool"];
                     (rule["frontendPort"] == port || rule["frontendPort"] == 0)
                         && frontend_address(sim, frontend.unwrap()) == Some(address)
-                        && (last(pool).starts_with("default-") || !sim.pool_members(text(&pool["id"])).is_empty())
+                        && (linked_name(pool).starts_with("default-")
+                            || !sim.pool_members(text(&pool["id"])).is_empty())
                 })
         })
     };
@@ -131,8 +118,9 @@ pub fn describe<'a>(sim: &Sim, machines: &[Machine], services: impl Iterator<Ite
         .collect();
     let mut lines = Vec::new();
     let fields = |part: &Value, keys: &[&str]| {
-        let show =
-            |value: &Value| if value.is_object() { last(value).to_owned() } else { value.to_string().replace('"', "") };
+        let show = |value: &Value| {
+            if value.is_object() { linked_name(value).to_owned() } else { value.to_string().replace('"', "") }
+        };
         let set = keys
             .iter()
             .map(|key| (key, &part["properties"][key]))
