@@ -1,6 +1,6 @@
 //! `cargo xtask`: set-up, tests, the demo and release builds.
 
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 
 use anyhow::Result;
 use clap::Parser;
@@ -51,13 +51,11 @@ fn main() -> Result<()> {
             programs::control_plane()?;
             eprintln!("Building. The first time takes a few minutes.");
             run(&mut cargo("build --locked --workspace --bins"))?;
-            run_to_the_end(
-                std::process::Command::new(xtask::target().join("debug/demo")).args(keep.then_some("--keep")),
-            )
+            run_to_the_end(Command::new(xtask::target().join("debug/demo")).args(keep.then_some("--keep")))
         }
         Task::Test { filter } => test(filter),
         Task::Build => {
-            run(&mut cargo("build --locked --release --package azure-ccm --package azure-ccm-node-manager"))?;
+            build()?;
             package::PROGRAMS
                 .iter()
                 .for_each(|name| println!("{}", xtask::target().join("release").join(name).display()));
@@ -65,27 +63,34 @@ fn main() -> Result<()> {
         }
         Task::Bench { options } => {
             programs::control_plane()?;
-            run(&mut cargo("build --locked --release --package azure-ccm --package azure-ccm-tests --bins"))?;
+            build()?;
+            let mut bench = harness("bench")?;
             if options.is_empty() {
-                run(&mut std::process::Command::new(xtask::target().join("release/idle-hour")))?;
+                run(&mut harness("idle-hour")?)?;
             }
-            run_to_the_end(std::process::Command::new(xtask::target().join("release/bench")).args(options))
+            run_to_the_end(bench.env("AZURE_CCM_PROGRAMS", xtask::target().join("release")).args(options))
         }
-        Task::Simulate { options } => {
-            run(&mut cargo("build --locked --profile simulation --package azure-ccm-simulation"))?;
-            run_to_the_end(std::process::Command::new(xtask::target().join("simulation/simulate")).args(options))
-        }
+        Task::Simulate { options } => run_to_the_end(harness("simulate")?.args(options)),
         Task::Docs => run(cargo("test --locked --workspace --test it reference::").env("WRITE_DOCS", "1")),
         Task::Dist => package::tarball().map(|path| println!("{}", path.display())),
         Task::Image => package::image().map(|path| println!("{}", path.display())),
         Task::Audit => {
             let deny = programs::tool("cargo-deny", "cargo-deny")?;
-            run(std::process::Command::new(deny)
-                .args(["--locked", "check", "licenses", "bans"])
-                .current_dir(xtask::root()))?;
-            run(std::process::Command::new(programs::tool("actionlint", "actionlint")?).current_dir(xtask::root()))
+            run(Command::new(deny).args(["--locked", "check", "licenses", "bans"]).current_dir(xtask::root()))?;
+            run(Command::new(programs::tool("actionlint", "actionlint")?).current_dir(xtask::root()))
         }
     }
+}
+
+fn build() -> Result<()> {
+    run(&mut cargo("build --locked --release --package azure-ccm --package azure-ccm-node-manager"))
+}
+
+/// Builds a program that measures or tests the product. It is built apart, so that its features do not reach what is measured.
+fn harness(name: &str) -> Result<Command> {
+    let packages = "--package azure-ccm-simulation --package azure-ccm-tests";
+    run(&mut cargo(&format!("build --locked --profile simulation {packages} --bin {name}")))?;
+    Ok(Command::new(xtask::target().join("simulation").join(name)))
 }
 
 fn test(filter: Option<String>) -> Result<()> {
@@ -105,7 +110,7 @@ fn test(filter: Option<String>) -> Result<()> {
 }
 
 /// Takes this process's place where it can, so that Ctrl-C reaches only a program that cleans up after itself.
-fn run_to_the_end(command: &mut std::process::Command) -> Result<()> {
+fn run_to_the_end(command: &mut Command) -> Result<()> {
     #[cfg(unix)]
     return Err(std::os::unix::process::CommandExt::exec(command).into());
     #[cfg(not(unix))]
