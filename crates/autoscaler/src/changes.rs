@@ -71,7 +71,8 @@ impl Autoscaler {
         })?;
         let call =
             Call::new(Priority::Normal).patience(PATIENCE).because(format!("the autoscaler adds {delta} to {name}"));
-        for attempt in 1.. {
+        let mut attempt = 1;
+        loop {
             let current = self.read_group(kind, &group, &call).await?;
             // Azure may still count machines that we are deleting.
             let staying = self.with_group(name, |known| {
@@ -82,11 +83,10 @@ impl Autoscaler {
                 return Ok(());
             }
             match self.kind(kind)?.grow(&current, wanted - staying, &call).await {
-                Err(vmset::Error::Azure(AzureError::Changed(_))) if attempt < ATTEMPTS => {}
+                Err(vmset::Error::Azure(AzureError::Changed(_))) if attempt < ATTEMPTS => attempt += 1,
                 sent => return self.follow(name, sent, wanted, Vec::new()),
             }
         }
-        Ok(())
     }
 
     pub(crate) async fn delete(&self, name: &Name, nodes: Vec<String>) -> Result<(), Refusal> {

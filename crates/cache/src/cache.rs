@@ -1,3 +1,5 @@
+//! Reads, single flight and sweeping.
+
 use std::{
     fmt,
     hash::Hash,

@@ -1,3 +1,5 @@
+//! How fresh an answer must be, and how long one is kept.
+
 use std::time::Duration;
 
 use tokio::time::Instant;

@@ -1,3 +1,5 @@
+//! The answer to a read.
+
 use std::sync::Arc;
 
 use tokio::time::Instant;

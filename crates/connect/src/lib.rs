@@ -1,8 +1,7 @@
 //! From the cloud config to Azure, for both programs: the client, the kinds of VM, and what a Node is told about its
 //! machine.
 //!
-//! It knows nothing of load balancers or routes. It serves this project's two programs, and is not meant for others to
-//! link.
+//! It knows nothing of controllers, load balancers or routes. A program that links these crates starts at [`client`].
 
 mod client;
 pub mod identity;

@@ -1,3 +1,5 @@
+//! The requests, and their pace.
+
 use std::time::Duration;
 
 use reqwest::{StatusCode, header, redirect};

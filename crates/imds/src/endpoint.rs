@@ -1,3 +1,5 @@
+//! Where the service is.
+
 use std::fmt;
 use std::str::FromStr;
 

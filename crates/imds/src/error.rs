@@ -1,3 +1,5 @@
+//! How a read can fail.
+
 use std::time::Duration;
 
 /// Why the metadata service gave no usable answer.

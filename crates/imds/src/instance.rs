@@ -1,3 +1,5 @@
+//! From the service's documents to an instance that is whole.
+
 use std::net::IpAddr;
 
 use serde::{Deserialize, Deserializer};

@@ -1,3 +1,5 @@
+//! Waiting for a service that is away.
+
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};

@@ -92,14 +92,13 @@ pub(crate) async fn drive<C: Chore>(chore: C, index: Index<NodeView>, health: He
     let (ended, mut endings) = mpsc::channel(MOST_IN_FLIGHT);
     let (mut items, mut queue) = (HashMap::<Key, Item<C::Need>>::new(), BTreeSet::<(Instant, Key)>::new());
     let (mut batches, mut in_flight, mut tickets) = (JoinSet::new(), 0, 0);
-    let mut last_tick = Instant::now();
+    // The first changes are all the Nodes, so no others are waited for.
+    let (mut next_tick, mut gathering) = (Instant::now(), Duration::ZERO);
     loop {
         heartbeat.beat();
         // A need waits a whole tick, so that others can join it.
-        let next = queue
-            .first()
-            .filter(|_| in_flight + LARGEST_BATCH <= MOST_IN_FLIGHT)
-            .map(|(due, _)| (*due).max(last_tick + C::TICK));
+        let next =
+            queue.first().filter(|_| in_flight + LARGEST_BATCH <= MOST_IN_FLIGHT).map(|(due, _)| (*due).max(next_tick));
         let idle_until = Instant::now() + Heartbeat::PERIOD;
         tokio::select! {
             biased;
@@ -112,11 +111,12 @@ pub(crate) async fn drive<C: Chore>(chore: C, index: Index<NodeView>, health: He
                     }
                     items.remove(&key).map(|old| queue.remove(&(old.due, key.clone())));
                     let Some(need) = need else { continue };
-                    let due = now + C::TICK + chore.delay(&need);
+                    let due = now + gathering + chore.delay(&need);
                     tickets += 1;
                     queue.insert((due, key.clone()));
                     items.insert(key, Item { need, arose: now, turns: 0, ticket: tickets, due });
                 }
+                gathering = C::TICK;
             }
             Some((key, ticket, due)) = endings.recv() => {
                 in_flight -= 1;
@@ -138,7 +138,7 @@ pub(crate) async fn drive<C: Chore>(chore: C, index: Index<NodeView>, health: He
                 }
                 if !batch.is_empty() {
                     in_flight += batch.len();
-                    last_tick = if batch.len() < LARGEST_BATCH { began } else { last_tick };
+                    next_tick = if batch.len() < LARGEST_BATCH { began + C::TICK } else { next_tick };
                     let chore = Arc::clone(&chore);
                     batches.spawn(async move { chore.run(batch).await });
                 }

@@ -78,19 +78,7 @@ impl Chore for Lifecycle {
         if node.is_none_or(NodeView::is_ready) {
             self.note_unknown(key, false);
         }
-        let node = node?;
-        let uid = Arc::clone(&node.uid);
-        let departing = self.departures.since(node);
-        if node.is_ready() && departing.is_none() {
-            return rules::without_shutdown_taints(node).map(|_| Need::Lift(uid));
-        }
-        let ready = node.ready.as_ref().map(|node::Condition { holds, since, .. }| (*holds, *since));
-        (!is_unmanaged(node) && !node.deleting).then(|| Need::Ask {
-            uid,
-            provider_id: node.provider_id.clone(),
-            ready,
-            departing,
-        })
+        self.need_of(node?)
     }
 
     async fn run(&self, batch: Vec<Job<Need>>) {
@@ -116,6 +104,21 @@ impl Lifecycle {
         }
     }
 
+    fn need_of(&self, node: &NodeView) -> Option<Need> {
+        let uid = Arc::clone(&node.uid);
+        let departing = self.departures.since(node);
+        if node.is_ready() && departing.is_none() {
+            return rules::without_shutdown_taints(node).map(|_| Need::Lift(uid));
+        }
+        let ready = node.ready.as_ref().map(|node::Condition { holds, since, .. }| (*holds, *since));
+        (!is_unmanaged(node) && !node.deleting).then(|| Need::Ask {
+            uid,
+            provider_id: node.provider_id.clone(),
+            ready,
+            departing,
+        })
+    }
+
     fn note_unknown(&self, node: &str, is_unknown: bool) {
         let mut unknown = self.unknown.lock();
         if is_unknown {
@@ -128,7 +131,7 @@ impl Lifecycle {
 
     /// The Node as it is now, if it still has the job's need.
     fn current(&self, job: &Job<Need>) -> Option<Entry<NodeView>> {
-        self.index.entry(&job.node.name).filter(|entry| self.need("", Some(&entry.view)).as_ref() == Some(&job.need))
+        self.index.entry(&job.node.name).filter(|entry| self.need_of(&entry.view).as_ref() == Some(&job.need))
     }
 
     async fn lift(&self, job: Job<Need>) {

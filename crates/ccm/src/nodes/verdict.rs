@@ -40,7 +40,7 @@ pub(crate) async fn verdicts(context: &Context, nodes: &[Arc<NodeView>]) -> Vec<
             {
                 Ok(Condition::Present { power, provisioning }) => {
                     rules::with_shutdown_taints(node, now.1).filter(|_| rules::is_shut_down(power, provisioning))?;
-                    Verdict::Taint(format!("its VM is {power:?}").to_lowercase().replace("vm", "VM"))
+                    Verdict::Taint(format!("its VM is {}", format!("{power:?}").to_lowercase()))
                 }
                 Ok(Condition::Gone(_)) if node.provider_id.is_none() => {
                     Verdict::Keep("it has no provider ID, and the VM of its name is gone".into())

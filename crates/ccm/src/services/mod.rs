@@ -92,8 +92,8 @@ async fn control(
     loop {
         heartbeat.beat();
 
-        if due.services || !service_changes.take().is_empty() {
-            service_changes.take();
+        due.services |= !service_changes.take().is_empty();
+        if due.services {
             let all = services.all().into_iter().filter_map(|view| view.service.clone());
             let now =
                 namespaces.label(if context.clients.is_dry_run() { all.map(guarded).collect() } else { all.collect() });

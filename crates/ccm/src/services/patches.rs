@@ -33,6 +33,7 @@ use crate::context::Context;
 const AT_ONCE: usize = 8;
 /// The watch shows a patch long before this. If it does not, the patch was undone.
 const ECHO: Duration = Duration::from_secs(10);
+const OUTDATED: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Change {
@@ -43,8 +44,6 @@ pub(crate) enum Change {
 
 struct Wanted {
     service: Arc<Service>,
-    /// The resource version that it had then.
-    version: Box<str>,
     change: Change,
     due: Instant,
     failures: u32,
@@ -72,12 +71,12 @@ impl Patches {
     pub(super) fn want(&mut self, reports: &[Report]) {
         let mut before = std::mem::take(&mut self.wanted);
         for report in reports {
-            let Some((service, version)) = self.current(&report.service) else { continue };
+            let Some((service, _)) = self.current(&report.service) else { continue };
             let Some(change) = change(&service, report) else { continue };
             let same = before.remove(&service.uid).filter(|wanted| wanted.change == change);
             self.wanted.insert(
                 service.uid.clone(),
-                same.unwrap_or_else(|| Wanted { service, version, change, due: Instant::now(), failures: 0 }),
+                same.unwrap_or_else(|| Wanted { service, change, due: Instant::now(), failures: 0 }),
             );
         }
     }
@@ -95,16 +94,20 @@ impl Patches {
                 .min_by_key(|wanted| (wanted.due, wanted.service.created))
                 .filter(|_| self.in_flight.len() < AT_ONCE);
             tokio::select! {
-                Some(Ok((uid, change, outcome))) = self.sending.join_next() => self.sent(&uid, &change, outcome, progress),
-                Some(wanted) = async { let wanted = next?; sleep_until(wanted.due).await; Some(wanted) } => {
-                    self.in_flight.insert(wanted.service.uid.clone());
-                    let current = self.current(&wanted.service).filter(|(service, _)| service.stage == wanted.service.stage);
-                    let version = current.map_or_else(|| wanted.version.clone(), |(_, version)| version);
-                    self.sending.spawn(patch(self.client.clone(), Arc::clone(&wanted.service), version, wanted.change.clone()));
-                }
-                else => std::future::pending().await,
+                            Some(Ok((uid, change, outcome))) = self.sending.join_next() => self.sent(&uid, &change, outcome, progress),
+                            Some(service) = async { let wanted = next?; sleep_until(wanted.due).await; Some(Arc::clone(&wanted.service)) } => self.begin(service),
+                            else => std::future::pending().await,
             }
         }
+    }
+
+    /// A patch that was wanted at another stage waits: the next report replaces it, unless the Service turns back.
+    fn begin(&mut self, service: Arc<Service>) {
+        let current = self.current(&service).filter(|(current, _)| current.stage == service.stage);
+        let Some(wanted) = self.wanted.get_mut(&service.uid) else { return };
+        let Some((_, version)) = current else { return wanted.due = Instant::now() + OUTDATED };
+        self.in_flight.insert(service.uid.clone());
+        self.sending.spawn(patch(self.client.clone(), service, version, wanted.change.clone()));
     }
 
     fn sent(&mut self, uid: &Uid, change: &Change, outcome: kube::Result<()>, progress: &mut Progress) {

@@ -10,7 +10,7 @@ use azure_ccm_arm::{Etag, GroupId, Kind, Resource, ResourceId, network::LoadBala
 use azure_ccm_config::Caches;
 use tokio::time::Instant;
 
-use super::azure::{Reading, SECOND_LOOK};
+use super::reading::{Reading, SECOND_LOOK};
 use crate::{
     Uid,
     intent::Subject,
@@ -35,7 +35,6 @@ pub(super) struct Knowledge {
     /// The ETag that each load balancer had when its members were last to be checked, and when that was.
     etags_at_drift: HashMap<ResourceId, (Option<Etag>, Instant)>,
     checking_drift: BTreeSet<ResourceId>,
-    pub(super) service_changed: bool,
 }
 
 impl Knowledge {
@@ -80,6 +79,13 @@ impl Knowledge {
         }
     }
 
+    /// Whether the read itself is to wait and ask again after a 404, so that what we hold is kept until then. The config
+    /// names the NSG, so it should exist. For what was never seen, a wait would delay its creation: see
+    /// [`Observed::unconfirmed`].
+    pub(super) fn expects(&self, source: &Source) -> bool {
+        matches!(source, Source::SecurityGroup(_)) || self.is_present(source)
+    }
+
     /// Reads a resource again, if we know it. A subnet is read in any case, since it may need mending.
     pub(super) fn suspect(&mut self, id: &ResourceId) {
         if id.kind() == Some(Kind::Subnet) {
@@ -97,12 +103,12 @@ impl Knowledge {
         }
     }
 
-    /// When a Service changes, what is older than the config's time to live is read again.
+    pub(super) fn keep_time(&mut self, now: Instant) {
+        self.observed.have_lists_caught_up = self.caught_up_at.is_none_or(|time| time <= now);
+    }
+
+    /// What is older than the config's time to live is read again.
     pub(super) fn expire(&mut self, caches: &Caches) {
-        self.observed.have_lists_caught_up = self.caught_up_at.is_none_or(|time| time <= Instant::now());
-        if !std::mem::take(&mut self.service_changed) {
-            return;
-        }
         for (source, read_at) in &self.read_at {
             let lifetime = match source {
                 Source::Balancer(_) => caches.load_balancer,

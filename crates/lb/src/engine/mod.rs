@@ -4,6 +4,8 @@ mod azure;
 mod holds;
 mod inquiry;
 mod knowledge;
+mod launch;
+mod reading;
 mod report;
 mod results;
 mod schedule;
@@ -27,7 +29,7 @@ use self::{
     holds::{Holds, Key},
     inquiry::Inquiry,
     knowledge::Knowledge,
-    schedule::Running,
+    launch::Running,
 };
 use crate::{
     Node, Service, Settings, Stage, Uid,
@@ -52,6 +54,8 @@ pub struct Engine {
     /// Oldest first.
     subjects: Vec<Arc<Subject>>,
     changed_at: HashMap<Uid, Instant>,
+    /// A Service has asked for something else since the last turn.
+    has_new_requests: bool,
     /// Services that have left Kubernetes without waiting for us.
     vanished: HashSet<Uid>,
     /// By name. Nothing is planned before they are known.
@@ -90,6 +94,7 @@ impl Engine {
             settings,
             subjects: Vec::new(),
             changed_at: HashMap::new(),
+            has_new_requests: false,
             vanished: HashSet::new(),
             nodes: None,
             endpoints: Endpoints::new(),
@@ -130,7 +135,7 @@ impl Engine {
             self.vanished.insert(uid);
         }
         self.subjects.sort_by(|a, b| (a.service.created, &a.key, &a.stem).cmp(&(b.service.created, &b.key, &b.stem)));
-        self.knowledge.service_changed
+        self.has_new_requests
     }
 
     fn track(&mut self, before: Option<Arc<Subject>>, service: Arc<Service>) {
@@ -146,7 +151,7 @@ impl Engine {
         } else {
             self.changed_at.insert(service.uid.clone(), Instant::now());
             self.holds.release_service(&service.uid);
-            (self.knowledge.service_changed, self.is_settled) = (true, false);
+            (self.has_new_requests, self.is_settled) = (true, false);
         }
         let has_changed = before.is_some_and(|before| before.has_changed || !is_same);
         self.subjects.push(Arc::new(Subject::new(&self.settings, service, has_changed)));
@@ -276,7 +281,10 @@ impl Engine {
             }
             self.knowledge.look_for_drift(&self.subjects);
         }
-        self.knowledge.expire(&self.settings.caches);
+        self.knowledge.keep_time(now);
+        if std::mem::take(&mut self.has_new_requests) {
+            self.knowledge.expire(&self.settings.caches);
+        }
         self.wake_at = self.next_endpoints.as_ref().map_or(self.drift_at, |(due, _)| self.drift_at.min(*due));
     }
 }

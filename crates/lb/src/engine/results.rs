@@ -11,7 +11,7 @@ use super::{
     azure::Found,
     holds::{Key, Party, Setback, Verb, is_refusal},
     inquiry::Inquiry,
-    schedule::{MEMBERS_AT_ONCE, Running},
+    launch::{MEMBERS_AT_ONCE, Running},
 };
 use crate::{observed::Source, plan::Batch};
 

@@ -13,14 +13,13 @@ use azure_ccm_arm::{
     network::{Family, SecurityGroup, SecurityRule},
 };
 
+use super::grants;
 use crate::{
     Uid,
     intent::{Access, Grant, Subject},
     problem::Problem,
 };
 
-const PREFIX: &str = "k8s-azure-lb";
-const PRIORITIES: std::ops::RangeInclusive<i32> = 500..=4096;
 const MOST_RULES: usize = 1_000;
 const MOST_ADDRESSES: usize = 4_000;
 
@@ -63,30 +62,6 @@ fn atoms<'a>(grants: impl IntoIterator<Item = &'a Grant>) -> HashSet<Atom<'a>> {
     grants.into_iter().flat_map(of).collect()
 }
 
-fn is_owned(rule: &SecurityRule) -> bool {
-    rule.name.starts_with(PREFIX) && rule.properties.priority.is_some_and(|priority| PRIORITIES.contains(&priority))
-}
-
-fn either(one: Option<&String>, many: &[String]) -> BTreeSet<String> {
-    one.into_iter().chain(many).filter(|item| !item.is_empty()).cloned().collect()
-}
-
-fn destinations(rule: &SecurityRule) -> BTreeSet<String> {
-    either(rule.properties.destination.as_ref(), &rule.properties.destinations)
-}
-
-fn grant_in(rule: &SecurityRule, family: Family) -> Grant {
-    let properties = &rule.properties;
-    let is_plain = properties.direction == "Inbound" && properties.source_port.as_deref() == Some("*");
-    Grant {
-        family,
-        allows: properties.access == "Allow",
-        protocol: if is_plain { properties.protocol.clone() } else { Name::default() },
-        sources: either(properties.source.as_ref(), &properties.sources),
-        ports: either(properties.port.as_ref(), &properties.ports),
-    }
-}
-
 impl Claim {
     pub(super) fn standing(addresses: Vec<IpAddr>, ports: BTreeSet<String>) -> Self {
         Self { subject: None, current: HashSet::new(), former: addresses, ports }
@@ -116,13 +91,7 @@ impl Claim {
 
 impl Ledger {
     pub(super) fn new(base: Arc<SecurityGroup>, tagging: Tagging) -> Self {
-        let mut held = HashMap::<_, BTreeSet<_>>::new();
-        for rule in base.properties.rules.iter().filter(|rule| is_owned(rule)) {
-            let [v4, v6] = [Family::V4, Family::V6].map(|family| Arc::new(grant_in(rule, family)));
-            for address in destinations(rule).iter().filter_map(|text| text.parse::<IpAddr>().ok()) {
-                held.entry(address).or_default().insert(Arc::clone(if address.is_ipv4() { &v4 } else { &v6 }));
-            }
-        }
+        let held = grants::read(&base.properties.rules);
         Self {
             base,
             tagging,
@@ -249,55 +218,9 @@ impl Ledger {
     }
 
     pub(super) fn document(&self, left_out: &HashSet<&Uid>) -> SecurityGroup {
-        let changed = self.changes(left_out).grants;
-        let mut added = BTreeMap::<&Grant, Vec<String>>::new();
-        for (address, grant) in
-            changed.iter().flat_map(|(address, grants)| grants.iter().map(move |grant| (address, grant)))
-        {
-            added.entry(grant).or_default().push(address.to_string());
-        }
-        let mut added: BTreeMap<_, _> =
-            added.into_iter().map(|(grant, addresses)| (grant.rule_name(), (grant, addresses))).collect();
         let mut document = SecurityGroup::clone(&self.base);
         self.tagging.apply(&mut document.tags);
-        let rules = &mut document.properties.rules;
-        rules.retain_mut(|rule| {
-            let addition = added.remove(&rule.name);
-            if !is_owned(rule) && addition.is_none() {
-                return true;
-            }
-            let before = destinations(rule);
-            let mut after = before.clone();
-            after.retain(|text| text.parse().map_or(true, |address| !changed.contains_key(&address)));
-            if let Some((grant, addresses)) = addition {
-                after.extend(addresses);
-                if grant_in(rule, grant.family) != *grant {
-                    shape(rule, grant);
-                }
-                // One of our rules that was moved out of our range is brought back.
-                rule.properties.priority.take_if(|priority| !PRIORITIES.contains(priority));
-            }
-            if after != before {
-                (rule.properties.destination, rule.properties.destinations) = one_or_many(&after);
-            }
-            !after.is_empty() || before.is_empty()
-        });
-        for (name, (grant, addresses)) in added {
-            let mut rule = SecurityRule::new(name, Default::default());
-            shape(&mut rule, grant);
-            (rule.properties.destination, rule.properties.destinations) = one_or_many(&addresses.into_iter().collect());
-            rules.push(rule);
-        }
-        let taken: HashSet<_> = rules.iter().filter_map(|rule| rule.properties.priority).collect();
-        let mut free = (*PRIORITIES.start()..*PRIORITIES.end()).filter(|priority| !taken.contains(priority));
-        for properties in rules
-            .iter_mut()
-            .filter(|rule| rule.name.starts_with(PREFIX))
-            .map(|rule| &mut rule.properties)
-            .filter(|properties| properties.priority.is_none())
-        {
-            properties.priority = if properties.access == "Allow" { free.next() } else { free.next_back() };
-        }
+        grants::write(&mut document.properties.rules, &self.changes(left_out).grants);
         document
     }
 
@@ -337,18 +260,4 @@ impl Ledger {
         let (_, (most, what)) = all.find(|((after, before), (most, _))| after > most && after > before)?;
         Some(Problem::Limit { resource: self.base.name.clone(), most, what })
     }
-}
-
-fn one_or_many(items: &BTreeSet<String>) -> (Option<String>, Vec<String>) {
-    if items.len() == 1 { (items.first().cloned(), Vec::new()) } else { (None, items.iter().cloned().collect()) }
-}
-
-fn shape(rule: &mut SecurityRule, grant: &Grant) {
-    let properties = &mut rule.properties;
-    properties.access = if grant.allows { "Allow" } else { "Deny" }.into();
-    (properties.direction, properties.protocol, properties.source_port) =
-        ("Inbound".into(), grant.protocol.clone(), Some("*".into()));
-    (properties.source, properties.sources) = one_or_many(&grant.sources);
-    (properties.port, properties.ports) =
-        if grant.allows { (None, grant.ports.iter().cloned().collect()) } else { one_or_many(&grant.ports) };
 }

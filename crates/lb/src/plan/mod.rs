@@ -9,6 +9,8 @@ mod board;
 mod case;
 mod edit;
 mod frontends;
+mod grants;
+mod homes;
 mod ledger;
 mod leftovers;
 mod links;
