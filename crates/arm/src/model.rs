@@ -231,7 +231,7 @@ impl<P> Resource<P> {
 
     /// The value of a tag.
     pub fn tag(&self, key: &str) -> Option<&str> {
-        self.tags.get(&Name::from(key)).map(|value| value.as_deref().unwrap_or_default())
+        self.tags.iter().find(|(held, _)| **held == *key).map(|(_, value)| value.as_deref().unwrap_or_default())
     }
 }
 

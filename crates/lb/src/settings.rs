@@ -7,6 +7,7 @@ use azure_ccm_config::{Caches, Config, LoadBalancer, PoolType};
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub(crate) cluster: String,
+    cluster_pools: [Name; 2],
     pub(crate) options: LoadBalancer,
     pub(crate) caches: Caches,
     pub(crate) location: Name,
@@ -49,6 +50,7 @@ impl Settings {
         };
         Self {
             cluster: cluster.to_owned(),
+            cluster_pools: [cluster.into(), format!("{cluster}-IPv6").into()],
             options: options.clone(),
             caches: config.caches.clone(),
             location: resources.location.as_str().into(),
@@ -106,10 +108,7 @@ impl Settings {
     }
 
     pub(crate) fn cluster_pool(&self, family: Family) -> Name {
-        match family {
-            Family::V4 => self.cluster.as_str().into(),
-            Family::V6 => format!("{}-IPv6", self.cluster).into(),
-        }
+        self.cluster_pools[usize::from(family == Family::V6)].clone()
     }
 
     /// A resource that does not exist yet.

@@ -98,10 +98,8 @@ async fn control(
             let now =
                 namespaces.label(if context.clients.is_dry_run() { all.map(guarded).collect() } else { all.collect() });
             if now != given {
-                given = now;
-                if engine.set_services(given.iter().cloned()) {
-                    (due.endpoints, due.turn) = (true, true);
-                }
+                (given, due.endpoints) = (now, true);
+                due.turn |= engine.set_services(given.iter().cloned());
             }
         }
         // Until there is a Service, the Nodes are not even copied.
@@ -117,7 +115,7 @@ async fn control(
         if due.nodes {
             engine.set_nodes(members.all());
         }
-        if due.turn || due.nodes || due.endpoints {
+        if due.turn || due.nodes {
             let turn = engine.turn();
             patches.want(&turn.reports);
             progress.tell(&turn, &members);

@@ -5,7 +5,6 @@ mod guard;
 use std::{sync::Arc, time::Duration};
 
 use clap::Args;
-use http_body_util::BodyExt;
 use kube::{
     Client, Config,
     config::{KubeConfigOptions, Kubeconfig},

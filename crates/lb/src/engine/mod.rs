@@ -30,6 +30,7 @@ use self::{
     inquiry::Inquiry,
     knowledge::Knowledge,
     launch::Running,
+    schedule::ADDRESSES_AT_ONCE,
 };
 use crate::{
     Node, Service, Settings, Stage, Uid,
@@ -38,9 +39,9 @@ use crate::{
 };
 
 const DRIFT_PERIOD: Duration = Duration::from_mins(5);
-/// Steps that began together end together, and one plan serves them all.
-const GATHERING: Duration = Duration::from_millis(20);
-/// The same while public IPs are under way and nothing is urgent: with few Services, and with 600 or more.
+/// Steps that began together end together, and one plan serves them all. The wait with few Services, and with 600 or more.
+const GATHERING: (Duration, Duration) = (Duration::from_millis(20), Duration::from_millis(150));
+/// The same while public IPs are under way and nothing is urgent.
 const BULK_GATHERING: (Duration, Duration) = (Duration::from_millis(150), Duration::from_secs(2));
 
 /// A new status is mostly the echo of our own patch, and changes no plan.
@@ -56,6 +57,7 @@ pub struct Engine {
     changed_at: HashMap<Uid, Instant>,
     /// A Service has asked for something else since the last turn.
     has_new_requests: bool,
+    is_turn_due: bool,
     /// Services that have left Kubernetes without waiting for us.
     vanished: HashSet<Uid>,
     /// By name. Nothing is planned before they are known.
@@ -81,7 +83,7 @@ pub struct Engine {
     drift_at: Instant,
     wake_at: Instant,
     news: Turn,
-    /// When the first step ended that no plan has seen yet.
+    /// When the first thing happened that no plan has seen yet.
     first_news: Option<Instant>,
 }
 
@@ -95,6 +97,7 @@ impl Engine {
             subjects: Vec::new(),
             changed_at: HashMap::new(),
             has_new_requests: false,
+            is_turn_due: false,
             vanished: HashSet::new(),
             nodes: None,
             endpoints: Endpoints::new(),
@@ -120,7 +123,7 @@ impl Engine {
     }
 
     /// Gives every Service that wants a load balancer or still has our finalizer. One that was given before and is not
-    /// now is cleared away. Gives whether that calls for a turn at once, which a change of statuses alone does not.
+    /// now is cleared away. Gives whether that calls for a turn at once; if not, [`wait`](Self::wait) returns in time.
     pub fn set_services(&mut self, services: impl IntoIterator<Item = Arc<Service>>) -> bool {
         let mut known: HashMap<_, _> =
             self.subjects.drain(..).map(|subject| (subject.service.uid.clone(), subject)).collect();
@@ -135,7 +138,7 @@ impl Engine {
             self.vanished.insert(uid);
         }
         self.subjects.sort_by(|a, b| (a.service.created, &a.key, &a.stem).cmp(&(b.service.created, &b.key, &b.stem)));
-        self.has_new_requests
+        self.is_turn_due
     }
 
     fn track(&mut self, before: Option<Arc<Subject>>, service: Arc<Service>) {
@@ -152,6 +155,14 @@ impl Engine {
             self.changed_at.insert(service.uid.clone(), Instant::now());
             self.holds.release_service(&service.uid);
             (self.has_new_requests, self.is_settled) = (true, false);
+            // While addresses are queueing, a new Service loses nothing by waiting for the next plan.
+            let is_new = service.published.is_empty()
+                && before.as_ref().is_none_or(|before| before.service.stage == Stage::Unguarded);
+            if is_new && self.lanes.len() >= ADDRESSES_AT_ONCE {
+                self.first_news.get_or_insert_with(Instant::now);
+            } else {
+                self.is_turn_due = true;
+            }
         }
         let has_changed = before.is_some_and(|before| before.has_changed || !is_same);
         self.subjects.push(Arc::new(Subject::new(&self.settings, service, has_changed)));
@@ -188,11 +199,14 @@ impl Engine {
     }
 
     /// Gives, for each Local Service by `namespace/name`, the Nodes that its endpoints are on. A Service's first Nodes count
-    /// at once; other changes are gathered for `loadBalancerBackendPoolUpdateIntervalInSeconds`.
+    /// at once; other changes are gathered for `loadBalancerBackendPoolUpdateIntervalInSeconds`. It calls for no turn:
+    /// [`wait`](Self::wait) returns when a change is due.
     pub fn set_endpoints(&mut self, endpoints: HashMap<String, BTreeSet<Arc<str>>>) {
         for (key, nodes) in &endpoints {
             if self.endpoints.get(key).is_none_or(BTreeSet::is_empty) {
-                self.is_settled &= nodes.is_empty();
+                if !nodes.is_empty() {
+                    (self.is_settled, self.wake_at) = (false, Instant::now());
+                }
                 self.endpoints.insert(key.clone(), nodes.clone());
             }
         }
@@ -200,7 +214,9 @@ impl Engine {
             .next_endpoints
             .take()
             .map_or_else(|| Instant::now() + self.settings.options.pool_update_interval, |(due, _)| due);
-        self.next_endpoints = (endpoints != self.endpoints).then_some((due, endpoints));
+        if endpoints != self.endpoints {
+            (self.next_endpoints, self.wake_at) = (Some((due, endpoints)), self.wake_at.min(due));
+        }
     }
 
     /// Waits until a step has ended or something is due. It loses nothing if it is cancelled.
@@ -220,7 +236,11 @@ impl Engine {
         let is_bulk = !self.has_urgent_step && self.lanes.keys().any(|lane| lane.kind() == Some(Kind::PublicIPAddress));
         let (least, most) = BULK_GATHERING;
         let share = (self.subjects.len() as f64 / 600.0).min(1.0);
-        if is_bulk { least + (most - least).mul_f64(share * share) } else { GATHERING }
+        match self.lanes.len() {
+            0 => Duration::ZERO,
+            _ if is_bulk => least + (most - least).mul_f64(share * share),
+            _ => GATHERING.0 + (GATHERING.1 - GATHERING.0).mul_f64(share),
+        }
     }
 
     /// What looks like a Service's, and matches none.
@@ -238,7 +258,7 @@ impl Engine {
         while let Some(ended) = self.tasks.try_join_next() {
             self.take_in(ended);
         }
-        self.first_news = None;
+        (self.first_news, self.is_turn_due) = (None, false);
         self.keep_time();
         let Some(nodes) = &self.nodes else { return Turn::default() };
         let mut writing = self.knowledge.unread_writes();

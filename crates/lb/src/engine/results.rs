@@ -13,7 +13,10 @@ use super::{
     inquiry::Inquiry,
     launch::{MEMBERS_AT_ONCE, Running},
 };
-use crate::{observed::Source, plan::Batch};
+use crate::{
+    observed::Source,
+    plan::{Batch, Step},
+};
 
 impl Engine {
     pub(super) fn take_in(&mut self, ended: Result<(ResourceId, Found), JoinError>) {
@@ -24,7 +27,21 @@ impl Engine {
             Err(_) => return,
         };
         let Some(running) = self.lanes.remove(&lane) else { return };
-        self.first_news.get_or_insert_with(Instant::now);
+        // Until what was written has been read, a plan could only ask for that read.
+        let read_back = match &found {
+            Found::Written(source, Ok(())) if running.holds_up.is_none() => {
+                Some(Step::read(source.clone(), running.causes.clone()))
+            }
+            _ => None,
+        };
+        self.record(lane.clone(), running, found);
+        match read_back {
+            Some(read) => self.launch(lane.clone(), Key(Verb::Read, lane), read, false),
+            None => _ = self.first_news.get_or_insert_with(Instant::now),
+        }
+    }
+
+    fn record(&mut self, lane: ResourceId, running: Running, found: Found) {
         let (purpose, summary, took) = (running.purpose, running.summary.clone(), running.began.elapsed());
         let failed = match found {
             Found::Read(source, reading, pause) => {

@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// Ten seconds of Azure's write rate, so that a load balancer's write behind them in the budget's queue keeps its patience.
-const ADDRESSES_AT_ONCE: usize = 100;
+pub(super) const ADDRESSES_AT_ONCE: usize = 100;
 
 /// The machines are one lane, which no resource has.
 pub(super) fn members_key() -> Key {

@@ -28,6 +28,7 @@ pub(crate) struct Subject {
     pub(crate) service: Arc<Service>,
     pub(crate) key: Name,
     pub(crate) stem: Name,
+    local_pools: [Name; 2],
     pub(crate) claims: Claims,
     pub(crate) intent: Result<Intent, Problem>,
     pub(crate) notices: Vec<Notice>,
@@ -93,12 +94,18 @@ impl Subject {
         Self {
             key: service.key().into(),
             stem: names::stem(&service.uid),
+            local_pools: [Family::V4, Family::V6].map(|family| names::local_pool(&service, family)),
             service,
             claims,
             intent,
             notices,
             has_changed,
         }
+    }
+
+    /// The pool that it would have to itself.
+    pub(crate) fn local_pool(&self, family: Family) -> Name {
+        self.local_pools[usize::from(family == Family::V6)].clone()
     }
 
     pub(crate) fn is_leaving(&self) -> bool {

@@ -93,7 +93,7 @@ fn local_pools<'a>(world: &World<'a>) -> HashMap<Name, &'a Name> {
         world.settings.is_multiple() && !subject.is_leaving() && subject.service.health_check_port.is_some()
     });
     for (subject, family) in locals.flat_map(|subject| [(subject, Family::V4), (subject, Family::V6)]) {
-        let name = names::local_pool(&subject.service, family);
+        let name = subject.local_pool(family);
         if name.as_str().len() <= names::LONGEST && !is_cluster_pool(world, &name) {
             owners.entry(name).or_insert(&subject.stem);
         }
@@ -108,7 +108,7 @@ pub(super) fn is_cluster_pool(world: &World<'_>, name: &Name) -> bool {
 impl Editor<'_, '_> {
     fn edit(&mut self, index: usize, case: &mut Case<'_>) {
         let boards = &self.world.boards;
-        let elsewhere = (0..boards.len()).filter(|at| case.home != Some(*at));
+        let elsewhere = (0..boards.len()).filter(|at| case.home != Some(*at) && boards[*at].document.is_some());
         let mut removals: Vec<_> = elsewhere
             .filter_map(|at| Some((at, self.release(at, case, self.blank(case), &HashSet::new(), &Parts::default())?)))
             .collect();
@@ -137,10 +137,7 @@ impl Editor<'_, '_> {
     fn ensure(&mut self, index: usize, case: &mut Case<'_>, home: usize) -> bool {
         let (world, board, subject) = (self.world, &self.world.boards[home], case.subject);
         for front in &mut case.fronts {
-            let (shared, own) = (
-                world.settings.cluster_pool(front.half.family),
-                names::local_pool(&subject.service, front.half.family),
-            );
+            let (shared, own) = (world.settings.cluster_pool(front.half.family), subject.local_pool(front.half.family));
             let is_serving = board.holding(subject).rules.iter().any(|rule| pools_of(rule).any(|pool| pool == shared));
             front.pools = match self.local_pools.get(&own) {
                 // Its rules move over once the pool is there with its members.
@@ -189,12 +186,12 @@ impl Editor<'_, '_> {
 
         let used = |name: &Name| holding.rules.iter().any(|rule| pools_of(rule).any(|pool| pool == *name));
         let is_own = |name: &Name| {
-            let is_unclaimed = self.local_pools.get(name).is_none_or(|owner| **owner == subject.stem)
-                && !is_cluster_pool(self.world, name);
-            let is_by_ip = board.pool(name).is_some_and(|pool| pool.properties.ip_configurations.is_empty());
-            is_unclaimed && is_by_ip && (self.world.settings.is_multiple() || used(name))
+            board.pool(name).is_some_and(|pool| pool.properties.ip_configurations.is_empty())
+                && self.local_pools.get(name).is_none_or(|owner| **owner == subject.stem)
+                && !is_cluster_pool(self.world, name)
+                && (self.world.settings.is_multiple() || used(name))
         };
-        let pools = [Family::V4, Family::V6].map(|family| names::local_pool(&subject.service, family));
+        let pools = [Family::V4, Family::V6].map(|family| subject.local_pool(family));
         edit.released.pools = pools.into_iter().filter(|name| !wanted.pools.contains(name) && is_own(name)).collect();
 
         let changes_rules = edit.adds_or_changes() || !edit.dropped_rules.is_empty();

@@ -90,8 +90,21 @@ impl<'a> Board<'a> {
         self.slot.id.name()
     }
 
-    pub(super) fn part(&self, collection: &str, name: &Name) -> ResourceId {
+    fn part(&self, collection: &str, name: &Name) -> ResourceId {
         self.slot.id.child(collection, name)
+    }
+
+    /// Points a link at one of its parts, or at none. Gives whether that changed it.
+    pub(super) fn point(&self, link: &mut Option<Link>, collection: &str, name: Option<&Name>) -> bool {
+        let is_there = link.as_ref().zip(name).map_or(link.is_none() && name.is_none(), |(link, name)| {
+            let rest = link.id.as_str().get(self.slot.id.as_str().len() + 1..).and_then(|rest| rest.split_once('/'));
+            link.id.is_within(&self.slot.id)
+                && rest.is_some_and(|(kind, last)| kind.eq_ignore_ascii_case(collection) && *name == last)
+        });
+        if !is_there {
+            *link = name.map(|name| self.part(collection, name).into());
+        }
+        !is_there
     }
 
     pub(super) fn pool_id(&self, name: &Name) -> ResourceId {

@@ -33,7 +33,9 @@ pub(super) fn write<P>(resource: &mut Resource<P>, key: Key, value: Option<&str>
 /// Applies the user's tags, which can neither change nor prune those of ownership.
 pub(super) fn retag(tags: &mut Tags, tagging: &Tagging) {
     let before = tags.clone();
-    tagging.apply(tags);
+    if !tagging.apply(tags) {
+        return;
+    }
     for (key, older) in [USERS, CLUSTER, LABELLER, LINK_OWNER] {
         // An older key is an ordinary tag once the newer is there.
         for key in [key].into_iter().chain(older.filter(|_| !before.contains_key(&key.into()))) {

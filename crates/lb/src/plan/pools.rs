@@ -69,6 +69,7 @@ pub(super) fn plan(world: &World<'_>, cases: &mut [Case<'_>], spent: &HashSet<us
             }
         };
         let urgency = match (is_awaited, demand.is_local && held.is_some()) {
+            (true, _) if demand.is_outnumbered(cases) => Urgency::Bulk,
             (true, _) if !demand.is_local || cases[demand.cases[0]].is_published() => Urgency::Urgent,
             (false, true) => Urgency::Bulk,
             _ => Urgency::Normal,
@@ -80,6 +81,12 @@ pub(super) fn plan(world: &World<'_>, cases: &mut [Case<'_>], spent: &HashSet<us
 }
 
 impl Demand {
+    /// Whether most of its Services still lack their rules, and none is losing traffic. The rules then go first, so that the
+    /// pool and the NSG can be written side by side.
+    fn is_outnumbered(&self, cases: &[Case<'_>]) -> bool {
+        let all = || self.cases.iter().map(|at| &cases[*at]);
+        !all().any(Case::is_published) && 2 * all().filter(|case| case.is_balanced).count() < self.cases.len()
+    }
     /// Gives those to be told of a failure: all that wait for a first member, and else one for all.
     pub(super) fn wait(&self, cases: &mut [Case<'_>], is_awaited: bool) -> Vec<crate::Uid> {
         self.cases.iter().for_each(|at| cases[*at].unreachable |= is_awaited);
@@ -104,9 +111,7 @@ fn demands(world: &World<'_>, cases: &[Case<'_>]) -> BTreeMap<(usize, Name), Dem
         let standing =
             rules.filter(|_| case.halted.is_some()).flat_map(|(at, rule)| pools_of(rule).map(move |name| (at, name)));
         for (board, name) in planned.chain(standing) {
-            let is_own = |family: &Family| {
-                world.settings.is_multiple() && names::local_pool(&case.subject.service, *family) == name
-            };
+            let is_own = |family: &Family| world.settings.is_multiple() && case.subject.local_pool(*family) == name;
             let kind = shared.iter().find(|(_, shared)| *shared == name).map(|(family, _)| (*family, false));
             let Some((family, is_local)) =
                 kind.or_else(|| [Family::V4, Family::V6].into_iter().find(is_own).map(|family| (family, true)))

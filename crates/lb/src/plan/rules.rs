@@ -97,20 +97,11 @@ fn rule(
     (properties.frontend_port, properties.backend_port) =
         (Some(intent.frontend_port.into()), Some(intent.backend_port.into()));
     properties.distribution = if sticky { "SourceIP" } else { "Default" }.into();
-    let pool = front.pools.first().map(|name| board.pool_id(name));
-    if properties.pool.as_ref().map(|link| &link.id) != pool.as_ref() {
-        // Azure refuses a rule whose two pool fields disagree.
-        properties.pools = pool.iter().filter(|_| !properties.pools.is_empty()).cloned().map(Into::into).collect();
-    }
-    let probe = intent.probe.as_ref().map(|probe| board.part("probes", &probe.name));
-    for (link, id) in [
-        (&mut properties.frontend, Some(board.frontend_id(&front.frontend.name))),
-        (&mut properties.pool, pool),
-        (&mut properties.probe, probe),
-    ] {
-        if link.as_ref().map(|link| &link.id) != id.as_ref() {
-            *link = id.map(Into::into);
-        }
+    board.point(&mut properties.frontend, "frontendIPConfigurations", Some(&front.frontend.name));
+    board.point(&mut properties.probe, "probes", intent.probe.as_ref().map(|probe| &probe.name));
+    // Azure refuses a rule whose two pool fields disagree.
+    if board.point(&mut properties.pool, "backendAddressPools", front.pools.first()) && !properties.pools.is_empty() {
+        properties.pools = properties.pool.iter().cloned().collect();
     }
     // Azure leaves out fields that have their default, and that is no difference.
     let set = |field: &mut Option<bool>, value| {

@@ -245,8 +245,27 @@ impl World {
         self.engine.node_recovered(&self.node(&self.machines[machine]));
     }
 
+    /// Gives whether the engine asks for a turn at once.
+    pub fn give_services(&mut self) -> bool {
+        self.engine.set_services(self.services.values().cloned().map(Arc::new))
+    }
+
+    fn give_endpoints(&mut self) {
+        self.engine.set_endpoints(
+            self.endpoints.iter().map(|(name, nodes)| (format!("default/{name}"), nodes.clone())).collect(),
+        );
+    }
+
+    /// How long the engine goes without a turn once it has been given the endpoints.
+    pub async fn wait_after_endpoints(&mut self) -> Duration {
+        let began = Instant::now();
+        self.give_endpoints();
+        self.engine.wait().await;
+        began.elapsed()
+    }
+
     fn turn(&mut self) -> bool {
-        self.engine.set_services(self.services.values().cloned().map(Arc::new));
+        self.give_services();
         let turn = self.engine.turn();
         let mut changed = false;
         for report in
@@ -285,9 +304,7 @@ impl World {
     pub async fn run_until(&mut self, time: Duration, mut is_enough: impl FnMut(&Self) -> bool) -> Duration {
         let began = Instant::now();
         self.engine.set_nodes(self.machines.iter().map(|machine| self.node(machine)).collect());
-        self.engine.set_endpoints(
-            self.endpoints.iter().map(|(name, nodes)| (format!("default/{name}"), nodes.clone())).collect(),
-        );
+        self.give_endpoints();
         loop {
             while self.turn() {}
             if is_enough(self) || timeout_at(began + time, self.engine.wait()).await.is_err() {
