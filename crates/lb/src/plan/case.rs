@@ -118,6 +118,13 @@ impl<'a> Case<'a> {
         !self.subject.service.published.is_empty()
     }
 
+    pub(super) fn has_new_address(&self) -> bool {
+        self.fronts
+            .iter()
+            .filter_map(|front| front.address)
+            .any(|address| !self.subject.service.published.contains(&address))
+    }
+
     /// The first halt stands.
     pub(super) fn halt(&mut self, halt: Halt) {
         self.halted.get_or_insert(halt);

@@ -39,6 +39,7 @@ pub(crate) struct Ledger {
     held: HashMap<IpAddr, BTreeSet<Arc<Grant>>>,
     pub(super) claims: Vec<Claim>,
     pub(super) unswept: HashSet<IpAddr>,
+    pub(super) knows_all_balancers: bool,
     pub(super) knows_all_public_addresses: bool,
     pub(super) is_in_use: bool,
 }
@@ -98,6 +99,7 @@ impl Ledger {
             held,
             claims: Vec::new(),
             unswept: HashSet::new(),
+            knows_all_balancers: true,
             knows_all_public_addresses: true,
             is_in_use: false,
         }
@@ -130,6 +132,21 @@ impl Ledger {
             .collect()
     }
 
+    fn is_off_the_frontends(&self, address: &IpAddr) -> bool {
+        let is_private = match address {
+            IpAddr::V4(v4) => v4.is_private(),
+            IpAddr::V6(v6) => v6.is_unique_local(),
+        };
+        self.knows_all_balancers && !self.unswept.contains(address) && (self.knows_all_public_addresses || is_private)
+    }
+
+    /// Whether it has entries for an address that no claim and no known frontend has.
+    pub(super) fn has_unclaimed(&self) -> bool {
+        let claimed: HashSet<_> =
+            self.claims.iter().flat_map(|claim| claim.current.iter().chain(&claim.former)).collect();
+        self.held.keys().any(|address| !claimed.contains(address) && !self.unswept.contains(address))
+    }
+
     fn changes(&self, left_out: &HashSet<&Uid>) -> Changes<'_> {
         let is_settled = |claim: &&Claim| claim.uid().is_some_and(|uid| !left_out.contains(uid));
         let mut claims = HashMap::<_, Vec<&Claim>>::new();
@@ -149,15 +166,7 @@ impl Ledger {
         }
         // Addresses that nobody claims go along with any write. They call for one only when they may be the own of a Service
         // that is changing or leaving, or are in a Service's rules for the nodes.
-        let is_private = |address: &IpAddr| {
-            matches!(address, IpAddr::V4(v4) if v4.is_private())
-                || matches!(address, IpAddr::V6(v6) if v6.is_unique_local())
-        };
-        let is_stray = |address: &IpAddr| {
-            !claims.contains_key(address)
-                && !self.unswept.contains(address)
-                && (self.knows_all_public_addresses || is_private(address))
-        };
+        let is_stray = |address: &IpAddr| !claims.contains_key(address) && self.is_off_the_frontends(address);
         for (address, held) in self.held.iter().filter(|(address, _)| is_stray(address)) {
             changes.grants.insert(*address, BTreeSet::new());
             let may_own = |claim: &&Claim| {

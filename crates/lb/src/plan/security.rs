@@ -64,9 +64,12 @@ pub(super) fn plan(world: &World<'_>, cases: &mut [Case<'_>], steps: &mut Vec<St
     let has_failed = ledger.base.properties.provisioning_state == "Failed";
     let (wanting, mut waiters, mut urgency) = (causes.iter().collect::<HashSet<_>>(), Vec::new(), Urgency::Normal);
     for case in cases {
-        let is_unproved =
-            has_failed && !case.is_published() && case.intent().is_some_and(|intent| !intent.access.is_empty());
-        case.unreachable |= is_unproved || wanting.contains(case.uid()) || is_writing.contains(case.uid());
+        let needs_entries = case.intent().is_some_and(|intent| !intent.access.is_empty());
+        let is_unproved = has_failed && !case.is_published() && needs_entries;
+        // A write that was planned before an address was this Service's may be taking its entries away.
+        let is_at_risk = needs_entries && world.writing.contains_key(&ledger.base.id) && case.has_new_address();
+        case.unreachable |=
+            is_unproved || is_at_risk || wanting.contains(case.uid()) || is_writing.contains(case.uid());
         if is_unproved || (waiters.is_empty() && ledger.needs_upkeep() && case.intent().is_some()) {
             waiters.push(case.uid().clone());
         }
@@ -174,5 +177,16 @@ fn protect_frontends(world: &World<'_>, ledger: &mut Ledger, steps: &mut Vec<Ste
             };
             steps.extend(source.map(|source| Step::read(source, Vec::new())));
         }
+    }
+    // A load balancer that only seems absent may have frontends.
+    let doubtful: Vec<_> = world
+        .boards
+        .iter()
+        .map(|board| &board.slot.id)
+        .filter(|id| world.observed.unconfirmed.contains_key(*id))
+        .collect();
+    ledger.knows_all_balancers = doubtful.is_empty();
+    if !ledger.knows_all_balancers && ledger.has_unclaimed() {
+        steps.extend(doubtful.into_iter().map(|id| Step::read(Source::Balancer(id.clone()), Vec::new())));
     }
 }

@@ -7,7 +7,7 @@ use serde_json::json;
 use tokio::time::Instant;
 
 use crate::{
-    azure::{address_id, balancer_id, members, push},
+    azure::{address_id, admits, balancer_id, members, nsg_id, owners_address, push},
     multiple,
     world::{EXCLUDED, INTERNAL, World, annotate, service, stem},
 };
@@ -207,4 +207,38 @@ async fn a_member_that_is_taken_out_while_its_join_is_awaited_across_a_check_for
     world.sim.heal();
     world.run(400).await;
     assert_eq!(members(&world.sim, "kubernetes", "kubernetes"), world.addresses_of(0..3));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_false_404_of_a_load_balancer_costs_its_addresses_no_nsg_entry() {
+    let mut world = World::new(json!({}));
+    world.add(service("unseen", &[80], &[]));
+    world.add(service("other", &[80], &[INTERNAL]));
+    world.settle().await;
+    let address = world.address("unseen");
+    world.services.remove("unseen");
+    world.reconfigure(json!({"tags": "calls-for=a-write"}));
+    let ends = Instant::now() + Duration::from_secs(4);
+    world.sim.inject(move |call| {
+        let is_denied = !call.is_write() && call.path.ends_with("/loadBalancers/kubernetes") && call.at < ends;
+        is_denied.then(|| Fault::code(404, "ResourceNotFound"))
+    });
+    world.run_while(|world| admits(&world.sim, "198.51.100.9", address, 80)).await;
+    assert_eq!(world.sim.get(&nsg_id())["tags"]["calls-for"], "a-write");
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_address_is_not_published_on_entries_that_a_write_under_way_removes() {
+    let mut world = World::new(json!({}));
+    owners_address(&world.sim, &network_id("publicIPAddresses", "owner"), "192.0.2.7");
+    world.add(service("keeper", &[81], &[]));
+    world.add(service("old", &[80], &[("azure-pip-name", "owner")]));
+    world.settle().await;
+    let is_slow = |call: &azure_ccm_arm_sim::Call| call.method == "PUT" && call.shape.starts_with("networksec");
+    world.sim.inject(move |call| is_slow(call).then_some(Fault::Delay(Duration::from_secs(10))));
+    world.delete("old");
+    world.run(4).await;
+    world.add(service("new", &[80], &[("azure-pip-name", "owner")]));
+    world.run_while(|world| world.services["new"].published.is_empty() || world.is_reachable("new")).await;
+    world.assert_served(&["new"]);
 }
