@@ -11,7 +11,7 @@ use azure_ccm_tests::{
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
 
-use crate::secrecy::fetch;
+use crate::https::fetch;
 
 fn helm(cluster: &Cluster, words: &str) -> Result<String> {
     let mut command = Command::new(xtask::programs::tool("helm", "kubernetes-helm")?);

@@ -5,6 +5,7 @@ mod autoscaler;
 mod chart;
 mod doctor;
 mod fourth_kind;
+mod https;
 mod leadership;
 mod monitoring;
 mod node_manager;

@@ -11,7 +11,7 @@ use azure_ccm_tests::{
 };
 use serde_json::{Value, json};
 
-use crate::secrecy::fetch;
+use crate::https::fetch;
 
 fn file(name: &str) -> Result<String> {
     Ok(fs::read_to_string(xtask::root().join(name))?)

@@ -11,7 +11,7 @@ use azure_ccm_tests::{
 };
 use serde_json::{Value, json};
 
-use crate::{nodes::one_of_each_kind, secrecy::fetch};
+use crate::{https::fetch, nodes::one_of_each_kind};
 
 const ROUTES: &[&str] = &["--allocate-node-cidrs", "--configure-cloud-routes=true", "--cluster-cidr=10.244.0.0/16"];
 

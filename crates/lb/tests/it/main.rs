@@ -13,4 +13,5 @@ mod properties;
 mod refusals;
 mod scale;
 mod security;
+mod state;
 mod world;

@@ -15,7 +15,7 @@ use azure_ccm_vmset::{Registry, VmSet, conformance};
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout_at};
 
-use crate::azure;
+use crate::{azure, state};
 
 pub const INTERNAL: (&str, &str) = ("azure-load-balancer-internal", "true");
 pub const EXCLUDED: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
@@ -211,7 +211,7 @@ impl World {
     }
 
     pub fn state(&self) -> String {
-        azure::describe(&self.sim, &self.machines, self.services.keys())
+        state::describe(&self.sim, &self.machines, self.services.keys())
     }
 
     /// The writes that Azure has been sent since this was last called.
