@@ -7,5 +7,5 @@ mod services;
 pub(crate) use self::{
     machines::{EXCLUDED, GRACE, Machine, Power, UNINITIALIZED},
     outsiders::{Foreign, OWNERS_ADDRESS},
-    services::{ALLOWED_SOURCE, Wish},
+    services::{ALLOWED_SOURCE, SHARED_PRIVATE_ADDRESS, Wish},
 };

@@ -5,12 +5,14 @@ use fastrand::Rng;
 use serde_json::{Map, Value, json};
 use tokio::time::Instant;
 
+use super::OWNERS_ADDRESS;
 use crate::{
     kubernetes::{Kind, NAMESPACE},
     world::{Layout, Pools, World},
 };
 
 pub(crate) const ALLOWED_SOURCE: [u8; 4] = [203, 0, 113, 99];
+pub(crate) const SHARED_PRIVATE_ADDRESS: &str = "10.0.100.1";
 const MOST_SERVICES: u16 = 6;
 
 /// What a user asks of one Service.
@@ -27,10 +29,10 @@ pub(crate) struct Wish {
     pub(crate) health_port: Option<u16>,
     /// It has an annotation that does not parse.
     pub(crate) is_invalid: bool,
+    pub(crate) is_on_ingress_subnet: bool,
+    pub(crate) is_blue: bool,
     denies_others: bool,
-    is_on_ingress_subnet: bool,
     has_link: bool,
-    is_blue: bool,
     /// The Nodes of its pods.
     pub(crate) hosts: Vec<String>,
     pub(crate) since: Instant,
@@ -70,8 +72,8 @@ impl Wish {
     fn annotations(&self) -> Map<String, Value> {
         let all = [
             (self.is_internal, "azure-load-balancer-internal", "true"),
-            (self.is_shared && self.is_internal, "azure-load-balancer-ipv4", "10.0.100.1"),
-            (self.is_shared && !self.is_internal, "azure-pip-name", "owner"),
+            (self.is_shared && self.is_internal, "azure-load-balancer-ipv4", SHARED_PRIVATE_ADDRESS),
+            (self.is_shared && !self.is_internal, "azure-pip-name", OWNERS_ADDRESS),
             (self.is_restricted, "azure-allowed-ip-ranges", "203.0.113.0/24"),
             (self.denies_others, "azure-deny-all-except-load-balancer-source-ranges", "true"),
             (self.is_to_nodes, "azure-disable-load-balancer-floating-ip", "true"),

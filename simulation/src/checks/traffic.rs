@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::require;
 use crate::{
-    actors::{ALLOWED_SOURCE, Wish},
+    actors::{ALLOWED_SOURCE, OWNERS_ADDRESS, SHARED_PRIVATE_ADDRESS, Wish},
     kubernetes::uid,
 };
 
@@ -27,6 +27,21 @@ pub(super) fn stem(service: &Value) -> String {
 
 pub(super) fn published(service: &Value) -> Vec<IpAddr> {
     items(&service["status"]["loadBalancer"]["ingress"]).iter().filter_map(|ingress| address(&ingress["ip"])).collect()
+}
+
+/// Whether an address is the one that was asked for, on the subnet and the load balancer that were asked for.
+fn is_in_place(wish: &Wish, at: IpAddr, rule: &Value, balancer: &Value) -> bool {
+    let is_the_rules =
+        |frontend: &&Value| frontend["name"] == linked_name(&rule["properties"]["frontendIPConfiguration"]);
+    let Some(frontend) = parts(balancer, "frontendIPConfigurations").iter().find(is_the_rules) else { return false };
+    let linked = |field: &str| linked_name(&frontend["properties"][field]);
+    let is_the_address = if wish.is_internal {
+        linked("subnet") == if wish.is_on_ingress_subnet { "ingress" } else { "nodes" }
+            && (!wish.is_shared || SHARED_PRIVATE_ADDRESS.parse() == Ok(at))
+    } else {
+        (linked("publicIPAddress") == OWNERS_ADDRESS) == wish.is_shared
+    };
+    is_the_address && (!wish.is_blue || text(&balancer["name"]).starts_with("blue"))
 }
 
 impl Network {
@@ -99,6 +114,7 @@ impl Network {
                 && probe.and_then(|probe| probe["properties"]["port"].as_u64())
                     == wish.health_port.or((!wish.is_udp).then_some(node_port)).map(u64::from);
             require!(is_right, "the rule {properties} with the probe {probe:?} is not as wished: {wish:?}")?;
+            require!(is_in_place(wish, at, rule, balancer), "{at} of {} is not where it is wished", balancer["name"])?;
             if !wish.is_to_nodes {
                 self.guards(wish, at, port)?;
             }
