@@ -35,7 +35,7 @@ use self::{
 use crate::{
     Node, Service, Settings, Stage, Uid,
     intent::Subject,
-    plan::{self, Endpoints, Facts},
+    plan::{self, Endpoints, Facts, Memory},
 };
 
 const DRIFT_PERIOD: Duration = Duration::from_mins(5);
@@ -79,7 +79,7 @@ pub struct Engine {
     /// Azure has matched the inputs since they last changed.
     is_settled: bool,
     orphans: BTreeSet<ResourceId>,
-    homes: HashMap<Uid, usize>,
+    memory: Memory,
     drift_at: Instant,
     wake_at: Instant,
     news: Turn,
@@ -114,7 +114,7 @@ impl Engine {
             has_urgent_step: false,
             is_settled: false,
             orphans: BTreeSet::new(),
-            homes: HashMap::new(),
+            memory: Memory::default(),
             drift_at,
             wake_at: drift_at,
             news: Turn::default(),
@@ -276,12 +276,12 @@ impl Engine {
             endpoints: &self.endpoints,
             observed,
             writing: &writing,
-            homes: &self.homes,
+            memory: &self.memory,
         });
         for orphan in plan.orphans.difference(&self.orphans) {
             tracing::warn!(resource = %orphan, "This looks like a Service's, and no Service matches it; it is left alone");
         }
-        (self.orphans, self.homes) = (plan.orphans, plan.homes);
+        (self.orphans, self.memory) = (plan.orphans, plan.memory);
         let outcomes = self.weigh_doubts(plan.outcomes);
         let failures = self.start(plan.steps);
         self.conclude(outcomes, failures)

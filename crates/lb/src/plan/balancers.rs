@@ -1,4 +1,4 @@
-//! Load balancers: one batch of edits for each, or its deletion.
+//! Load balancers: one batch of edits for each that stays.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -13,11 +13,11 @@ use azure_ccm_arm::{
 
 use super::{
     Action, Batch, Step, Urgency, World,
-    board::{Board, frontends_of, name_of, other_rules, pools_of},
+    board::{Board, name_of, pools_of},
     case::{Case, Halt, is_underway},
     edit::{BalancerBatch, Edit, Parts},
     frontends::{self, Kept},
-    links, members, origins, rules,
+    links, origins, retirement, rules,
 };
 use crate::{names, observed::Source};
 
@@ -33,7 +33,12 @@ struct Editor<'w, 'a> {
 }
 
 /// Gives the boards that are to be deleted.
-pub(super) fn plan<'a>(world: &World<'a>, cases: &mut [Case<'a>], steps: &mut Vec<Step>) -> HashSet<usize> {
+pub(super) fn plan<'a>(
+    world: &World<'a>,
+    cases: &mut [Case<'a>],
+    spared: &mut HashSet<usize>,
+    steps: &mut Vec<Step>,
+) -> HashSet<usize> {
     let edits = world.boards.iter().map(|_| Vec::new()).collect();
     let mut editor = Editor {
         world,
@@ -48,29 +53,13 @@ pub(super) fn plan<'a>(world: &World<'a>, cases: &mut [Case<'a>], steps: &mut Ve
     let mut spent = HashSet::new();
     for (index, (board, mut edits)) in world.boards.iter().zip(editor.edits).enumerate() {
         links::clear_the_way(world, board, cases, &mut edits, steps);
-        let is_home = cases.iter().any(|case| case.home == Some(index));
-        if let Some(document) = board.document.filter(|document| !is_home && is_spent(world, board, document, &edits)) {
-            // A load balancer that has no frontend left goes with the next Service of its kind.
-            let is_leaver = |case: &Case<'_>| {
-                case.subject.is_leaving()
-                    && case.halted.is_none()
-                    && case.subject.claims.internal == board.slot.internal
-            };
-            let causes: Vec<_> = if edits.is_empty() {
-                (0..cases.len()).filter(|at| is_leaver(&cases[*at])).collect()
-            } else {
-                edits.iter().map(|(at, _)| *at).collect()
-            };
-            if !causes.is_empty() {
-                causes.iter().for_each(|at| cases[*at].unfinished = true);
-                let delete = || Action::delete(Source::Balancer(board.slot.id.clone()), document, Vec::new());
-                let action = members::detach_before_deletion(world, board, document).unwrap_or_else(delete);
-                steps.push(Step::new(action, causes.iter().map(|at| cases[*at].uid().clone()).collect()));
+        match retirement::plan(world, index, cases, &edits, spared) {
+            Some(step) => {
+                steps.push(step);
                 spent.insert(index);
-                continue;
             }
+            None => steps.extend(batch(world, (index, board), cases, edits)),
         }
-        steps.extend(batch(world, (index, board), cases, edits));
     }
     spent
 }
@@ -201,22 +190,6 @@ impl Editor<'_, '_> {
         };
         (changes_rules || board.document.is_some_and(frees)).then_some(edit)
     }
-}
-
-/// Whether these edits would leave a load balancer with nothing that anyone needs.
-fn is_spent(world: &World<'_>, board: &Board<'_>, document: &LoadBalancer, edits: &[(usize, Edit)]) -> bool {
-    let removed = Parts::removed_by(document, &edits.iter().map(|(_, edit)| edit).collect::<Vec<_>>());
-    let properties = &document.properties;
-    let is_others = |pool: &azure_ccm_arm::network::Pool| {
-        // Upstream leaves the pools of deleted Local Services behind.
-        let is_leftover = world.settings.is_multiple() && pool.properties.ip_configurations.is_empty();
-        !is_cluster_pool(world, &pool.name) && !removed.pools.contains(&pool.name) && !is_leftover
-    };
-    properties.frontends.iter().all(|frontend| removed.frontends.contains(&frontend.name))
-        && other_rules(properties).flat_map(frontends_of).next().is_none()
-        && !properties.pools.iter().any(is_others)
-        && !board.is_basic()
-        && !world.settings.options.preconfigured_pools.covers(board.slot.internal)
 }
 
 fn batch(

@@ -19,6 +19,7 @@ mod origins;
 mod ownership;
 mod placement;
 mod pools;
+mod retirement;
 mod rules;
 mod security;
 mod step;
@@ -59,8 +60,16 @@ pub(crate) struct Facts<'a> {
     pub(crate) observed: &'a Observed,
     /// Resources that are being written, or have not been read since, and for which Services.
     pub(crate) writing: &'a HashMap<ResourceId, Vec<Uid>>,
-    /// Where the last plan put Services, so that one that waits for its address keeps its room.
-    pub(crate) homes: &'a HashMap<Uid, usize>,
+    pub(crate) memory: &'a Memory,
+}
+
+/// What one plan leaves to the next. Boards are given by their index.
+#[derive(Default)]
+pub(crate) struct Memory {
+    /// Where Services were put, so that one that waits for its address keeps its room.
+    homes: HashMap<Uid, usize>,
+    /// Boards that lose their last frontend, and are kept only for a Service that is yet to come.
+    spared: HashSet<usize>,
 }
 
 pub(crate) struct Plan {
@@ -70,7 +79,7 @@ pub(crate) struct Plan {
     pub(crate) outcomes: Vec<Outcome>,
     /// What looks like ours, and matches no Service.
     pub(crate) orphans: BTreeSet<ResourceId>,
-    pub(crate) homes: HashMap<Uid, usize>,
+    pub(crate) memory: Memory,
 }
 
 /// The facts, indexed.
@@ -93,6 +102,7 @@ impl<'a> std::ops::Deref for World<'a> {
 pub(crate) fn plan(facts: Facts<'_>) -> Plan {
     let mut cases: Vec<_> = facts.subjects.iter().map(Case::new).collect();
     let (mut steps, mut orphans) = (Vec::new(), BTreeSet::new());
+    let mut spared = facts.memory.spared.clone();
     let unread = unread_foundations(facts);
     if cases.is_empty() {
         // A cluster with no Service reads nothing.
@@ -105,7 +115,7 @@ pub(crate) fn plan(facts: Facts<'_>) -> Plan {
         placement::place(&world, &mut cases);
         frontends::assign(&world, &mut cases);
         addresses::plan(&world, &mut cases, &mut steps);
-        let spent = balancers::plan(&world, &mut cases, &mut steps);
+        let spent = balancers::plan(&world, &mut cases, &mut spared, &mut steps);
         pools::plan(&world, &mut cases, &spent, &mut steps);
         links::plan(&world, &mut cases, &mut steps);
         subnets::mend(&world, &mut steps);
@@ -127,7 +137,7 @@ pub(crate) fn plan(facts: Facts<'_>) -> Plan {
     }
     steps.extend(reads.into_iter().map(|(source, waiters)| Step::read(source, waiters)));
     let homes = cases.iter().filter_map(|case| Some((case.uid().clone(), case.home?))).collect();
-    Plan { steps, outcomes: cases.into_iter().map(Case::outcome).collect(), orphans, homes }
+    Plan { steps, outcomes: cases.into_iter().map(Case::outcome).collect(), orphans, memory: Memory { homes, spared } }
 }
 
 /// Any Service may have something on any load balancer, so nothing is planned until all have been read.

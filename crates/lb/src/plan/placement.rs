@@ -66,7 +66,7 @@ impl Placer<'_, '_> {
             !board.holding(case.subject).rules.is_empty()
                 || case.fronts.iter().any(|front| front.existing.is_some_and(|(at, _)| at == *index))
                 || self.world.is_writing(&board.slot.id, case.uid())
-                || self.world.homes.get(case.uid()) == Some(index)
+                || self.world.memory.homes.get(case.uid()) == Some(index)
         })
     }
 
