@@ -109,3 +109,23 @@ async fn bad_ids_bad_answers_and_outages_cost_no_node() -> Result<()> {
     assert!(api.events("malformed").await?.iter().any(|event| event.contains("provider ID is malformed")));
     Ok(())
 }
+
+#[tokio::test]
+async fn a_cached_address_is_not_put_back_on_a_node_that_a_new_vm_has_taken_over() -> Result<()> {
+    let cluster = Cluster::start().await?;
+    let Cluster { api, sim, .. } = &cluster;
+    let old = sim.add_vm("alone", "alone");
+    api.create(NODES, &objects::new_node("alone")).await?;
+    let _manager = cluster.controller_manager(&["--node-status-update-frequency=1s"])?;
+    until("initialised", async || Ok(is_initialised(&api.node("alone").await?))).await?;
+
+    sim.delete_vm(&old);
+    let new = sim.add_vm("alone", "alone");
+    assert_ne!(old.addresses, new.addresses);
+    let addresses = json!([{"type": "InternalIP", "address": new.addresses[0]}]);
+    api.patch(&format!("{NODES}/alone/status"), json!({"status": {"addresses": addresses}})).await?;
+    let addresses = async || anyhow::Ok(api.node("alone").await?["status"]["addresses"].take());
+    until("its host name is added", async || Ok(addresses().await?[1].is_object())).await?;
+    assert_eq!(addresses().await?[0]["address"], new.addresses[0].to_string());
+    Ok(())
+}

@@ -128,7 +128,15 @@ impl Initialiser {
     }
 
     async fn serve(&self, job: Job<Need>, id: Option<Result<ProviderId, Unidentified>>, read: Read) {
-        let outcome = async { self.write(&job, &self.identity(&job.node, id, read).await?).await }.await;
+        let outcome = async {
+            let id = id.transpose()?;
+            let mut identity = self.identity(&job.node, id.as_ref(), read).await?;
+            if self.index.get(&job.node.name).is_some_and(|node| may_be_outdated(&identity, &job, &node)) {
+                identity = self.identity(&job.node, id.as_ref(), read.with(Freshness::Since(Instant::now()))).await?;
+            }
+            self.write(&job, &identity).await
+        }
+        .await;
         let node = &*job.node.name;
         let time = match (outcome, &job.need) {
             (Ok(()), Need::Initialise { .. }) => return,
@@ -153,15 +161,10 @@ impl Initialiser {
         job.again_at(time);
     }
 
-    async fn identity(
-        &self,
-        node: &NodeView,
-        id: Option<Result<ProviderId, Unidentified>>,
-        read: Read,
-    ) -> Result<Identity, Failure> {
-        if let Some(id) = id.transpose()? {
-            let machine = self.machines.registry.machine(&id, read).await.map_err(Unidentified::from)?;
-            return Ok(identity::from_machine(node, &id, &machine));
+    async fn identity(&self, node: &NodeView, id: Option<&ProviderId>, read: Read) -> Result<Identity, Failure> {
+        if let Some(id) = id {
+            let machine = self.machines.registry.machine(id, read).await.map_err(Unidentified::from)?;
+            return Ok(identity::from_machine(node, id, &machine));
         }
         match self.metadata_for(node).filter(|_| !is_unmanaged(node)) {
             Some(metadata) => {
@@ -193,4 +196,11 @@ impl Initialiser {
         }
         Ok(())
     }
+}
+
+/// Whether an answer lacks an address that the Node may have been given since Azure was read, as when a new VM takes it over.
+fn may_be_outdated(identity: &Identity, job: &Job<Need>, node: &NodeView) -> bool {
+    let is_known = |ip| identity.addresses.iter().any(|known| known.address.parse() == Ok(ip));
+    !node.internal_ips().all(is_known)
+        && (job.need == Need::Refresh || !node.internal_ips().eq(job.node.internal_ips()))
 }
