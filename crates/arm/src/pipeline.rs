@@ -148,7 +148,12 @@ impl Pipeline {
             |exchange: &Exchange<'_>| settings.observer.iter().for_each(|observer| observer.exchanged(exchange));
         let permit = admitted.map_err(|until| Error::Throttled { until }).inspect_err(|_| observe(&exchange))?;
 
+        // The token may have lapsed in the queue, and a 429 may come while another is fetched.
         let authorization = self.authorize(route, deadline).await?;
+        if let Some(until) = permit.withdrawn_until() {
+            observe(&exchange);
+            return Err(Setback::Again(Error::Throttled { until }));
+        }
         let message = self.build(request, &authorization)?;
         let gate = settings.write_gate.as_ref().filter(|_| route.is_write());
         let _entered = gate.map(|gate| gate.enter().ok_or(Error::Fenced)).transpose()?;

@@ -153,6 +153,12 @@ impl fmt::Debug for Budget {
 }
 
 impl Permit {
+    /// If Azure has closed one of its buckets since it was given, the time at which they are all open.
+    pub(crate) fn withdrawn_until(&self) -> Option<Instant> {
+        let _ledger = self.budget.shared.ledger.lock();
+        self.entries().map(|(_, bucket, _)| bucket.lock().closed_until).max().filter(|until| *until > Instant::now())
+    }
+
     /// Azure answered without throttling.
     pub(crate) fn passed(mut self, route: &Route, headers: &HeaderMap) {
         self.follow(route, headers);

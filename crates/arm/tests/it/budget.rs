@@ -1,11 +1,12 @@
 use std::time::Duration;
 
-use azure_ccm_arm::{Call, Ceiling, Client, Error, Kind, Precondition, Priority, Rate, ResourceId, Result};
+use azure_ccm_arm::{Call, Ceiling, Client, Error, Kind, Precondition, Priority, Rate, ResourceId, Result, Transport};
 use azure_ccm_arm_sim::{Fault, Mode, Sim, network_id};
-use futures::future::join_all;
+use futures::{FutureExt, future::join_all};
 use proptest::prelude::*;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
+use tower::ServiceExt;
 
 use crate::{id, normal, seeded, settings, start, table};
 
@@ -168,4 +169,29 @@ proptest! {
         });
         prop_assert_eq!(throttled(&sim), 0);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_waits_for_a_token_after_its_admission_heeds_a_429_that_comes_meanwhile() {
+    let (sim, call, table) = (Sim::new(), normal(), table());
+    let (vm, wire) = (id(&sim.add_vm("vm", "vm").id), sim.clone());
+    let mut settings = settings(&sim);
+    settings.transport = Transport::from_service(tower::service_fn(move |request: http::Request<bytes::Bytes>| {
+        let (wire, time) = (wire.clone(), if request.uri().path().ends_with("/token") { 10 } else { 0 } * SECOND);
+        sleep(time).then(|()| wire.oneshot(request))
+    }));
+    let every_five_seconds = Ceiling { read: Some(Rate { per_second: 0.2, burst: 1 }), write: None };
+    settings.ceilings.insert(Kind::RouteTable, every_five_seconds);
+    let client = Client::new(settings);
+    client.get::<Value>(&table, &call).await.unwrap();
+    sleep(60 * SECOND).await;
+
+    sim.exhaust("NetworkRead", 30 * SECOND);
+    let mut faults = [Fault::Delay(7 * SECOND), Fault::code(401, "ExpiredAuthenticationToken")].into_iter();
+    sim.inject(move |_| faults.next());
+    let once = normal().once();
+    let loses_the_token = sleep(SECOND).then(|()| client.get::<Value>(&vm, &once));
+    let (reads, other) = tokio::join!(read_many(&client, &table, 2, &call), loses_the_token);
+    assert!(other.is_err() && reads.iter().all(Result::is_ok));
+    assert_eq!(throttled(&sim), 1);
 }
