@@ -39,7 +39,7 @@ impl State {
 
     pub(crate) fn checked(&mut self, id: &str, old: &Value, mut new: Value) -> Outcome<Value> {
         require(parts(&new, FRONTENDS).len() <= 600, "FrontendIPConfigurationCountLimitReached", id)?;
-        let mut public_ips = HashSet::new();
+        let (mut public_ips, mut given) = (HashSet::new(), HashSet::new());
         for frontend in items_mut(&mut new, "/properties/frontendIPConfigurations") {
             let name = text(&frontend["name"]).to_owned();
             let (own_id, properties) = (format!("{id}/{FRONTENDS}/{name}"), &mut frontend["properties"]);
@@ -65,14 +65,23 @@ impl State {
                 )?;
             } else {
                 let held = named(old, FRONTENDS, &name).map(|old| &old["properties"]["privateIPAddress"]);
-                properties["privateIPAddress"] = self.private_address(&own_id, properties, held)?.into();
+                let address = self.private_address(&own_id, properties, held, &given)?;
+                properties["privateIPAddress"] = address.as_str().into();
+                given.insert(address);
             }
         }
         check_rules(id, &new)?;
         Ok(new)
     }
 
-    fn private_address(&mut self, id: &str, frontend: &Value, held: Option<&Value>) -> Outcome<String> {
+    /// `given` are the addresses of the frontends before it in the same write.
+    fn private_address(
+        &mut self,
+        id: &str,
+        frontend: &Value,
+        held: Option<&Value>,
+        given: &HashSet<String>,
+    ) -> Outcome<String> {
         let number = self.store.next_number() as usize;
         let subnet = self.store.get(&key(&frontend["subnet"])).map_or(&Value::Null, |subnet| &subnet["properties"]);
         let ranges = items(&subnet["addressPrefixes"]).iter().filter_map(|range| text(range).parse::<IpNet>().ok());
@@ -84,11 +93,12 @@ impl State {
             self.store.of_type("networkInterfaces").flat_map(|nic| items(&nic["properties"]["ipConfigurations"]));
         let others = frontends.chain(nics).filter(|user| key(user) != id.to_lowercase());
         let taken: HashSet<_> = others.map(|user| text(&user["properties"]["privateIPAddress"])).collect();
+        let is_free = |address: &str| !taken.contains(address) && !given.contains(address);
 
         if frontend["privateIPAllocationMethod"] == "Static" {
             let wanted = text(&frontend["privateIPAddress"]);
             require(fits(wanted), "PrivateIPAddressNotInSubnet", id)?;
-            require(!taken.contains(wanted), "PrivateIPAddressInUse", id)?;
+            require(is_free(wanted), "PrivateIPAddressInUse", id)?;
             return Ok(wanted.into());
         }
         // Numbered from the top, clear of the VMs.
@@ -96,7 +106,7 @@ impl State {
         let held = held.map(text).filter(|held| fits(held)).map(str::to_owned);
         held.into_iter()
             .chain(free)
-            .find(|address| !taken.contains(address.as_str()))
+            .find(|address| is_free(address))
             .ok_or_else(|| Answer::error(400, "SubnetIsFull", id))
     }
 }

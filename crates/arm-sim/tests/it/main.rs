@@ -70,6 +70,16 @@ async fn an_address_in_use_cannot_be_deleted_or_used_twice() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn one_write_cannot_give_a_private_address_twice() {
+    let subnet = json!({"id": network_id("virtualNetworks", "vnet/subnets/nodes")});
+    let pinned = json!({"subnet": subnet, "privateIPAllocationMethod": "Static", "privateIPAddress": "10.0.100.1"});
+    let frontends = ["a", "b"].map(|name| json!({"name": name, "properties": pinned}));
+    let balancer = json!({"location": "eastus", "sku": {"name": "Standard"}, "properties": {"frontendIPConfigurations": frontends}});
+    let answer = send(&Sim::new(), "PUT", &network_id("loadBalancers", "a"), PLAIN, &balancer).await;
+    assert_eq!(answer.body()["error"]["code"], "PrivateIPAddressInUse");
+}
+
+#[tokio::test(start_paused = true)]
 async fn an_early_call_renews_a_penalty() {
     let sim = Sim::new();
     let nsg = network_id("networkSecurityGroups", "nsg");
