@@ -1,4 +1,4 @@
-//! One bucket: its meter, and whether Azure has closed it.
+//! One bucket: its meters, and whether Azure has closed it.
 
 use std::time::Duration;
 
@@ -11,7 +11,10 @@ const SCOUT_TIME: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]
 pub(super) struct Bucket {
+    /// What is left, after everyone's requests.
     pub(super) meter: Meter,
+    /// What would be left after ours alone, if the refill came as late as it can.
+    pub(super) pace: Meter,
     updated: Instant,
     pub(super) closed_until: Instant,
     /// Set until an answer shows that the bucket is open: requests go one at a time.
@@ -35,6 +38,7 @@ impl Bucket {
         let scouting = matches!(limit, Limit::Policy(_)).then_some(Scouting { after: 0, next: now });
         Self {
             meter: limit.meter(1.0),
+            pace: limit.pace(),
             updated: now,
             closed_until: now,
             scouting,
@@ -45,19 +49,23 @@ impl Bucket {
     }
 
     pub(super) fn advance(&mut self, now: Instant) {
-        self.meter.advance(now.saturating_duration_since(self.updated), now);
+        let elapsed = now.saturating_duration_since(self.updated);
+        self.meter.advance(elapsed, now);
+        self.pace.advance(elapsed, now);
         self.updated = now;
     }
 
     /// When a request can go, leaving the share `reserve`.
     pub(super) fn ready_at(&self, reserve: f64, now: Instant) -> Instant {
         let scouted = self.scouting.as_ref().map_or(now, |scouting| scouting.next);
-        (now + self.meter.wait(reserve, now)).max(self.closed_until).max(scouted)
+        let wait = self.meter.wait(reserve, now).max(self.pace.wait(reserve, now));
+        (now + wait).max(self.closed_until).max(scouted)
     }
 
     /// Admits a request, and gives its number.
     pub(super) fn admit(&mut self, now: Instant) -> u64 {
         self.meter.take(now);
+        self.pace.take(now);
         self.in_flight += 1;
         self.admitted += 1;
         if let Some(scouting) = &mut self.scouting {
@@ -89,6 +97,6 @@ impl Bucket {
 
     /// Whether a new bucket would be the same.
     pub(super) fn is_idle(&self, now: Instant) -> bool {
-        self.in_flight == 0 && self.closed_until <= now && self.meter.is_full()
+        self.in_flight == 0 && self.closed_until <= now && self.meter.is_full() && self.pace.is_full()
     }
 }

@@ -5,6 +5,8 @@ use std::{collections::VecDeque, time::Duration};
 use tokio::time::Instant;
 
 const LONGEST_WAIT: Duration = Duration::from_hours(1);
+/// Azure counts from the arrival of a request, and we from its departure.
+const TRANSIT: Duration = Duration::from_secs(2);
 
 #[derive(Debug)]
 pub(super) enum Meter {
@@ -14,11 +16,14 @@ pub(super) enum Meter {
         size: f64,
         per_second: f64,
     },
-    /// At most `size` requests in any span of `length`, which suits a fixed window and a sliding one alike.
-    Window {
-        sent: VecDeque<Instant>,
+    /// A bucket that gets `refill` tokens at once in each `period`, at a moment that we do not know. With a `refill` of its whole
+    /// size, it suits a fixed window and a sliding one alike.
+    Steps {
+        /// When each spent token is sure to be back, soonest first.
+        returns: VecDeque<Instant>,
         size: usize,
-        length: Duration,
+        refill: usize,
+        period: Duration,
     },
 }
 
@@ -28,16 +33,15 @@ impl Meter {
         Self::Tokens { level: size, size, per_second }
     }
 
-    pub(super) fn window(size: usize, length: Duration) -> Self {
-        // Azure counts from the arrival of a request, and we from its departure.
-        Self::Window { sent: VecDeque::new(), size, length: length + Duration::from_secs(2) }
+    pub(super) fn steps(size: usize, refill: usize, period: Duration) -> Self {
+        Self::Steps { returns: VecDeque::new(), size, refill, period }
     }
 
     pub(super) fn advance(&mut self, elapsed: Duration, now: Instant) {
         match self {
             Self::Unlimited => {}
             Self::Tokens { level, size, per_second } => *level = size.min(*level + *per_second * elapsed.as_secs_f64()),
-            Self::Window { sent, length, .. } => drop(sent.drain(..sent.partition_point(|at| *at + *length <= now))),
+            Self::Steps { returns, .. } => drop(returns.drain(..returns.partition_point(|at| *at <= now))),
         }
     }
 
@@ -50,10 +54,9 @@ impl Meter {
                 lack => Duration::try_from_secs_f64(lack / per_second)
                     .map_or(LONGEST_WAIT, |wait| wait.clamp(Duration::from_millis(1), LONGEST_WAIT)),
             },
-            Self::Window { sent, size, length } => {
-                let allowed = (*size as f64 * (1.0 - reserve)) as usize;
-                let in_the_way = sent.len().checked_sub(allowed).and_then(|index| sent.get(index));
-                in_the_way.map_or(Duration::ZERO, |at| (*at + *length).saturating_duration_since(now))
+            Self::Steps { returns, size, .. } => {
+                let allowed = size - (reserve * *size as f64) as usize;
+                nth_last(returns, allowed).map_or(Duration::ZERO, |at| at.saturating_duration_since(now))
             }
         }
     }
@@ -62,7 +65,10 @@ impl Meter {
         match self {
             Self::Unlimited => {}
             Self::Tokens { level, .. } => *level -= 1.0,
-            Self::Window { sent, .. } => sent.push_back(now),
+            Self::Steps { returns, refill, period, .. } => {
+                let arrival = now + TRANSIT;
+                returns.push_back(nth_last(returns, *refill).map_or(arrival, |ahead| ahead.max(arrival)) + *period);
+            }
         }
     }
 
@@ -71,6 +77,18 @@ impl Meter {
         if let Self::Tokens { level, size, .. } = self {
             *size = size.max(remaining + 1.0);
             *level = level.clamp(remaining - uncounted, remaining);
+        }
+    }
+
+    /// Takes back the tokens that Azure has returned early, now that at least `remaining` are known to be there.
+    pub(super) fn credit(&mut self, remaining: f64, now: Instant) {
+        let Self::Steps { returns, size, refill, period } = self else { return };
+        let early = returns.len().saturating_sub(size.saturating_sub(remaining as usize));
+        if early > 0 {
+            returns.drain(..early);
+            for (place, at) in returns.iter_mut().enumerate() {
+                *at = (*at).min(now + TRANSIT + *period * (1 + place / *refill) as u32);
+            }
         }
     }
 
@@ -91,7 +109,7 @@ impl Meter {
         match self {
             Self::Unlimited => None,
             Self::Tokens { level, .. } => Some(level.max(0.0).floor()),
-            Self::Window { sent, size, .. } => Some(size.saturating_sub(sent.len()) as f64),
+            Self::Steps { returns, size, .. } => Some(size.saturating_sub(returns.len()) as f64),
         }
     }
 
@@ -99,7 +117,11 @@ impl Meter {
         match self {
             Self::Unlimited => true,
             Self::Tokens { level, size, .. } => level >= size,
-            Self::Window { sent, .. } => sent.is_empty(),
+            Self::Steps { returns, .. } => returns.is_empty(),
         }
     }
+}
+
+fn nth_last(times: &VecDeque<Instant>, nth: usize) -> Option<Instant> {
+    times.get(times.len().checked_sub(nth)?).copied()
 }

@@ -190,17 +190,18 @@ impl Permit {
     }
 
     fn follow(&self, route: &Route, headers: &HeaderMap) {
-        let remainders = signal::remainders(route, headers);
+        let (remainders, now) = (signal::remainders(route, headers), Instant::now());
         let _ledger = self.budget.shared.ledger.lock();
         for (limit, bucket, number) in self.entries() {
             let Some(&(_, remaining)) = remainders.iter().find(|(reported, _)| reported == limit) else { continue };
             let mut bucket = bucket.lock();
-            bucket.advance(Instant::now());
+            bucket.advance(now);
             let uncounted = f64::from(bucket.in_flight.saturating_sub(1)) + (bucket.admitted - number) as f64;
             match limit {
                 Limit::Window(_, minutes) => bucket.meter.follow_window(remaining, uncounted, *minutes),
                 _ => bucket.meter.follow(remaining, uncounted),
             }
+            bucket.pace.credit(remaining - uncounted, now);
         }
     }
 

@@ -28,7 +28,10 @@ pub(crate) enum Policy {
     Unlisted(Option<Kind>, bool),
 }
 
-/// Refill per minute; a bucket holds three minutes' worth.
+/// How many minutes' refill one of Compute's buckets holds.
+const MINUTES_HELD: f64 = 3.0;
+
+/// Refill per minute.
 struct Documented {
     per_subscription: f64,
     per_resource: Option<f64>,
@@ -156,18 +159,35 @@ impl Limit {
     /// The bucket as Azure documents it, scaled by `share`.
     pub(super) fn meter(&self, share: f64) -> Meter {
         let tokens = |size: f64, per_second: f64| Meter::tokens(size * share, per_second * share);
-        let per_minute = |rate: Option<f64>| rate.map_or(Meter::Unlimited, |rate| tokens(rate * 3.0, rate / 60.0));
-        let five_minutes = |calls: f64| Meter::window((calls * share) as usize, Duration::from_mins(5));
+        let five_minutes = |calls: f64| {
+            let calls = (calls * share) as usize;
+            Meter::steps(calls, calls, Duration::from_mins(5))
+        };
         match self {
             Self::Door(Door::Reads) => tokens(250.0, 25.0),
             Self::Door(_) => tokens(200.0, 10.0),
             Self::Policy(Policy::NetworkRead) => five_minutes(10_000.0),
             Self::Policy(Policy::NetworkWrite) => five_minutes(1000.0),
-            Self::Policy(policy) => per_minute(policy.documented().map(|limits| limits.per_subscription)),
-            Self::Resource(policy, _) => per_minute(policy.documented().and_then(|limits| limits.per_resource)),
+            Self::Policy(_) | Self::Resource(..) => {
+                self.per_minute().map_or(Meter::Unlimited, |rate| tokens(rate * MINUTES_HELD, rate / 60.0))
+            }
             Self::Window(..) => Meter::Unlimited,
             Self::Share(limit) => limit.meter(1.0 / 3.0),
             Self::Ceiling { rate, burst, .. } => tokens((*burst).into(), f64::from_bits(*rate)),
+        }
+    }
+
+    /// Compute may refill steadily or once a minute. This keeps our own requests within the latter.
+    pub(super) fn pace(&self) -> Meter {
+        let steps = |rate: f64| Meter::steps((rate * MINUTES_HELD) as usize, rate as usize, Duration::from_mins(1));
+        self.per_minute().map_or(Meter::Unlimited, steps)
+    }
+
+    fn per_minute(&self) -> Option<f64> {
+        match self {
+            Self::Policy(policy) => Some(policy.documented()?.per_subscription),
+            Self::Resource(policy, _) => policy.documented()?.per_resource,
+            _ => None,
         }
     }
 

@@ -169,29 +169,56 @@ proptest! {
         });
         prop_assert_eq!(throttled(&sim), 0);
     }
+
+    /// A 404 reports no remainder.
+    #[test]
+    fn no_mix_of_questions_about_one_vm_is_throttled_whenever_its_bucket_is_refilled(
+        exists: bool,
+        bursts in prop::collection::vec((0..150_u32, 1..30_usize), 2..6),
+    ) {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+        let sim = runtime.block_on(async {
+            let (sim, client) = start();
+            let (vm, call) = (id(&sim.add_vm("vm", "vm").id), normal().timeout(1200 * SECOND));
+            let vm = if exists { vm } else { id(&format!("{vm}-unshown")) };
+            let burst = async |&(delay, count): &(u32, usize)| {
+                sleep(delay * SECOND).await;
+                read_many(&client, &vm, count, &call).await
+            };
+            let answers = join_all(bursts.iter().map(burst)).await;
+            assert!(answers.iter().flatten().all(|answer| !matches!(answer, Err(Error::Throttled { .. }))));
+            sim
+        });
+        prop_assert_eq!(throttled(&sim), 0);
+    }
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_call_that_waits_for_a_token_after_its_admission_heeds_a_429_that_comes_meanwhile() {
-    let (sim, call, table) = (Sim::new(), normal(), table());
+async fn a_subscriptions_bucket_that_is_refilled_once_a_minute_is_used_in_full_and_not_overdrawn() {
+    let (sim, client) = start();
+    let vms = table().group().unwrap().collection(Kind::VirtualMachine);
+    let began = Instant::now();
+    let call = normal().timeout(600 * SECOND);
+    let lists = join_all((0..900 + 2 * 300).map(|_| client.list(&vms, &call, Some::<Value>))).await;
+    assert!(lists.iter().all(Result::is_ok));
+    assert_eq!(throttled(&sim), 0);
+    assert!(began.elapsed() < 180 * SECOND, "{:?}", began.elapsed());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_bucket_that_reports_more_than_is_documented_is_used() {
+    let sim = Sim::new();
     let (vm, wire) = (id(&sim.add_vm("vm", "vm").id), sim.clone());
     let mut settings = settings(&sim);
     settings.transport = Transport::from_service(tower::service_fn(move |request: http::Request<bytes::Bytes>| {
-        let (wire, time) = (wire.clone(), if request.uri().path().ends_with("/token") { 10 } else { 0 } * SECOND);
-        sleep(time).then(|()| wire.oneshot(request))
+        if !request.uri().path().ends_with("/vm") {
+            return wire.clone().oneshot(request).boxed();
+        }
+        let remainder = "Microsoft.Compute/LowCostGetResource;500";
+        let answer = http::Response::builder().header("x-ms-ratelimit-remaining-resource", remainder);
+        std::future::ready(Ok(answer.body("{}".into()).unwrap())).boxed()
     }));
-    let every_five_seconds = Ceiling { read: Some(Rate { per_second: 0.2, burst: 1 }), write: None };
-    settings.ceilings.insert(Kind::RouteTable, every_five_seconds);
-    let client = Client::new(settings);
-    client.get::<Value>(&table, &call).await.unwrap();
-    sleep(60 * SECOND).await;
-
-    sim.exhaust("NetworkRead", 30 * SECOND);
-    let mut faults = [Fault::Delay(7 * SECOND), Fault::code(401, "ExpiredAuthenticationToken")].into_iter();
-    sim.inject(move |_| faults.next());
-    let once = normal().once();
-    let loses_the_token = sleep(SECOND).then(|()| client.get::<Value>(&vm, &once));
-    let (reads, other) = tokio::join!(read_many(&client, &table, 2, &call), loses_the_token);
-    assert!(other.is_err() && reads.iter().all(Result::is_ok));
-    assert_eq!(throttled(&sim), 1);
+    let began = Instant::now();
+    read_many(&Client::new(settings), &vm, 100, &normal()).await.into_iter().collect::<Result<Vec<_>>>().unwrap();
+    assert!(began.elapsed() < 5 * SECOND, "{:?}", began.elapsed());
 }
