@@ -17,7 +17,7 @@ use super::{
     case::{Case, Halt, is_underway},
     edit::{BalancerBatch, Edit, Parts},
     frontends::{self, Kept},
-    links, origins, retirement, rules,
+    links, origins, ownership, retirement, rules,
 };
 use crate::{names, observed::Source};
 
@@ -33,12 +33,7 @@ struct Editor<'w, 'a> {
 }
 
 /// Gives the boards that are to be deleted.
-pub(super) fn plan<'a>(
-    world: &World<'a>,
-    cases: &mut [Case<'a>],
-    spared: &mut HashSet<usize>,
-    steps: &mut Vec<Step>,
-) -> HashSet<usize> {
+pub(super) fn plan<'a>(world: &World<'a>, cases: &mut [Case<'a>], steps: &mut Vec<Step>) -> HashSet<usize> {
     let edits = world.boards.iter().map(|_| Vec::new()).collect();
     let mut editor = Editor {
         world,
@@ -53,7 +48,7 @@ pub(super) fn plan<'a>(
     let mut spent = HashSet::new();
     for (index, (board, mut edits)) in world.boards.iter().zip(editor.edits).enumerate() {
         links::clear_the_way(world, board, cases, &mut edits, steps);
-        match retirement::plan(world, index, cases, &edits, spared) {
+        match retirement::plan(world, index, cases, &edits) {
             Some(step) => {
                 steps.push(step);
                 spent.insert(index);
@@ -213,7 +208,7 @@ fn batch(
         }
     }
     let needs_upkeep = is_home
-        && board.document.is_some_and(|document| has_failed || settings.tagging.apply(&mut document.tags.clone()));
+        && board.document.is_some_and(|document| has_failed || ownership::needs_retagging(document, &settings.tagging));
     if edits.is_empty() && !needs_upkeep {
         return None;
     }
@@ -229,6 +224,7 @@ fn batch(
         exists: board.document.is_some(),
         needs_upkeep,
         tagging: settings.tagging.clone(),
+        heir: retirement::heir(world, index, cases),
         edits,
     };
     let waiters = if needs_upkeep { waiters } else { Vec::new() };

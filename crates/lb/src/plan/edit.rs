@@ -10,7 +10,10 @@ use azure_ccm_arm::{
     network::{Frontend, LoadBalancer, Pool, Probe, Rule},
 };
 
-use super::board::{frontends_of, name_of, other_rules, pools_of};
+use super::{
+    board::{frontends_of, name_of, other_rules, pools_of},
+    ownership,
+};
 use crate::Uid;
 
 #[derive(Default)]
@@ -41,6 +44,8 @@ pub(crate) struct BalancerBatch {
     pub(super) exists: bool,
     pub(super) needs_upkeep: bool,
     pub(super) tagging: Tagging,
+    /// The Service that it is kept for, if these edits take its last frontend.
+    pub(super) heir: Option<Name>,
     pub(super) edits: Vec<Edit>,
 }
 
@@ -94,12 +99,13 @@ impl BalancerBatch {
         let removed = Parts::removed_by(&self.base, &edits);
         let dropped = edits.iter().flat_map(|edit| &edit.dropped_rules).cloned().collect();
         let mut document = LoadBalancer::clone(&self.base);
-        self.tagging.apply(&mut document.tags);
         let properties = &mut document.properties;
         merge(&mut properties.frontends, &removed.frontends, edits.iter().flat_map(|edit| &edit.frontends));
         merge(&mut properties.pools, &removed.pools, edits.iter().flat_map(|edit| &edit.pools));
         merge(&mut properties.probes, &removed.probes, edits.iter().flat_map(|edit| &edit.probes));
         merge(&mut properties.rules, &dropped, edits.iter().flat_map(|edit| &edit.rules));
+        let new_heir = self.heir.as_ref().filter(|_| !removed.frontends.is_empty()).map(Name::as_str);
+        ownership::retag_balancer(&mut document, &self.tagging, new_heir.or(ownership::heir(&self.base)));
         document
     }
 }

@@ -68,8 +68,6 @@ pub(crate) struct Facts<'a> {
 pub(crate) struct Memory {
     /// Where Services were put, so that one that waits for its address keeps its room.
     homes: HashMap<Uid, usize>,
-    /// Boards that lose their last frontend, and are kept only for a Service that is yet to come.
-    spared: HashSet<usize>,
 }
 
 pub(crate) struct Plan {
@@ -102,7 +100,6 @@ impl<'a> std::ops::Deref for World<'a> {
 pub(crate) fn plan(facts: Facts<'_>) -> Plan {
     let mut cases: Vec<_> = facts.subjects.iter().map(Case::new).collect();
     let (mut steps, mut orphans) = (Vec::new(), BTreeSet::new());
-    let mut spared = facts.memory.spared.clone();
     let unread = unread_foundations(facts);
     if cases.is_empty() {
         // A cluster with no Service reads nothing.
@@ -115,7 +112,7 @@ pub(crate) fn plan(facts: Facts<'_>) -> Plan {
         placement::place(&world, &mut cases);
         frontends::assign(&world, &mut cases);
         addresses::plan(&world, &mut cases, &mut steps);
-        let spent = balancers::plan(&world, &mut cases, &mut spared, &mut steps);
+        let spent = balancers::plan(&world, &mut cases, &mut steps);
         pools::plan(&world, &mut cases, &spent, &mut steps);
         links::plan(&world, &mut cases, &mut steps);
         subnets::mend(&world, &mut steps);
@@ -137,7 +134,7 @@ pub(crate) fn plan(facts: Facts<'_>) -> Plan {
     }
     steps.extend(reads.into_iter().map(|(source, waiters)| Step::read(source, waiters)));
     let homes = cases.iter().filter_map(|case| Some((case.uid().clone(), case.home?))).collect();
-    Plan { steps, outcomes: cases.into_iter().map(Case::outcome).collect(), orphans, memory: Memory { homes, spared } }
+    Plan { steps, outcomes: cases.into_iter().map(Case::outcome).collect(), orphans, memory: Memory { homes } }
 }
 
 /// Any Service may have something on any load balancer, so nothing is planned until all have been read.

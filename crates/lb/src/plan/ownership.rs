@@ -1,6 +1,9 @@
-//! The tags that say whose a public IP or a private link service is.
+//! The tags that say whose a public IP, a private link service or an emptied load balancer is.
 
-use azure_ccm_arm::{Name, Resource, Tagging, Tags, network::PublicIp};
+use azure_ccm_arm::{
+    Name, Resource, Tagging, Tags,
+    network::{LoadBalancer, PublicIp},
+};
 
 use crate::Settings;
 
@@ -11,6 +14,10 @@ pub(super) const USERS: Key = ("k8s-azure-service", Some("service"));
 pub(super) const CLUSTER: Key = ("k8s-azure-cluster-name", Some("kubernetes-cluster-name"));
 pub(super) const LABELLER: Key = ("k8s-azure-dns-label-service", Some("kubernetes-dns-label-service"));
 pub(super) const LINK_OWNER: Key = ("k8s-azure-owner-service", None);
+const HEIR: Key = (USERS.0, None);
+
+/// Azure refuses a resource with more.
+const MOST_TAGS: usize = 50;
 
 pub(super) fn read<P>(resource: &Resource<P>, (key, older): Key) -> Option<&str> {
     resource.tag(key).or_else(|| resource.tag(older?)).map(str::trim).filter(|value| !value.is_empty())
@@ -56,4 +63,27 @@ pub(super) fn users(settings: &Settings, address: &PublicIp) -> Option<Vec<Name>
     let users: Vec<Name> =
         read(address, USERS)?.split(',').map(str::trim).filter(|user| user.contains('/')).map(Into::into).collect();
     (!users.is_empty()).then_some(users)
+}
+
+/// The Service that a load balancer was kept for when we took its last frontend.
+pub(super) fn heir(balancer: &LoadBalancer) -> Option<&str> {
+    read(balancer, HEIR).filter(|_| balancer.properties.frontends.is_empty())
+}
+
+/// Applies the user's tags, and names an heir for as long as there is no frontend.
+pub(super) fn retag_balancer(balancer: &mut LoadBalancer, tagging: &Tagging, heir: Option<&str>) {
+    write(balancer, HEIR, None);
+    tagging.apply(&mut balancer.tags);
+    if heir.is_some() && balancer.properties.frontends.is_empty() && balancer.tags.len() < MOST_TAGS {
+        write(balancer, HEIR, heir);
+    }
+}
+
+/// Whether the user's tags call for a write of a load balancer.
+pub(super) fn needs_retagging(balancer: &LoadBalancer, tagging: &Tagging) -> bool {
+    let mut tags = balancer.tags.clone();
+    if heir(balancer).is_some() {
+        tags.remove(&HEIR.0.into());
+    }
+    tagging.apply(&mut tags)
 }

@@ -1,8 +1,10 @@
-//! When a load balancer is deleted. One that is merely found empty may be someone's preparation, so that alone is no reason.
+//! When a load balancer is deleted. One that is merely found empty may be someone's preparation, so that alone is no reason. One that
+//! we empty, and keep for a Service that is on its way, is tagged as that Service's, as a public IP would be.
 
-use std::collections::HashSet;
-
-use azure_ccm_arm::network::{LoadBalancer, Pool};
+use azure_ccm_arm::{
+    Name,
+    network::{LoadBalancer, Pool},
+};
 
 use super::{
     Action, Step, World,
@@ -10,39 +12,30 @@ use super::{
     board::{Board, frontends_of, other_rules},
     case::Case,
     edit::{Edit, Parts},
-    members,
+    members, ownership,
 };
 use crate::observed::Source;
 
 /// The step that deletes a board, in place of its edits.
-pub(super) fn plan(
-    world: &World<'_>,
-    index: usize,
-    cases: &mut [Case<'_>],
-    edits: &[(usize, Edit)],
-    spared: &mut HashSet<usize>,
-) -> Option<Step> {
+pub(super) fn plan(world: &World<'_>, index: usize, cases: &mut [Case<'_>], edits: &[(usize, Edit)]) -> Option<Step> {
     let board = &world.boards[index];
-    let Some(document) = board.document.filter(|document| is_spent(world, board, document, edits)) else {
-        // One 404 may be false.
-        if board.document.is_some() || !world.observed.unconfirmed.contains_key(&board.slot.id) {
-            spared.remove(&index);
-        }
-        return None;
-    };
+    let document = board.document.filter(|document| is_spent(world, board, document, edits))?;
     if cases.iter().any(|case| case.home == Some(index)) {
-        spared.extend((!document.properties.frontends.is_empty()).then_some(index));
         return None;
     }
-    let of_its_kind =
-        || cases.iter().enumerate().filter(|(_, case)| case.subject.claims.internal == board.slot.internal);
-    // One that has no frontend left goes with the next Service of its kind, or when the one that it was spared for stays away.
+    let is_of_its_kind = |case: &Case<'_>| case.subject.claims.internal == board.slot.internal;
+    let is_deserted = ownership::heir(document).is_some()
+        && cases.iter().all(|case| !is_of_its_kind(case) || case.home.is_some() || case.subject.is_leaving());
+    // One that has no frontend left goes with the next Service of its kind. Nothing is planned after the last of any kind.
+    let is_last_chance = is_deserted && cases.iter().all(|case| case.subject.is_leaving());
+    let takes_it_along = |case: &Case<'_>| {
+        case.subject.is_leaving() && case.halted.is_none() && (is_of_its_kind(case) || is_last_chance)
+    };
     let causes: Vec<_> = if edits.is_empty() {
-        of_its_kind().filter(|(_, case)| case.subject.is_leaving() && case.halted.is_none()).map(|(at, _)| at).collect()
+        (0..cases.len()).filter(|at| takes_it_along(&cases[*at])).collect()
     } else {
         edits.iter().map(|(at, _)| *at).collect()
     };
-    let is_deserted = spared.contains(&index) && of_its_kind().all(|(_, case)| case.home.is_some());
     if causes.is_empty() && !is_deserted {
         return None;
     }
@@ -50,6 +43,17 @@ pub(super) fn plan(
     let delete = || Action::delete(Source::Balancer(board.slot.id.clone()), document, Vec::new());
     let action = members::detach_before_deletion(world, board, document).unwrap_or_else(delete);
     Some(Step::new(action, causes.iter().map(|at| cases[*at].uid().clone()).collect()))
+}
+
+/// The Service that a board is kept for, should a write leave it with no frontend.
+pub(super) fn heir(world: &World<'_>, index: usize, cases: &[Case<'_>]) -> Option<Name> {
+    let board = &world.boards[index];
+    let oldest = cases.iter().find(|case| case.home == Some(index)).filter(|_| may_ever_go(world, board))?;
+    Some(oldest.subject.key.clone())
+}
+
+fn may_ever_go(world: &World<'_>, board: &Board<'_>) -> bool {
+    !board.is_basic() && !world.settings.options.preconfigured_pools.covers(board.slot.internal)
 }
 
 /// Whether these edits would leave a load balancer with nothing that anyone needs.
@@ -67,6 +71,5 @@ fn is_spent(world: &World<'_>, board: &Board<'_>, document: &LoadBalancer, edits
     properties.frontends.iter().all(|frontend| removed.frontends.contains(&frontend.name))
         && other_rules(properties).flat_map(frontends_of).next().is_none()
         && !properties.pools.iter().any(is_others)
-        && !board.is_basic()
-        && !world.settings.options.preconfigured_pools.covers(board.slot.internal)
+        && may_ever_go(world, board)
 }

@@ -242,25 +242,3 @@ async fn an_address_is_not_published_on_entries_that_a_write_under_way_removes()
     world.run_while(|world| world.services["new"].published.is_empty() || world.is_reachable("new")).await;
     world.assert_served(&["new"]);
 }
-
-#[tokio::test(start_paused = true)]
-async fn a_load_balancer_that_is_spared_for_a_service_goes_when_that_service_stays_away() {
-    let mut world = World::new(json!({}));
-    world.add(service("old", &[80], &[]));
-    world.settle().await;
-    world.sim.inject(|call| {
-        (call.method == "PUT" && call.shape.starts_with("publicip")).then(|| Fault::code(400, "BadRequest"))
-    });
-    world.add(service("new", &[80], &[]));
-    world.run(10).await;
-    world.delete("old");
-    world.settle().await;
-    assert_eq!(world.sim.get(&balancer_id("kubernetes"))["properties"]["frontendIPConfigurations"], json!([]));
-
-    world.sim.heal();
-    annotate(world.get("new"), INTERNAL.0, INTERNAL.1);
-    world.settle().await;
-    world.assert_served(&["new"]);
-    assert!(world.sim.get(&balancer_id("kubernetes")).is_null(), "{}", world.state());
-    world.assert_clears().await;
-}

@@ -11,6 +11,7 @@ mod plans;
 mod pools;
 mod properties;
 mod refusals;
+mod retirement;
 mod scale;
 mod security;
 mod state;
