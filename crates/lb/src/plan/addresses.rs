@@ -99,7 +99,9 @@ impl Address<'_, '_> {
         let source = Source::Address(self.id.clone());
         let wanting: Vec<_> = self.parties.wanting.iter().map(|(index, _)| *index).collect();
         let is_done_with_it = |index: &usize| !wanting.contains(index) && self.is_let_go_by(&cases[*index]);
-        let (going, staying): (Vec<_>, Vec<_>) = self.parties.named.iter().copied().partition(is_done_with_it);
+        let (going, mut staying): (Vec<_>, Vec<_>) = self.parties.named.iter().copied().partition(is_done_with_it);
+        // A namesake that has nothing to do with it would not delete it, and so must not keep the other from doing that.
+        staying.retain(|index| self.held.is_some_and(|held| self.was_made_or_used_for(cases[*index].subject, held)));
         let uids = || wanting.iter().chain(&going).map(|index| cases[*index].uid().clone()).collect();
         let mut users = self.held.map_or_else(|| Some(Vec::new()), |held| ownership::users(self.world.settings, held));
         if let Some(users) = &mut users {
