@@ -37,7 +37,7 @@ pub(super) fn plan<'a>(world: &World<'a>, cases: &mut [Case<'a>], steps: &mut Ve
     let edits = world.boards.iter().map(|_| Vec::new()).collect();
     let mut editor = Editor {
         world,
-        kept: frontends::kept(world, cases),
+        kept: frontends::outlasting(world, cases),
         local_pools: local_pools(world),
         unused: unused_frontends(world),
         edits,

@@ -11,7 +11,7 @@ use super::{
     World,
     board::{Board, anchor_of},
     case::{Anchor, Case, Front, Halt},
-    origins,
+    links, origins,
 };
 use crate::{
     intent::{Origin, RuleIntent, Subject},
@@ -23,23 +23,36 @@ use crate::{
 /// Frontends by board and name.
 pub(super) type Kept = HashMap<(usize, Name), Vec<Name>>;
 
-/// The frontends that Services stand on or may come back to, with the stems of those Services.
-pub(super) fn kept(world: &World<'_>, cases: &[Case<'_>]) -> Kept {
+/// The frontends that Services stand on or may come back to, with the stems of those Services. `is_reserved` says whether one
+/// is kept for a Service that asks for its address, and has no rule on it yet.
+fn kept(world: &World<'_>, cases: &[Case<'_>], is_reserved: impl Fn(&Board<'_>, &Frontend) -> bool) -> Kept {
     let mut kept = Kept::new();
     for case in cases.iter().filter(|case| !case.subject.is_leaving()) {
         let mut keep = |index, frontend: &Frontend| {
             kept.entry((index, frontend.name.clone())).or_default().push(case.subject.stem.clone())
         };
-        if case.halted.is_none() {
-            case.fronts.iter().filter_map(|front| front.existing).for_each(|(index, frontend)| keep(index, frontend));
+        if case.halted.is_some() {
+            for (index, board) in world.boards.iter().enumerate() {
+                board.frontends_in_use(case.subject).for_each(|frontend| keep(index, frontend));
+            }
             continue;
         }
-        // One that it merely pins is not kept for it: if the pin went, nothing would tie that frontend to any Service.
-        for (index, board) in world.boards.iter().enumerate() {
-            board.frontends_in_use(case.subject).for_each(|frontend| keep(index, frontend));
+        for (index, frontend) in case.fronts.iter().filter_map(|front| front.existing) {
+            let board = &world.boards[index];
+            if board.frontends_in_use(case.subject).any(|used| used.name == frontend.name)
+                || is_reserved(board, frontend)
+            {
+                keep(index, frontend);
+            }
         }
     }
     kept
+}
+
+/// The frontends that stay when others let go of them. One that a Service merely pins stays only if the same write gives it
+/// that Service's rules: if the pin went first, nothing would tie it to any Service. A link's connections are worth that risk.
+pub(super) fn outlasting(world: &World<'_>, cases: &[Case<'_>]) -> Kept {
+    kept(world, cases, |board, frontend| links::on_frontend(world, &board.frontend_id(&frontend.name)).is_some())
 }
 
 pub(super) fn is_kept_by_others(kept: &Kept, board: usize, frontend: &Name, subject: &Subject) -> bool {
@@ -56,7 +69,8 @@ struct Assigner<'w, 'a> {
 }
 
 pub(super) fn assign<'a>(world: &World<'a>, cases: &mut [Case<'a>]) {
-    let mut assigner = Assigner { world, kept: kept(world, cases), made: HashMap::new(), given: HashMap::new() };
+    let mut assigner =
+        Assigner { world, kept: kept(world, cases, |_, _| true), made: HashMap::new(), given: HashMap::new() };
     for case in cases {
         if let Some(home) = case.home {
             case.advance(|case| assigner.assign(case, home));

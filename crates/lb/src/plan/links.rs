@@ -25,7 +25,7 @@ use crate::{
 
 const MOST_PER_BALANCER: usize = 8;
 
-fn on_frontend<'a>(world: &World<'a>, frontend: &ResourceId) -> Option<&'a PrivateLinkService> {
+pub(super) fn on_frontend<'a>(world: &World<'a>, frontend: &ResourceId) -> Option<&'a PrivateLinkService> {
     world.facts.observed.links.all().find(|link| link.properties.frontends.iter().any(|used| used.id == *frontend))
 }
 
@@ -137,7 +137,9 @@ pub(super) fn clear_the_way(
         let replaced =
             edit.frontends.iter().map(|frontend| &frontend.name).filter(|name| board.frontend(name).is_some());
         let going: Vec<_> = edit.released.frontends.intersection(&removed).chain(replaced).collect();
-        if going.is_empty() {
+        // A frontend that another Service's edit keeps would go in a write that leaves that edit out.
+        let unlisted = unlisted_group(world, case.subject);
+        if going.is_empty() && (edit.released.frontends.is_empty() || unlisted.is_none()) {
             return true;
         }
         let link = going.iter().find_map(|name| on_frontend(world, &board.frontend_id(name)));
@@ -145,7 +147,7 @@ pub(super) fn clear_the_way(
             .writing
             .iter()
             .any(|(id, causes)| id.kind() == Some(Kind::PrivateLinkService) && causes.contains(case.uid()));
-        let halt = match (unlisted_group(world, case.subject), link) {
+        let halt = match (unlisted, link) {
             (Some(group), _) => Halt::Unread(Source::Links(group)),
             (None, Some(link)) if is_ours(world, link) => {
                 let connections = link

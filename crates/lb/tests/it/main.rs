@@ -4,6 +4,7 @@
 mod addresses;
 mod azure;
 mod bad_input;
+mod handovers;
 mod lapses;
 mod links;
 mod multiple;

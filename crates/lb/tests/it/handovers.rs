@@ -1,0 +1,71 @@
+//! One Service goes while another, which has its name or wants its address, is held up.
+
+use azure_ccm_arm_sim::{Fault, network_id};
+use azure_ccm_lb::Stage;
+use serde_json::json;
+
+use crate::{
+    azure::{address_id, owners_address},
+    world::{World, service, stem},
+};
+
+const PIN: (&str, &str) = ("azure-pip-name", "owner");
+
+/// `old` has gone from the owner's address, and Azure has refused the rules of `new`, which pins it.
+async fn with_a_refused_successor(annotations: &[(&str, &str)]) -> World {
+    let mut world = World::new(json!({}));
+    owners_address(&world.sim, &network_id("publicIPAddresses", "owner"), "192.0.2.7");
+    world.add(service("keeper", &[82], &[]));
+    world.add(service("old", &[80], annotations));
+    world.settle().await;
+    world.assert_served(&["old"]);
+    world.sim.inject(|call| {
+        let is_refused = call.shape.starts_with("loadbalancers") && call.body.to_string().contains(&stem("new"));
+        is_refused.then(|| Fault::code(400, "BadRequest"))
+    });
+    world.add(service("new", &[81], &[PIN]));
+    world.run(20).await;
+    world.restart();
+    world.delete("old");
+    world.settle().await;
+    assert!(!world.services.contains_key("old"), "{:?}", world.failure("old"));
+    world.sim.heal();
+    world
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_frontend_is_not_left_for_a_service_that_never_comes_to_it() {
+    let mut world = with_a_refused_successor(&[PIN]).await;
+    world.get("new").annotations.clear();
+    world.settle().await;
+    world.assert_served(&["new"]);
+    assert_eq!(world.orphans, 0, "{}", world.state());
+    world.assert_clears().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_comes_late_gets_the_address_and_any_link_on_it() {
+    let linked = [PIN, ("azure-pls-create", "true"), ("azure-disable-load-balancer-floating-ip", "true")];
+    for (annotations, links) in [(&[PIN][..], 0), (&linked, 1)] {
+        let mut world = with_a_refused_successor(annotations).await;
+        world.restart();
+        world.settle().await;
+        world.assert_served(&["new"]);
+        assert_eq!(world.address("new").to_string(), "192.0.2.7");
+        assert_eq!(world.sim.all("privateLinkServices").len(), links);
+        world.assert_clears().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_namesake_that_is_held_up_does_not_keep_an_address_from_being_deleted() {
+    let mut world = World::new(json!({}));
+    world.add(service("web", &[80], &[]));
+    world.settle().await;
+    let mut namesake = service("again", &[80], &[]);
+    (namesake.name, namesake.stage) = ("web".into(), Stage::Unguarded);
+    world.add(namesake);
+    world.settle().await;
+    assert!(world.sim.get(&address_id("web")).is_null(), "{}", world.state());
+    world.assert_clears().await;
+}
