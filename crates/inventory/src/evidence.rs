@@ -10,6 +10,8 @@ use crate::{Error, Freshness, Inventory, ProvisioningState, Read, Result, Vm};
 
 /// ARM answers 404 from an index that can lag, so one such answer is not enough.
 const LEAST_GAP: Duration = Duration::from_secs(5);
+/// In a longer time a VM can be made anew under its name, and the later answer would stand alone. It then takes a third.
+const CLOSE_GAP: Duration = Duration::from_secs(15);
 /// Answers further apart than this are two lapses, and do not confirm each other.
 const LONGEST_GAP: Duration = Duration::from_mins(2);
 const VALIDITY: Duration = Duration::from_secs(10);
@@ -109,13 +111,17 @@ enum Verdict<'a> {
 
 /// What a streak of 404s shows, counting none that was asked for before `since`.
 fn judge(streak: &[Miss], since: Option<Instant>, now: Instant) -> Verdict<'_> {
-    let mut counted = streak.iter().filter(|miss| since.is_none_or(|since| miss.asked >= since));
-    let Some(first) = counted.next() else { return Verdict::AskAt(now) };
-    match counted.next_back() {
-        Some(second) if second.asked >= first.answered + LEAST_GAP && now < second.answered + OLDEST_ANSWER => {
-            Verdict::Confirmed { first, second }
-        }
-        _ => Verdict::AskAt(now.max(first.answered + LEAST_GAP)),
+    let counted = || streak.iter().filter(|miss| since.is_none_or(|since| miss.asked >= since));
+    let before = |later: &Miss| counted().rfind(|miss| miss.answered + LEAST_GAP <= later.asked);
+    let ask_after = |miss: &Miss| Verdict::AskAt(now.max(miss.answered + LEAST_GAP));
+    let Some((oldest, second)) = counted().next().zip(counted().next_back()) else { return Verdict::AskAt(now) };
+    let Some(first) = before(second) else { return ask_after(oldest) };
+    // Under a low limit no two answers are ever close.
+    let is_borne_out = second.answered <= first.answered + CLOSE_GAP || before(first).is_some();
+    if is_borne_out && now < second.answered + OLDEST_ANSWER {
+        Verdict::Confirmed { first, second }
+    } else {
+        ask_after(second)
     }
 }
 
@@ -125,7 +131,7 @@ impl Inventory {
     pub async fn existence(&self, id: &ResourceId, read: Read) -> Result<Existence> {
         let since = if let Freshness::Since(since) = read.freshness { Some(since) } else { None };
         let mut asking = read;
-        for _ in 0..3 {
+        for _ in 0..4 {
             let found: Option<Arc<Vm>> = self.find_vm(id, asking, Vm::tells_state).await?;
             let now = Instant::now();
             let absent = |evidence, answered| Ok(Existence::Absent(Proof { vm: id.clone(), evidence, answered }));
@@ -143,7 +149,7 @@ impl Inventory {
                         }
                         let evidence = Evidence::NotFound {
                             fault: Arc::clone(&second.fault),
-                            apart: second.asked - first.answered,
+                            apart: second.answered - first.answered,
                         };
                         return absent(evidence, second.answered);
                     }

@@ -50,6 +50,22 @@ async fn one_false_404_or_a_broken_run_of_them_proves_nothing() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn two_404s_far_apart_need_a_third() {
+    for is_back in [false, true] {
+        let (sim, inventory) = start(|_| {});
+        let vm = sim.add_vm("vm", "vm");
+        sim.delete_vm(&vm);
+        sim.inject(|call| call.path.ends_with("/vm").then_some(Fault::Delay(Duration::from_secs(20))));
+        let comes_back = async {
+            sleep(Duration::from_secs(47)).await;
+            is_back.then(|| sim.add_vm("vm", "vm"))
+        };
+        let (is_gone, _) = tokio::join!(is_proved_gone(&inventory, &vm), comes_back);
+        assert_eq!((is_gone, sim.calls().len()), (!is_back, 3));
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_404_from_before_the_question_does_not_count() {
     let (sim, inventory) = start(|_| {});
     let vm = sim.add_vm("vm", "vm");
