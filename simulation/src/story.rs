@@ -17,11 +17,11 @@ use crate::{
 const STORM: Duration = Duration::from_mins(5);
 const MOMENT: Duration = Duration::from_secs(5);
 /// The longest backoff and the period of drift checks are five minutes each, and one repair can lead to another.
-const LONGEST_RECOVERY: Duration = Duration::from_mins(20);
+const MAX_RECOVERY: Duration = Duration::from_mins(20);
 /// Long enough to hold a check for drift.
 const REST: Duration = Duration::from_secs(320);
 /// Two checks for drift, and questions about the Nodes that are NotReady.
-const MOST_READS_AT_REST: u32 = 200;
+const MAX_READS_AT_REST: u32 = 200;
 
 struct Story {
     world: Shared,
@@ -133,7 +133,7 @@ impl Story {
     }
 
     async fn settle(&mut self, promise: &str) -> Option<()> {
-        let gives_up = Instant::now() + LONGEST_RECOVERY;
+        let gives_up = Instant::now() + MAX_RECOVERY;
         loop {
             self.pass(MOMENT * 2).await?;
             let mut world = self.world.lock();
@@ -165,7 +165,7 @@ impl Story {
         let reads = self.world.lock().watchman.reads_at_rest.take().unwrap_or_default();
         self.world.lock().check(
             "a settled cluster reads little",
-            if reads <= MOST_READS_AT_REST { Ok(()) } else { Err(format!("{reads} reads")) },
+            if reads <= MAX_READS_AT_REST { Ok(()) } else { Err(format!("{reads} reads")) },
         );
         self.has_held()
     }

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use crate::world::World;
 
 /// Shorter than the gap between the two answers of a proof. Nothing could tell a longer lapse from a deletion.
-const LONGEST_LAPSE: u64 = 4000;
+const MAX_LAPSE: u64 = 4000;
 /// Longer than two answers may be apart and still confirm each other.
 const BETWEEN_LAPSES: Duration = Duration::from_mins(3);
 
@@ -66,7 +66,7 @@ impl World {
         let (path, now, lapses) = (call.path.to_lowercase(), call.at, &mut self.weather.lapses);
         lapses.retain(|_, ends| now < *ends + BETWEEN_LAPSES);
         if self.dice.f64() < self.weather.false_absences {
-            lapses.entry(path.clone()).or_insert_with(|| now + up_to(&mut self.dice, LONGEST_LAPSE));
+            lapses.entry(path.clone()).or_insert_with(|| now + up_to(&mut self.dice, MAX_LAPSE));
         }
         let absent = Fault::code(404, "ResourceNotFound");
         if lapses.get(&path).is_some_and(|ends| now <= *ends) {

@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// The data disks that a VM of any size takes.
-pub(crate) const MOST_DATA_DISKS: usize = 8;
+pub(crate) const MAX_DATA_DISKS: usize = 8;
 
 pub(crate) fn sizes() -> Value {
     let size = |name: &str, cpus: u32, memory: f64, gpus: u32, architecture: &str| {
@@ -18,7 +18,7 @@ pub(crate) fn sizes() -> Value {
             ("vCPUs", json!(cpus)),
             ("MemoryGB", json!(memory)),
             ("GPUs", json!(gpus)),
-            ("MaxDataDiskCount", json!(MOST_DATA_DISKS)),
+            ("MaxDataDiskCount", json!(MAX_DATA_DISKS)),
         ];
         let numbers = all.into_iter().map(|(name, value)| json!({"name": name, "value": value.to_string()}));
         let capabilities: Value =

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::{
     Call, GROUP, SUBSCRIPTION, Sim, State,
     json::{items, merge},
-    scaling::MOST_DATA_DISKS,
+    scaling::MAX_DATA_DISKS,
     store::key,
     wire::{Answer, Outcome, require},
 };
@@ -41,7 +41,7 @@ impl State {
     pub(crate) fn write_data_disks(&mut self, call: &Call, sent: &[Value]) -> Outcome<()> {
         let mut vm = self.existing(call)?.clone();
         let kept: Vec<_> = sent.iter().filter(|disk| disk["toBeDetached"] != true).cloned().collect();
-        require(kept.len() <= MOST_DATA_DISKS, "OperationNotAllowed", "this many data disks")?;
+        require(kept.len() <= MAX_DATA_DISKS, "OperationNotAllowed", "this many data disks")?;
         require(
             sent.iter().map(|disk| disk["lun"].as_u64()).collect::<HashSet<_>>().len() == sent.len(),
             "InvalidParameter",

@@ -1,6 +1,6 @@
 //! What a caller says about a request.
 
-use std::{sync::Arc, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
 use crate::{Etag, ResourceId};
 
@@ -22,29 +22,35 @@ pub enum Priority {
 pub struct Call {
     pub(crate) priority: Priority,
     pub(crate) timeout: Duration,
-    pub(crate) patience: Duration,
+    pub(crate) max_queue_wait: Duration,
     pub(crate) retries: bool,
-    pub(crate) cause: Option<Arc<str>>,
+    pub(crate) cause: Option<Arc<Cause>>,
 }
 
 impl Call {
-    const LONGEST: Duration = Duration::from_hours(24);
+    const MAX_DURATION: Duration = Duration::from_hours(24);
 
     /// A call that may take two minutes, waits and retries included.
     pub fn new(priority: Priority) -> Self {
-        Self { priority, timeout: Duration::from_mins(2), patience: Self::LONGEST, retries: true, cause: None }
+        Self {
+            priority,
+            timeout: Duration::from_mins(2),
+            max_queue_wait: Self::MAX_DURATION,
+            retries: true,
+            cause: None,
+        }
     }
 
     /// The time for each request, or page of a list, with its waits and retries.
     #[must_use]
     pub fn timeout(self, timeout: Duration) -> Self {
-        Self { timeout: timeout.min(Self::LONGEST), ..self }
+        Self { timeout: timeout.min(Self::MAX_DURATION), ..self }
     }
 
     /// The longest wait for the budget, for a caller that has another way to its answer.
     #[must_use]
-    pub fn patience(self, patience: Duration) -> Self {
-        Self { patience: patience.min(Self::LONGEST), ..self }
+    pub fn max_queue_wait(self, max_queue_wait: Duration) -> Self {
+        Self { max_queue_wait: max_queue_wait.min(Self::MAX_DURATION), ..self }
     }
 
     /// Makes one attempt, for a caller that must see every answer or has its own schedule.
@@ -55,13 +61,59 @@ impl Call {
 
     /// The reason, for the audit log of writes.
     #[must_use]
-    pub fn because(self, cause: impl Into<Arc<str>>) -> Self {
-        Self { cause: Some(cause.into()), ..self }
+    pub fn because(self, cause: impl Into<Cause>) -> Self {
+        Self { cause: Some(Arc::new(cause.into())), ..self }
     }
 
     /// Its priority.
     pub fn priority(&self) -> Priority {
         self.priority
+    }
+}
+
+/// Why a write is made.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub struct Cause {
+    /// What the write does, in a few words.
+    pub action: String,
+    /// Every Service, as `namespace/name`, or Node that needs the write.
+    pub objects: Vec<Arc<str>>,
+}
+
+impl Cause {
+    /// A log line names this many objects, and counts the rest.
+    const MAX_NAMED: usize = 10;
+
+    /// The cause of a write that `objects` need.
+    pub fn new(action: impl Into<String>, objects: impl IntoIterator<Item = impl Into<Arc<str>>>) -> Self {
+        Self { action: action.into(), objects: objects.into_iter().map(Into::into).collect() }
+    }
+}
+
+impl From<String> for Cause {
+    fn from(action: String) -> Self {
+        Self { action, objects: Vec::new() }
+    }
+}
+
+impl From<&str> for Cause {
+    fn from(action: &str) -> Self {
+        action.to_owned().into()
+    }
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.action)?;
+        let (named, counted) = self.objects.split_at(self.objects.len().min(Self::MAX_NAMED));
+        if !named.is_empty() {
+            write!(f, " for {}", named.join(", "))?;
+        }
+        if !counted.is_empty() {
+            write!(f, " and {} more", counted.len())?;
+        }
+        Ok(())
     }
 }
 

@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// Ends a list whose links go round in a circle.
-const MOST_PAGES: usize = 5000;
+const MAX_PAGES: usize = 5000;
 
 /// How a [`Client`] is set up.
 #[derive(Clone)]
@@ -36,7 +36,7 @@ pub struct Settings {
     /// How failed calls are repeated.
     pub retry: Retry,
     /// The least time between polls of an operation, whatever Azure suggests.
-    pub least_poll_interval: Duration,
+    pub min_poll_interval: Duration,
     /// The API versions.
     pub profile: ApiProfile,
     /// The `User-Agent`.
@@ -48,7 +48,7 @@ pub struct Settings {
     /// What hears of every request.
     pub observer: Option<Arc<dyn Observer>>,
     /// With one, no write is sent: it is recorded there.
-    pub rehearsal: Option<crate::Rehearsal>,
+    pub dry_run: Option<crate::DryRun>,
 }
 
 impl Settings {
@@ -61,13 +61,13 @@ impl Settings {
             budget: Budget::default(),
             ceilings: HashMap::new(),
             retry: Retry::default(),
-            least_poll_interval: Duration::from_secs(1),
+            min_poll_interval: Duration::from_secs(1),
             profile: ApiProfile::Current,
             user_agent: concat!("azure-ccm/", env!("CARGO_PKG_VERSION")).into(),
             second_tenant: None,
             write_gate: None,
             observer: None,
-            rehearsal: None,
+            dry_run: None,
         }
     }
 }
@@ -95,12 +95,12 @@ impl Client {
     /// Reads one resource.
     pub async fn get<T: DeserializeOwned>(&self, target: impl Into<Target>, call: &Call) -> Result<T> {
         let target = target.into();
-        let Some(rehearsal) = &self.pipeline.settings.rehearsal else { return self.fetch(target, call).await };
-        if let Some(rehearsed) = rehearsal.answer(&target.path) {
+        let Some(dry_run) = &self.pipeline.settings.dry_run else { return self.fetch(target, call).await };
+        if let Some(rehearsed) = dry_run.answer(&target.path) {
             return parse(&encode(&rehearsed?)?);
         }
         let path = target.path.clone();
-        rehearsal.note_read(path, self.fetch(target, call).await)
+        dry_run.note_read(path, self.fetch(target, call).await)
     }
 
     async fn fetch<T: DeserializeOwned>(&self, target: Target, call: &Call) -> Result<T> {
@@ -127,8 +127,8 @@ impl Client {
         let target = target.into();
         let path = target.path.clone();
         let listed = self.pages(target, call, keep).await;
-        match &self.pipeline.settings.rehearsal {
-            Some(rehearsal) => rehearsal.note_read(path, listed),
+        match &self.pipeline.settings.dry_run {
+            Some(dry_run) => dry_run.note_read(path, listed),
             None => listed,
         }
     }
@@ -141,7 +141,7 @@ impl Client {
     ) -> Result<Vec<U>> {
         let (route, mut url) = self.locate(Method::GET, target).await?;
         let mut kept = Vec::new();
-        for _ in 0..MOST_PAGES {
+        for _ in 0..MAX_PAGES {
             let response = self.pipeline.send(Outgoing::read(&route, &url, call)).await?;
             let page: Page<'_> = parse(response.body())?;
             for item in page.value.unwrap_or_default() {
@@ -217,10 +217,10 @@ impl Client {
         call: &Call,
     ) -> Result<Operation> {
         let (route, url) = self.locate(method, target).await?;
-        let response = match &self.pipeline.settings.rehearsal {
-            Some(rehearsal) => {
+        let response = match &self.pipeline.settings.dry_run {
+            Some(dry_run) => {
                 let read = async |id: crate::ResourceId| self.fetch(id.into(), call).await;
-                Box::pin(rehearsal.write(&route, &body, call, read)).await?;
+                Box::pin(dry_run.write(&route, &body, call, read)).await?;
                 http::Response::new(Bytes::new())
             }
             None => self.pipeline.send(Outgoing { route: &route, url: &url, body, precondition, call }).await?,

@@ -23,17 +23,6 @@ pub enum Cloud {
     },
 }
 
-/// The API versions to ask for.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum ApiProfile {
-    /// Those of Azure.
-    #[default]
-    Current,
-    /// The older ones of Azure Stack Hub.
-    Stack,
-}
-
 /// The addresses of one cloud.
 #[derive(Clone, Debug)]
 pub struct Endpoints {

@@ -1,6 +1,6 @@
 //! Models of `Microsoft.Compute`.
 
-use crate::{Child, Link, Name, Resource, ResourceId, Word};
+use crate::{Child, Extensible, Name, ProvisioningState, Resource, ResourceId, SubResource};
 
 /// A VM, or an instance of a Uniform scale set.
 pub type VirtualMachine = Resource<VirtualMachineProperties>;
@@ -12,7 +12,7 @@ pub type AvailabilitySet = Resource<AvailabilitySetProperties>;
 models! {
     /// The properties of a [`VirtualMachine`].
     VirtualMachineProperties {
-        "provisioningState" => provisioning_state: Word,
+        "provisioningState" => provisioning_state: Extensible<ProvisioningState>,
         /// Tells apart two VMs that have had the same name.
         "vmId" => vm_id: Name,
         "hardwareProfile" => hardware_profile: HardwareProfile,
@@ -20,16 +20,16 @@ models! {
         "networkProfile" => network_profile: NetworkProfile,
         /// Only instances of Uniform sets have it.
         "networkProfileConfiguration" => network_profile_configuration: NetworkTemplate,
-        "availabilitySet" => availability_set: Option<Link>,
+        "availabilitySet" => availability_set: Option<SubResource>,
         /// Only VMs of Flexible sets have it.
-        "virtualMachineScaleSet" => scale_set: Option<Link>,
+        "virtualMachineScaleSet" => scale_set: Option<SubResource>,
         "instanceView" => instance_view: Option<InstanceView>,
         "storageProfile" => storage_profile: StorageProfile,
     }
 
     /// A VM's size.
     HardwareProfile {
-        "vmSize" => vm_size: Word,
+        "vmSize" => vm_size: Name,
     }
 
     /// A VM's host name, or a scale set's pattern for them.
@@ -74,13 +74,13 @@ models! {
 
     /// One entry of an [`InstanceView`], such as `PowerState/running`.
     Status {
-        "code" => code: Word,
+        "code" => code: Name,
     }
 
     /// The properties of a [`ScaleSet`].
     ScaleSetProperties {
-        "provisioningState" => provisioning_state: Word,
-        "orchestrationMode" => orchestration_mode: Word,
+        "provisioningState" => provisioning_state: Extensible<ProvisioningState>,
+        "orchestrationMode" => orchestration_mode: Name,
         "virtualMachineProfile" => profile: ScaleSetProfile,
     }
 
@@ -100,7 +100,7 @@ models! {
 
     /// The disk that a VM starts from.
     OsDisk {
-        "osType" => os: Word,
+        "osType" => os: Name,
         "diskSizeGB" => size_gib: Option<i64>,
         "diffDiskSettings" => ephemeral: Option<EphemeralSettings>,
         "managedDisk" => managed: ManagedDisk,
@@ -108,26 +108,26 @@ models! {
 
     /// Present only for a disk that lives on the host.
     EphemeralSettings {
-        "option" => option: Word,
+        "option" => option: Name,
     }
 
     /// An entry in a VM's list of data disks.
     DataDisk {
         "name" => name: Name,
         "lun" => lun: Option<i32>,
-        "caching" => caching: Word,
-        "createOption" => create_option: Word,
+        "caching" => caching: Name,
+        "createOption" => create_option: Name,
         "managedDisk" => managed: ManagedDisk,
         "writeAcceleratorEnabled" => write_accelerator: Option<bool>,
         "toBeDetached" => to_be_detached: Option<bool>,
-        "detachOption" => detach_option: Word,
+        "detachOption" => detach_option: Name,
     }
 
     /// A VM's reference to a managed disk.
     ManagedDisk {
         "id" => id: ResourceId,
-        "storageAccountType" => tier: Word,
-        "diskEncryptionSet" => encryption_set: Option<Link>,
+        "storageAccountType" => tier: Name,
+        "diskEncryptionSet" => encryption_set: Option<SubResource>,
     }
 
     /// A VM's image.
@@ -137,24 +137,24 @@ models! {
 
     /// The properties of an [`AvailabilitySet`].
     AvailabilitySetProperties {
-        "virtualMachines" => virtual_machines: Vec<Link>,
+        "virtualMachines" => virtual_machines: Vec<SubResource>,
     }
 }
 
 impl InstanceView {
     /// The state after `PowerState/`. Azure now and then leaves it out.
-    pub fn power_state(&self) -> Option<Word> {
+    pub fn power_state(&self) -> Option<Name> {
         self.status("PowerState/")
     }
 
     /// The state after `ProvisioningState/`.
-    pub fn provisioning_state(&self) -> Option<Word> {
+    pub fn provisioning_state(&self) -> Option<Name> {
         self.status("ProvisioningState/")
     }
 
-    fn status(&self, prefix: &str) -> Option<Word> {
+    fn status(&self, prefix: &str) -> Option<Name> {
         let status = self.statuses.iter().find(|status| status.code.starts_with(prefix))?;
-        status.code.as_str().split('/').nth(1).map(Word::from)
+        status.code.as_str().split('/').nth(1).map(Name::from)
     }
 }
 

@@ -3,7 +3,9 @@
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::{Call, Client, Error, GroupId, Kind, Operation, Precondition, Resource, Result, Word};
+use crate::{
+    Call, Client, Error, Extensible, GroupId, Kind, Operation, Precondition, ProvisioningState, Resource, Result,
+};
 
 /// A deployment.
 pub type Deployment = Resource<DeploymentProperties>;
@@ -11,7 +13,7 @@ pub type Deployment = Resource<DeploymentProperties>;
 models! {
     /// The properties of a [`Deployment`].
     DeploymentProperties {
-        "provisioningState" => provisioning_state: Word,
+        "provisioningState" => provisioning_state: Extensible<ProvisioningState>,
         /// In RFC 3339, and always in UTC, so that it sorts as text.
         "timestamp" => timestamp: Option<String>,
     }

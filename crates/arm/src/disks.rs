@@ -2,7 +2,9 @@
 
 use serde_json::json;
 
-use crate::{Call, Client, Error, Etag, Name, Precondition, ResourceId, Result, Sku, Tags, Word};
+use crate::{
+    Call, Client, Error, Etag, Extensible, Name, Precondition, ProvisioningState, ResourceId, Result, Sku, Tags,
+};
 
 models! {
     /// A managed disk.
@@ -23,8 +25,8 @@ models! {
 
     /// The properties of a [`Disk`].
     DiskProperties {
-        "provisioningState" => provisioning_state: Word,
-        "diskState" => state: Word,
+        "provisioningState" => provisioning_state: Extensible<ProvisioningState>,
+        "diskState" => state: Name,
         "diskSizeGB" => size_gib: Option<i64>,
         "maxShares" => most_shares: Option<i32>,
         "creationData" => creation: Creation,
@@ -33,7 +35,7 @@ models! {
 
     /// What a disk is made from.
     Creation {
-        "createOption" => option: Word,
+        "createOption" => option: Name,
         "sourceResourceId" => source: ResourceId,
     }
 

@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 
-use crate::Word;
+use crate::Name;
 
 /// The result of a call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -103,7 +103,7 @@ impl Error {
     }
 
     /// The least time to wait before trying again.
-    pub fn least_wait(&self) -> Duration {
+    pub fn min_wait(&self) -> Duration {
         match self {
             Self::Throttled { until } => until.saturating_duration_since(Instant::now()),
             Self::Busy { retry_after, .. } => retry_after.unwrap_or_default(),
@@ -119,11 +119,11 @@ pub struct Fault {
     /// The HTTP status; that of the poll, for a failed operation.
     pub status: u16,
     /// The code, such as `InvalidResourceReference`. Empty if the answer had none.
-    pub code: Word,
+    pub code: Name,
     /// The codes of the details and inner errors.
-    pub detail_codes: Vec<Word>,
+    pub detail_codes: Vec<Name>,
     /// The targets of the error and its details.
-    pub targets: Vec<Word>,
+    pub targets: Vec<Name>,
     /// The messages of the error and its details.
     pub message: String,
     /// `x-ms-correlation-request-id`, which Azure's activity log and support go by.
@@ -140,7 +140,7 @@ impl Fault {
     /// look first, and never a fact.
     pub fn named_ids(&self) -> Vec<crate::ResourceId> {
         let words = self.message.split(|c: char| c.is_whitespace() || "'\",;()[]".contains(c));
-        let candidates = self.targets.iter().map(Word::as_str).chain(words);
+        let candidates = self.targets.iter().map(Name::as_str).chain(words);
         candidates.filter_map(|word| word.trim_end_matches(['.', ':']).parse().ok()).collect()
     }
 }

@@ -14,6 +14,8 @@
 //! - [`Error`] says what happened in types: no caller needs to read a message.
 
 #[macro_use]
+mod extensible;
+#[macro_use]
 mod model;
 
 mod auth;
@@ -24,6 +26,7 @@ mod cloud;
 pub mod compute;
 pub mod deployments;
 pub mod disks;
+mod dry_run;
 mod error;
 mod hooks;
 mod id;
@@ -31,7 +34,7 @@ mod name;
 pub mod network;
 mod operation;
 mod pipeline;
-mod rehearsal;
+mod profile;
 mod removals;
 mod reply;
 mod retry;
@@ -43,16 +46,18 @@ mod transport;
 pub use crate::{
     auth::{Credential, ManagedIdentity, MetadataSource, Principal, Proof, SecondTenant, VaultSecret},
     budget::{Budget, Ceiling, Gauge, Rate},
-    call::{Call, Precondition, Priority, Target},
+    call::{Call, Cause, Precondition, Priority, Target},
     client::{Client, Settings},
-    cloud::{ApiProfile, Cloud, Endpoints},
+    cloud::{Cloud, Endpoints},
+    dry_run::{Change, DryRun},
     error::{Error, Fault, Missing, Result},
+    extensible::{Extensible, KnownValues, ProvisioningState},
     hooks::{Exchange, Observer, WriteGate},
     id::{Etag, GroupId, InvalidId, Kind, ResourceId},
-    model::{Child, ExtendedLocation, Extra, Link, Resource, Sku, Tags},
-    name::{Name, Word},
+    model::{Child, ExtendedLocation, Extra, Resource, Sku, SubResource, Tags},
+    name::Name,
     operation::Operation,
-    rehearsal::{Change, Rehearsal},
+    profile::{ApiProfile, Capabilities},
     removals::InstanceId,
     retry::Retry,
     tagging::Tagging,

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use serde::{Serialize, de::MapAccess, ser::SerializeMap};
 use serde_json::value::RawValue;
 
-use crate::{Etag, Name, Precondition, ResourceId, Word};
+use crate::{Etag, Name, Precondition, ResourceId};
 
 /// What a model read besides the values of its fields.
 #[derive(Clone, Debug, Default)]
@@ -206,20 +206,20 @@ models! {
     }
 
     /// A reference to another resource.
-    Link {
+    SubResource {
         "id" => id: ResourceId,
     }
 
     /// A resource's size or tier.
     Sku {
-        "name" => name: Word,
+        "name" => name: Name,
         "capacity" => capacity: Option<i64>,
     }
 
     /// An edge zone.
     ExtendedLocation {
         "name" => name: Name,
-        "type" => kind: Word,
+        "type" => kind: Name,
     }
 }
 
@@ -249,7 +249,7 @@ impl<P: Default> Child<P> {
     }
 }
 
-impl From<ResourceId> for Link {
+impl From<ResourceId> for SubResource {
     fn from(id: ResourceId) -> Self {
         Self { id, ..Self::default() }
     }

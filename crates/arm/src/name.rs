@@ -9,13 +9,10 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-/// The name of a subscription, group or resource. It keeps its spelling, and compares, sorts and hashes without case.
+/// The name of a subscription, group, resource, size or error. It keeps its spelling, and compares, sorts and hashes without case.
 #[derive(Clone, Default, Deserialize, Serialize)]
 #[serde(transparent)]
 pub struct Name(Arc<str>);
-
-/// An enumerated value of a model, such as `Succeeded` or `Tcp`. Azure adds to these, and varies their case.
-pub type Word = Name;
 
 impl Name {
     /// The text as it was spelt.

@@ -1,6 +1,6 @@
 //! Models of `Microsoft.Network`.
 
-use crate::{Child, Link, Name, Resource, Word};
+use crate::{Child, Extensible, Name, ProvisioningState, Resource, SubResource};
 
 /// A NIC.
 pub type Interface = Resource<InterfaceProperties>;
@@ -34,35 +34,35 @@ pub type PrivateLinkService = Resource<PrivateLinkProperties>;
 models! {
     /// The properties of an [`Interface`].
     InterfaceProperties {
-        "provisioningState" => provisioning_state: Word,
+        "provisioningState" => provisioning_state: Extensible<ProvisioningState>,
         "primary" => primary: Option<bool>,
         "ipConfigurations" => ip_configurations: Vec<IpConfiguration>,
-        "virtualMachine" => virtual_machine: Option<Link>,
+        "virtualMachine" => virtual_machine: Option<SubResource>,
     }
 
     /// The properties of an [`IpConfiguration`].
     IpConfigurationProperties {
         "primary" => primary: Option<bool>,
         "privateIPAddress" => private_ip: Option<String>,
-        "privateIPAddressVersion" => version: Word,
-        "privateIPAllocationMethod" => allocation: Word,
-        "subnet" => subnet: Option<Link>,
-        "publicIPAddress" => public_ip: Option<Link>,
-        "loadBalancerBackendAddressPools" => pools: Vec<Link>,
+        "privateIPAddressVersion" => version: Extensible<Family>,
+        "privateIPAllocationMethod" => allocation: Extensible<Allocation>,
+        "subnet" => subnet: Option<SubResource>,
+        "publicIPAddress" => public_ip: Option<SubResource>,
+        "loadBalancerBackendAddressPools" => pools: Vec<SubResource>,
     }
 
     /// The properties of a [`PublicIp`].
     PublicIpProperties {
-        "provisioningState" => provisioning_state: Word,
+        "provisioningState" => provisioning_state: Extensible<ProvisioningState>,
         "ipAddress" => address: Option<String>,
-        "publicIPAddressVersion" => version: Word,
-        "publicIPAllocationMethod" => allocation: Word,
-        "publicIPPrefix" => prefix: Option<Link>,
+        "publicIPAddressVersion" => version: Extensible<Family>,
+        "publicIPAllocationMethod" => allocation: Extensible<Allocation>,
+        "publicIPPrefix" => prefix: Option<SubResource>,
         "dnsSettings" => dns: Option<DnsSettings>,
         "ipTags" => ip_tags: Vec<IpTag>,
         /// The frontend or NIC that uses the address.
-        "ipConfiguration" => user: Option<Link>,
-        "natGateway" => nat_gateway: Option<Link>,
+        "ipConfiguration" => user: Option<SubResource>,
+        "natGateway" => nat_gateway: Option<SubResource>,
     }
 
     /// The DNS name of a public IP.
@@ -73,13 +73,13 @@ models! {
 
     /// A routing tag of a public IP.
     IpTag {
-        "ipTagType" => kind: Word,
-        "tag" => tag: Word,
+        "ipTagType" => kind: Name,
+        "tag" => tag: Name,
     }
 
     /// The properties of a [`LoadBalancer`].
     LoadBalancerProperties {
-        "provisioningState" => provisioning_state: Word,
+        "provisioningState" => provisioning_state: Extensible<ProvisioningState>,
         "frontendIPConfigurations" => frontends: Vec<Frontend>,
         "backendAddressPools" => pools: Vec<Pool>,
         "loadBalancingRules" => rules: Vec<Rule>,
@@ -91,75 +91,85 @@ models! {
 
     /// The properties of a [`Frontend`].
     FrontendProperties {
-        "publicIPAddress" => public_ip: Option<Link>,
-        "subnet" => subnet: Option<Link>,
+        "publicIPAddress" => public_ip: Option<SubResource>,
+        "publicIPPrefix" => public_ip_prefix: Option<SubResource>,
+        /// The frontend of a Gateway Load Balancer through which all traffic passes first.
+        "gatewayLoadBalancer" => gateway: Option<SubResource>,
+        "subnet" => subnet: Option<SubResource>,
         "privateIPAddress" => private_ip: Option<String>,
-        "privateIPAddressVersion" => version: Word,
-        "privateIPAllocationMethod" => allocation: Word,
+        "privateIPAddressVersion" => version: Extensible<Family>,
+        "privateIPAllocationMethod" => allocation: Extensible<Allocation>,
     }
 
     /// The properties of a [`Pool`].
     PoolProperties {
-        "provisioningState" => provisioning_state: Word,
+        "provisioningState" => provisioning_state: Extensible<ProvisioningState>,
         "loadBalancerBackendAddresses" => addresses: Vec<Child<PoolAddress>>,
         /// The members that joined by their NIC. Read-only.
-        "backendIPConfigurations" => ip_configurations: Vec<Link>,
-        "virtualNetwork" => virtual_network: Option<Link>,
+        "backendIPConfigurations" => ip_configurations: Vec<SubResource>,
+        "virtualNetwork" => virtual_network: Option<SubResource>,
     }
 
     /// One member of a [`Pool`].
     PoolAddress {
         "ipAddress" => address: Option<String>,
-        "networkInterfaceIPConfiguration" => ip_configuration: Option<Link>,
-        "virtualNetwork" => virtual_network: Option<Link>,
-        "subnet" => subnet: Option<Link>,
+        "adminState" => admin_state: Extensible<AdminState>,
+        "networkInterfaceIPConfiguration" => ip_configuration: Option<SubResource>,
+        "virtualNetwork" => virtual_network: Option<SubResource>,
+        "subnet" => subnet: Option<SubResource>,
     }
 
     /// The properties of a [`Rule`].
     RuleProperties {
-        "protocol" => protocol: Word,
-        "frontendIPConfiguration" => frontend: Option<Link>,
+        "protocol" => protocol: Extensible<TransportProtocol>,
+        "frontendIPConfiguration" => frontend: Option<SubResource>,
         /// Outbound rules have several.
-        "frontendIPConfigurations" => frontends: Vec<Link>,
+        "frontendIPConfigurations" => frontends: Vec<SubResource>,
         "frontendPort" => frontend_port: Option<i32>,
         "frontendPortRangeStart" => frontend_port_start: Option<i32>,
         "frontendPortRangeEnd" => frontend_port_end: Option<i32>,
         "backendPort" => backend_port: Option<i32>,
-        "backendAddressPool" => pool: Option<Link>,
+        "backendAddressPool" => pool: Option<SubResource>,
         /// Azure fills it in, and refuses a rule in which it disagrees with `backendAddressPool`.
-        "backendAddressPools" => pools: Vec<Link>,
-        "probe" => probe: Option<Link>,
+        "backendAddressPools" => pools: Vec<SubResource>,
+        "probe" => probe: Option<SubResource>,
         "enableFloatingIP" => floating_ip: Option<bool>,
         "enableTcpReset" => tcp_reset: Option<bool>,
         "disableOutboundSnat" => disable_outbound_snat: Option<bool>,
         "idleTimeoutInMinutes" => idle_timeout: Option<i32>,
-        "loadDistribution" => distribution: Word,
+        "loadDistribution" => distribution: Extensible<LoadDistribution>,
     }
 
     /// The properties of a [`Probe`].
     ProbeProperties {
-        "protocol" => protocol: Word,
+        "protocol" => protocol: Extensible<ProbeProtocol>,
         "port" => port: Option<i32>,
         "requestPath" => path: Option<Name>,
         "intervalInSeconds" => interval: Option<i32>,
         "probeThreshold" => threshold: Option<i32>,
+        "numberOfProbes" => number_of_probes: Option<i32>,
     }
 
     /// The properties of a [`SecurityGroup`].
     SecurityGroupProperties {
-        "provisioningState" => provisioning_state: Word,
+        "provisioningState" => provisioning_state: Extensible<ProvisioningState>,
         "securityRules" => rules: Vec<SecurityRule>,
+        /// Azure's own, at priorities from 65000. Read-only.
+        "defaultSecurityRules" => default_rules: Vec<SecurityRule>,
     }
 
     /// The properties of a [`SecurityRule`].
     SecurityRuleProperties {
-        "access" => access: Word,
-        "direction" => direction: Word,
+        "access" => access: Extensible<Access>,
+        "direction" => direction: Extensible<Direction>,
         "priority" => priority: Option<i32>,
-        "protocol" => protocol: Word,
+        "protocol" => protocol: Extensible<SecurityRuleProtocol>,
         "sourceAddressPrefix" => source: Option<String>,
         "sourceAddressPrefixes" => sources: Vec<String>,
+        "sourceApplicationSecurityGroups" => source_groups: Vec<SubResource>,
         "sourcePortRange" => source_port: Option<String>,
+        "sourcePortRanges" => source_ports: Vec<String>,
+        "destinationApplicationSecurityGroups" => destination_groups: Vec<SubResource>,
         "destinationAddressPrefix" => destination: Option<String>,
         "destinationAddressPrefixes" => destinations: Vec<String>,
         "destinationPortRange" => port: Option<String>,
@@ -168,35 +178,36 @@ models! {
 
     /// The properties of a [`Subnet`].
     SubnetProperties {
-        "provisioningState" => provisioning_state: Word,
+        "provisioningState" => provisioning_state: Extensible<ProvisioningState>,
         "addressPrefix" => prefix: Option<String>,
         "addressPrefixes" => prefixes: Vec<String>,
-        "privateLinkServiceNetworkPolicies" => private_link_policies: Word,
+        "privateLinkServiceNetworkPolicies" => private_link_policies: Extensible<NetworkPolicies>,
     }
 
     /// The properties of a [`RouteTable`].
     RouteTableProperties {
-        "provisioningState" => provisioning_state: Word,
+        "provisioningState" => provisioning_state: Extensible<ProvisioningState>,
         "routes" => routes: Vec<Route>,
     }
 
     /// The properties of a [`Route`].
     RouteProperties {
         "addressPrefix" => prefix: Option<String>,
-        "nextHopType" => next_hop_type: Word,
+        "nextHopType" => next_hop_type: Extensible<NextHopType>,
         "nextHopIpAddress" => next_hop: Option<String>,
     }
 
     /// The properties of a [`PrivateLinkService`].
     PrivateLinkProperties {
-        "provisioningState" => provisioning_state: Word,
-        "loadBalancerFrontendIpConfigurations" => frontends: Vec<Link>,
+        "provisioningState" => provisioning_state: Extensible<ProvisioningState>,
+        "loadBalancerFrontendIpConfigurations" => frontends: Vec<SubResource>,
         "ipConfigurations" => ip_configurations: Vec<IpConfiguration>,
         "fqdns" => fqdns: Vec<Name>,
         "visibility" => visibility: Subscriptions,
         "autoApproval" => auto_approval: Subscriptions,
         "enableProxyProtocol" => proxy_protocol: Option<bool>,
-        "privateEndpointConnections" => connections: Vec<Link>,
+        "alias" => alias: Option<String>,
+        "privateEndpointConnections" => connections: Vec<SubResource>,
     }
 
     /// A list of subscriptions.
@@ -205,13 +216,83 @@ models! {
     }
 }
 
-/// An address family.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub enum Family {
-    /// IPv4.
-    V4,
-    /// IPv6.
-    V6,
+enums! {
+    /// An address family, spelt as both Azure and Kubernetes spell it.
+    Family {
+        V4 = "IPv4",
+        V6 = "IPv6",
+    }
+
+    /// Whether an address is fixed, or chosen by Azure.
+    Allocation {
+        Static = "Static",
+        Dynamic = "Dynamic",
+    }
+
+    /// The protocol of a [`Rule`]. `All` goes with port 0, for HA ports.
+    TransportProtocol {
+        Tcp = "Tcp",
+        Udp = "Udp",
+        All = "All",
+    }
+
+    /// What a [`Rule`] hashes to choose a backend.
+    LoadDistribution {
+        Default = "Default",
+        SourceIp = "SourceIP",
+        SourceIpProtocol = "SourceIPProtocol",
+    }
+
+    /// The protocol of a [`Probe`].
+    ProbeProtocol {
+        Tcp = "Tcp",
+        Http = "Http",
+        Https = "Https",
+    }
+
+    /// Overrides the health probe for one member of a [`Pool`].
+    AdminState {
+        None = "None",
+        Up = "Up",
+        Down = "Down",
+    }
+
+    /// The protocol of a [`SecurityRule`].
+    SecurityRuleProtocol {
+        Any = "*",
+        Tcp = "Tcp",
+        Udp = "Udp",
+        Icmp = "Icmp",
+        Esp = "Esp",
+        Ah = "Ah",
+    }
+
+    /// What a [`SecurityRule`] does with the traffic that it matches.
+    Access {
+        Allow = "Allow",
+        Deny = "Deny",
+    }
+
+    /// The traffic that a [`SecurityRule`] looks at.
+    Direction {
+        Inbound = "Inbound",
+        Outbound = "Outbound",
+    }
+
+    /// Whether a subnet's NSG and routes apply to private link services.
+    NetworkPolicies {
+        Enabled = "Enabled",
+        Disabled = "Disabled",
+    }
+
+    /// Where a [`Route`] sends traffic.
+    NextHopType {
+        VirtualAppliance = "VirtualAppliance",
+        VirtualNetworkGateway = "VirtualNetworkGateway",
+        VnetLocal = "VnetLocal",
+        Internet = "Internet",
+        None = "None",
+    }
 }
 
 impl Family {
@@ -221,15 +302,7 @@ impl Family {
     }
 
     /// The family that a model's version field names; an absent one means IPv4.
-    pub fn from_version(version: &Word) -> Self {
-        if version == "IPv6" { Self::V6 } else { Self::V4 }
-    }
-
-    /// `IPv4` or `IPv6`, as both Azure and Kubernetes spell them.
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::V4 => "IPv4",
-            Self::V6 => "IPv6",
-        }
+    pub fn from_version(version: &Extensible<Self>) -> Self {
+        version.known().unwrap_or(Self::V4)
     }
 }

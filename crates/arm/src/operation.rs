@@ -9,17 +9,17 @@ use tokio::time::Instant;
 use url::Url;
 
 use crate::{
-    Call, Error, Fault, Resource, Result, Word,
+    Call, Error, Fault, Name, Resource, Result,
     client::parse,
     pipeline::{Outgoing, Pipeline},
     reply,
     route::Route,
 };
 
-const LONGEST_OPERATION: Duration = Duration::from_mins(30);
-const LONGEST_INTERVAL: Duration = Duration::from_secs(10);
+const MAX_OPERATION: Duration = Duration::from_mins(30);
+const MAX_INTERVAL: Duration = Duration::from_secs(10);
 /// A failed poll says nothing about the operation, but after this many in a row we stop asking.
-const MOST_FAILED_POLLS: u32 = 5;
+const MAX_FAILED_POLLS: u32 = 5;
 
 /// A write that Azure has accepted. Dropping it stops nothing.
 ///
@@ -47,18 +47,18 @@ enum Progress {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct State {
-    status: Option<Word>,
+    status: Option<Name>,
     properties: Option<Provisioning>,
 }
 
 #[derive(Deserialize)]
 struct Provisioning {
     #[serde(rename = "provisioningState")]
-    state: Option<Word>,
+    state: Option<Name>,
 }
 
 /// The outcome, if `state` is final.
-fn outcome(state: &Word, response: &Response<Bytes>) -> Option<Result<()>> {
+fn outcome(state: &Name, response: &Response<Bytes>) -> Option<Result<()>> {
     if state == "Succeeded" {
         return Some(Ok(()));
     }
@@ -103,15 +103,15 @@ impl Operation {
             Progress::Resource => Route::new(Method::GET, &self.route.path),
             _ => self.route.poll(url.path()),
         };
-        let deadline = Instant::now() + LONGEST_OPERATION;
-        let (mut interval, mut failures) = (self.pipeline.settings.least_poll_interval, 0);
+        let deadline = Instant::now() + MAX_OPERATION;
+        let (mut interval, mut failures) = (self.pipeline.settings.min_poll_interval, 0);
         while Instant::now() < deadline {
             self.pause(&mut interval).await;
             match self.poll(&route, &url).await {
                 Ok(Some(outcome)) => return outcome.inspect_err(|error| self.log_failure(error)),
                 Ok(None) => failures = 0,
-                Err(error @ Error::Throttled { .. }) => self.suggested = Some(error.least_wait()),
-                Err(error) if failures + 1 >= MOST_FAILED_POLLS => return Err(unknown(&error)),
+                Err(error @ Error::Throttled { .. }) => self.suggested = Some(error.min_wait()),
+                Err(error) if failures + 1 >= MAX_FAILED_POLLS => return Err(unknown(&error)),
                 Err(_) => failures += 1,
             }
         }
@@ -122,8 +122,8 @@ impl Operation {
     /// place of the operation saves a request. Whatever is out of the ordinary is left to the operation to explain.
     pub async fn finish_creation<P: DeserializeOwned + Default>(mut self) -> Result<Option<Resource<P>>> {
         let route = Route::new(Method::GET, &self.route.path);
-        let mut interval = self.pipeline.settings.least_poll_interval;
-        while !matches!(self.progress, Progress::Ended(_)) && interval < LONGEST_INTERVAL {
+        let mut interval = self.pipeline.settings.min_poll_interval;
+        while !matches!(self.progress, Progress::Ended(_)) && interval < MAX_INTERVAL {
             self.pause(&mut interval).await;
             let Ok(response) = self.pipeline.send(Outgoing::read(&route, &self.url, &self.call)).await else { break };
             match parse::<State>(response.body()).ok().and_then(|state| state.properties?.state) {
@@ -137,8 +137,8 @@ impl Operation {
 
     async fn pause(&mut self, interval: &mut Duration) {
         let pause = self.suggested.take().map_or(*interval, |suggested| suggested.min(Duration::from_mins(10)));
-        tokio::time::sleep(pause.max(self.pipeline.settings.least_poll_interval)).await;
-        *interval = interval.mul_f64(1.4).min(LONGEST_INTERVAL);
+        tokio::time::sleep(pause.max(self.pipeline.settings.min_poll_interval)).await;
+        *interval = interval.mul_f64(1.4).min(MAX_INTERVAL);
     }
 
     /// The outcome, once there is one. An error is that of the poll.

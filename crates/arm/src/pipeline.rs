@@ -90,7 +90,7 @@ impl Pipeline {
 
     /// Sends a request until it succeeds, fails for good, or its time is up.
     pub(crate) async fn send(&self, request: Outgoing<'_>) -> Result<Response<Bytes>> {
-        if self.settings.rehearsal.is_some() && request.route.is_write() {
+        if self.settings.dry_run.is_some() && request.route.is_write() {
             return Err(Error::Fenced);
         }
         let deadline = Instant::now() + request.call.timeout;
@@ -130,7 +130,7 @@ impl Pipeline {
         let arrived = Instant::now();
         let ceiling = route.kind.and_then(|kind| settings.ceilings.get(&kind)).copied().unwrap_or_default();
         let admitted =
-            settings.budget.admit(route, call.priority, ceiling, deadline.min(arrived + call.patience)).await;
+            settings.budget.admit(route, call.priority, ceiling, deadline.min(arrived + call.max_queue_wait)).await;
         let group = route.path.group().map(|group| group.name).unwrap_or_default();
         let mut exchange = Exchange {
             subscription: route.subscription.as_str(),
@@ -227,7 +227,8 @@ fn log(request: &Outgoing<'_>, exchange: &Exchange<'_>, headers: Option<&HeaderM
     let resource = request.route.path.as_str();
     let correlation_id = headers.and_then(|headers| reply::header(headers, "x-ms-correlation-request-id"));
     if request.route.is_write() {
-        let (method, cause) = (request.route.method.as_str(), request.call.cause.as_deref());
+        let method = request.route.method.as_str();
+        let cause = request.call.cause.as_deref().map(tracing::field::display);
         tracing::info!(target: "audit", method, resource, cause, status, code, correlation_id, "Sent a write to Azure");
     } else {
         tracing::debug!(verb, resource, status, code, correlation_id, "Read from Azure");

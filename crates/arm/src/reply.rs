@@ -12,8 +12,8 @@ use serde_json::Value;
 use crate::{Error, Fault, Missing};
 
 /// No wait that Azure is known to ask for comes near this; a garbled header must not stop us for good.
-const LONGEST_WAIT: Duration = Duration::from_hours(1);
-const LONGEST_MESSAGE: usize = 2000;
+const MAX_WAIT: Duration = Duration::from_hours(1);
+const MAX_MESSAGE: usize = 2000;
 
 pub(crate) fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     headers.get(name)?.to_str().ok().map(str::trim)
@@ -23,13 +23,13 @@ pub(crate) fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> 
 pub(crate) fn retry_after(headers: &HeaderMap) -> Option<Duration> {
     let number = |name, unit: f64| {
         let count = header(headers, name)?.parse::<f64>().ok().filter(|count| *count >= 0.0)?;
-        Some(Duration::try_from_secs_f64(count * unit).unwrap_or(LONGEST_WAIT))
+        Some(Duration::try_from_secs_f64(count * unit).unwrap_or(MAX_WAIT))
     };
     let date = |name| httpdate::parse_http_date(header(headers, name)?).ok();
     // Against the server's own date if there is one, so that our clock need not be right.
     let until_date = || date("retry-after")?.duration_since(date("date").unwrap_or_else(SystemTime::now)).ok();
     let wait = number("retry-after-ms", 0.001).or_else(|| number("x-ms-retry-after-ms", 0.001));
-    wait.or_else(|| number("retry-after", 1.0)).or_else(until_date).map(|wait| wait.min(LONGEST_WAIT))
+    wait.or_else(|| number("retry-after", 1.0)).or_else(until_date).map(|wait| wait.min(MAX_WAIT))
 }
 
 /// The error in an answer's body, with or without its wrapper. Any body will do.
@@ -48,7 +48,7 @@ pub(crate) fn fault(response: &Response<Bytes>) -> Fault {
         fault.detail_codes.extend(part["code"].as_str().filter(|_| next > 0).map(Into::into));
         fault.targets.extend(part["target"].as_str().map(Into::into));
         if let Some(message) = part["message"].as_str().filter(|message| !fault.message.contains(message)) {
-            fault.message = format!("{} {message}", fault.message).trim().chars().take(LONGEST_MESSAGE).collect();
+            fault.message = format!("{} {message}", fault.message).trim().chars().take(MAX_MESSAGE).collect();
         }
         parts.extend(part["details"].as_array().into_iter().flatten());
         parts.extend(part.get("innererror").or(part.get("innerError")));

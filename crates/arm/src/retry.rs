@@ -22,12 +22,12 @@ impl Default for Retry {
 }
 
 impl Retry {
-    const LONGEST_SECONDS: f64 = 60.0;
+    const MAX_SECONDS: f64 = 60.0;
 
     /// The delay before retry number `retry`, counted from 0: at most a minute, plus jitter.
     pub(crate) fn delay(&self, retry: u32) -> Duration {
         let grown = self.first_delay.as_secs_f64() * self.exponent.max(1.0).powf(retry.into());
-        let jittered = grown.min(Self::LONGEST_SECONDS) * (1.0 + self.jitter.clamp(0.0, 4.0) * fastrand::f64());
+        let jittered = grown.min(Self::MAX_SECONDS) * (1.0 + self.jitter.clamp(0.0, 4.0) * fastrand::f64());
         Duration::try_from_secs_f64(jittered).unwrap_or(self.first_delay)
     }
 }

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::{Call, Client, Error, Kind, Precondition, Resource, ResourceId, Result, Word};
+use crate::{Call, Client, Error, Kind, Name, Precondition, Resource, ResourceId, Result};
 
 /// A file share.
 pub type Share = Resource<ShareProperties>;
@@ -12,8 +12,8 @@ models! {
     ShareProperties {
         "shareQuota" => quota_gib: Option<i64>,
         /// `SMB` or `NFS`.
-        "enabledProtocols" => protocol: Word,
-        "accessTier" => tier: Word,
+        "enabledProtocols" => protocol: Name,
+        "accessTier" => tier: Name,
     }
 }
 

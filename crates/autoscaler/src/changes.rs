@@ -12,7 +12,7 @@ use tokio::time::Instant;
 use crate::{Autoscaler, group::NodeGroup};
 
 /// The autoscaler waits 5 s by default. A write that the budget holds for longer would come after it has given up.
-const PATIENCE: Duration = Duration::from_secs(3);
+const MAX_QUEUE_WAIT: Duration = Duration::from_secs(3);
 const ATTEMPTS: u32 = 3;
 
 /// Why a request changes nothing.
@@ -56,7 +56,7 @@ impl Autoscaler {
     /// Waits for the group's turn, and gives its kind and the group as it was last read.
     async fn take_turn(&self, name: &Name) -> Result<(tokio::sync::OwnedMutexGuard<()>, usize, Group), Refusal> {
         let turn = self.with_group(name, |known| Ok(known.turn.clone()))?;
-        let turn = tokio::time::timeout(PATIENCE, turn.lock_owned()).await.map_err(|_| Refusal::Occupied)?;
+        let turn = tokio::time::timeout(MAX_QUEUE_WAIT, turn.lock_owned()).await.map_err(|_| Refusal::Occupied)?;
         self.with_group(name, |known| Ok((turn, known.kind, known.group.clone())))
     }
 
@@ -69,8 +69,9 @@ impl Autoscaler {
             _ if known.group.set.is_none() && known.pending > 0 => Err(Refusal::Occupied),
             wanted => Ok(wanted),
         })?;
-        let call =
-            Call::new(Priority::Normal).patience(PATIENCE).because(format!("the autoscaler adds {delta} to {name}"));
+        let call = Call::new(Priority::Normal)
+            .max_queue_wait(MAX_QUEUE_WAIT)
+            .because(format!("the autoscaler adds {delta} to {name}"));
         let mut attempt = 1;
         loop {
             let current = self.read_group(kind, &group, &call).await?;
@@ -98,7 +99,7 @@ impl Autoscaler {
         }
         // Membership and size are judged by what Azure says now, not by what is in memory.
         let call = Call::new(Priority::Normal)
-            .patience(PATIENCE)
+            .max_queue_wait(MAX_QUEUE_WAIT)
             .because(format!("the autoscaler removes {} from {name}", named.len()));
         let were_members: Vec<_> =
             self.with_group(name, |known| Ok(named.iter().map(|machine| known.has(machine)).collect()))?;

@@ -6,7 +6,7 @@ use std::{
 };
 
 use azure_ccm_arm::{Call, Name, Priority};
-use azure_ccm_inventory::few_at_a_time;
+use azure_ccm_inventory::buffered;
 use azure_ccm_vmset::{
     Error, Freshness, Read, Result,
     scaling::{Group, Scaling},
@@ -128,8 +128,8 @@ impl Autoscaler {
             timeout(TICK, self.0.wake.notified()).await.ok();
             let ended = self
                 .each(|known| (known.needs_reading && known.pending == 0).then(|| (known.kind, known.group.clone())));
-            let mut outcomes = few_at_a_time(ended.into_iter().map(|(kind, group)| async move {
-                self.read_group(kind, &group, &Call::new(Priority::Normal).patience(TICK)).await.map(drop)
+            let mut outcomes = buffered(ended.into_iter().map(|(kind, group)| async move {
+                self.read_group(kind, &group, &Call::new(Priority::Normal).max_queue_wait(TICK)).await.map(drop)
             }))
             .await;
             let began = Instant::now();
@@ -139,7 +139,7 @@ impl Autoscaler {
                     .then(|| (known.kind, known.group.clone(), known.is_changing(), known.members.is_none()))
             });
             outcomes.extend(
-                few_at_a_time(due.into_iter().map(|(kind, group, is_changing, is_new)| {
+                buffered(due.into_iter().map(|(kind, group, is_changing, is_new)| {
                     self.list_members(kind, group, is_changing, is_new, began)
                 }))
                 .await,

@@ -126,7 +126,7 @@ impl<V, E: FetchError> Entry<V, E> {
             }
             Err(error) => {
                 if let Some(until) = error.throttled_until() {
-                    self.keep_until(until + Policy::LEAST_RETENTION);
+                    self.keep_until(until + Policy::MIN_RETENTION);
                 }
                 if began.sequence >= self.version {
                     self.failure = Some(Box::new(Failure { error: error.clone(), began: began.at, ended: now }));

@@ -32,14 +32,14 @@ impl Policy {
     const ABSENCE_TTL: Duration = Duration::from_secs(5);
     /// Long enough that a queue of readers does not repeat a refused request one by one.
     pub(crate) const FAILURE_TTL: Duration = Duration::from_secs(1);
-    pub(crate) const LEAST_RETENTION: Duration = Duration::from_mins(5);
+    pub(crate) const MIN_RETENTION: Duration = Duration::from_mins(5);
     /// Keeps sums of instants and durations from overflowing.
-    const LONGEST_TTL: Duration = Duration::from_hours(24 * 365);
+    const MAX_TTL: Duration = Duration::from_hours(24 * 365);
 
     /// Values live for `ttl`, and an absence for five seconds at most. A key that nobody asks for is dropped after
     /// twice the `ttl`, and no sooner than five minutes.
     pub fn ttl(ttl: Duration) -> Self {
-        Self { ttl: ttl.min(Self::LONGEST_TTL), enabled: true }
+        Self { ttl: ttl.min(Self::MAX_TTL), enabled: true }
     }
 
     /// Every [`Freshness::Any`] and [`Freshness::Ttl`] read fetches. Concurrent ones still share a fetch, and
@@ -58,6 +58,6 @@ impl Policy {
     }
 
     pub(crate) fn retention(&self) -> Duration {
-        (self.ttl * 2).max(Self::LEAST_RETENTION)
+        (self.ttl * 2).max(Self::MIN_RETENTION)
     }
 }

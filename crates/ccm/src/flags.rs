@@ -29,7 +29,7 @@ pub(crate) const INERT: &[Inert] = &[
 
 /// A cloud controller manager for Kubernetes on Azure
 #[derive(Clone, Debug, Parser)]
-#[command(name = "cloud-controller-manager", version, after_help = crate::insight::SUMMARY)]
+#[command(name = "cloud-controller-manager", version, after_help = crate::cli::SUMMARY)]
 pub(crate) struct Flags {
     /// The cloud config, in JSON or YAML
     #[arg(long, default_value = "", hide_default_value = true, value_name = "FILE", help_heading = "Cloud config")]

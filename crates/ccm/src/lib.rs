@@ -9,14 +9,14 @@
 //!   routes       the route table
 //! services      load balancers
 //! autoscaler    cluster-autoscaler's provider
-//! insight       plan, doctor and explain, which write nothing
+//! cli       plan, doctor and explain, which write nothing
 //! ```
 
 mod autoscaler;
+mod cli;
 mod context;
 mod controllers;
 mod flags;
-mod insight;
 mod metrics;
 mod nodes;
 mod routes;
@@ -33,8 +33,8 @@ use azure_ccm_component::{flags::parse, process};
 
 /// The program.
 pub fn main() -> ExitCode {
-    if std::env::args_os().nth(1).is_some_and(|word| insight::is_command(&word)) {
-        return insight::main();
+    if std::env::args_os().nth(1).is_some_and(|word| cli::is_command(&word)) {
+        return cli::main();
     }
     let parsed = parse::<flags::Flags>(flags::INERT, std::env::args_os()).unwrap_or_else(|error| error.exit());
     parsed.flags.logs.install();

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use azure_ccm_arm::{Rehearsal, Transport};
+use azure_ccm_arm::{DryRun, Transport};
 use azure_ccm_component::{
     clients::{Clients, ConnectError},
     dry_run::count_withheld,
@@ -67,7 +67,7 @@ pub(crate) async fn run_with(
     let mut source = Source::new(&flags, &clients, transport, fence.clone());
     if flags.dry_run {
         tracing::info!("This is a dry run: nothing is written to Azure or to Kubernetes");
-        source.rehearsal = Some(Rehearsal::endless(|| count_withheld("azure")));
+        source.dry_run = Some(DryRun::endless(|| count_withheld("azure")));
     }
     let mut elector =
         flags.lease.leader_elect.then(|| Elector::new(clients.unfenced(), flags.lease.clone(), fence.clone()));

@@ -60,7 +60,7 @@ pub(crate) struct Source {
     /// The cluster's name, if Services are served.
     cluster: Option<String>,
     last_read: Vec<u8>,
-    pub(crate) rehearsal: Option<azure_ccm_arm::Rehearsal>,
+    pub(crate) dry_run: Option<azure_ccm_arm::DryRun>,
 }
 
 impl Source {
@@ -84,7 +84,7 @@ impl Source {
             fence,
             cluster: flags.runs(crate::flags::Controller::Service).then(|| flags.cluster_name.clone()),
             last_read: Vec::new(),
-            rehearsal: None,
+            dry_run: None,
         }
     }
 
@@ -166,7 +166,7 @@ impl Source {
             self.fence.clone(),
         );
         let mut settings = settings.map_err(|error| SourceError::Settings(self.origin.clone(), error))?;
-        settings.rehearsal = self.rehearsal.clone();
+        settings.dry_run = self.dry_run.clone();
         let warnings: Vec<_> =
             config.warnings.iter().map(|warning| warning.describe(&self.origin).to_string()).collect();
         warnings.iter().for_each(|warning| tracing::warn!("{warning}"));

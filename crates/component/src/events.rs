@@ -19,13 +19,13 @@ use crate::{
 
 const QUEUE: usize = 4096;
 /// A repeat sooner than this is only counted.
-const LEAST_INTERVAL: Duration = Duration::from_secs(30);
+const MIN_INTERVAL: Duration = Duration::from_secs(30);
 /// The API server forgets events after an hour.
 const MEMORY: Duration = Duration::from_mins(50);
 
 /// The object that an event is about.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Subject {
+pub struct ObjectRef {
     /// Its kind, of the core group.
     pub kind: &'static str,
     /// Its namespace, if it has one.
@@ -38,7 +38,7 @@ pub struct Subject {
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Note {
-    subject: Subject,
+    subject: ObjectRef,
     severity: &'static str,
     reason: &'static str,
     message: String,
@@ -63,18 +63,18 @@ impl Recorder {
     }
 
     /// Something has gone as it should.
-    pub fn normal(&self, subject: Subject, reason: &'static str, message: impl ToString) {
+    pub fn normal(&self, subject: ObjectRef, reason: &'static str, message: impl ToString) {
         self.record(subject, "Normal", reason, &message.to_string());
     }
 
     /// Something needs attention.
-    pub fn warning(&self, subject: Subject, reason: &'static str, message: impl ToString) {
+    pub fn warning(&self, subject: ObjectRef, reason: &'static str, message: impl ToString) {
         self.record(subject, "Warning", reason, &message.to_string());
     }
 
-    fn record(&self, subject: Subject, severity: &'static str, reason: &'static str, message: &str) {
+    fn record(&self, subject: ObjectRef, severity: &'static str, reason: &'static str, message: &str) {
         let message: String = message.chars().take(1000).map(|c| if c.is_control() { ' ' } else { c }).collect();
-        let Subject { kind, namespace, name, .. } = &subject;
+        let ObjectRef { kind, namespace, name, .. } = &subject;
         if severity == "Warning" {
             tracing::warn!(kind, namespace, name, reason, "{message}");
         } else {
@@ -95,12 +95,12 @@ async fn write_all(client: Client, source: &'static str, mut notes: mpsc::Receiv
             swept = Instant::now();
         }
         if recent.len() >= QUEUE {
-            recent.retain(|_, series| series.written.elapsed() < LEAST_INTERVAL && fastrand::bool());
+            recent.retain(|_, series| series.written.elapsed() < MIN_INTERVAL && fastrand::bool());
         }
         let mut series = recent.remove(&note).filter(|series| series.written.elapsed() < MEMORY);
         series.iter_mut().for_each(|series| series.count += 1);
         let outcome = match series {
-            Some(series) if series.written.elapsed() < LEAST_INTERVAL => Ok(series),
+            Some(series) if series.written.elapsed() < MIN_INTERVAL => Ok(series),
             series => write(&client, source, &note, series).await,
         };
         match outcome {
@@ -111,7 +111,7 @@ async fn write_all(client: Client, source: &'static str, mut notes: mpsc::Receiv
 }
 
 async fn write(client: &Client, source: &str, note: &Note, series: Option<Series>) -> kube::Result<Series> {
-    let Subject { kind, namespace, name, uid } = note.subject.clone();
+    let ObjectRef { kind, namespace, name, uid } = note.subject.clone();
     let events = Api::<Event>::namespaced(client.clone(), namespace.as_deref().unwrap_or("default"));
     let now = Time(clock::now());
     if let Some(series) = series {

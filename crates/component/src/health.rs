@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 /// A loop that has not turned for this long is wedged.
-const LONGEST_SILENCE: Duration = Duration::from_mins(5);
+const MAX_SILENCE: Duration = Duration::from_mins(5);
 
 type Beat = (&'static str, Mutex<Instant>);
 
@@ -36,7 +36,7 @@ impl Health {
         let all = self.0.lock();
         all.iter()
             .filter_map(Weak::upgrade)
-            .filter(|beat| beat.1.lock().elapsed() > LONGEST_SILENCE)
+            .filter(|beat| beat.1.lock().elapsed() > MAX_SILENCE)
             .map(|beat| beat.0)
             .collect()
     }

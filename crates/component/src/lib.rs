@@ -2,7 +2,6 @@
 //!
 //! It knows nothing of Azure. It serves this project's two programs, and is not meant for others to link.
 
-pub mod backoff;
 pub mod clients;
 pub mod clock;
 pub mod dry_run;

@@ -70,7 +70,7 @@ pub fn settings(
         };
     }
     if backoff.minimum_retry_after {
-        settings.least_poll_interval = Duration::from_secs(5);
+        settings.min_poll_interval = Duration::from_secs(5);
     }
     let network = &config.resources.network_subscription_id;
     let foreign = config

@@ -20,7 +20,7 @@ use crate::writer::{Ticket, Writer};
 /// A pod's volumes are asked for within moments of one another.
 const GATHERING: Duration = Duration::from_secs(1);
 /// Twice what any VM takes.
-const MOST_WAITING: usize = 128;
+const MAX_WAITING: usize = 128;
 
 /// The data disks of a cluster's VMs. Clones share their queues.
 #[derive(Clone, Debug)]
@@ -85,7 +85,7 @@ impl Disks {
                 tokio::spawn(self.clone().serve(machine.clone()));
                 Queue::default()
             }));
-            if line.len() >= MOST_WAITING {
+            if line.len() >= MAX_WAITING {
                 return Err(Error::Overloaded);
             }
             line.push(Ticket { disk: disk.clone(), wish, answer });

@@ -111,7 +111,7 @@ impl<'a> Writer<'a> {
         let is_free = |found: Disk| found.id == *disk && !found.holders().any(|holder| plan::is_same_vm(holder, &vm));
         self.client
             .disks()
-            .get(disk, &self.call.clone().patience(Duration::from_secs(5)))
+            .get(disk, &self.call.clone().max_queue_wait(Duration::from_secs(5)))
             .await
             .is_ok_and(|found| found.is_none_or(is_free))
     }
@@ -149,7 +149,8 @@ impl<'a> Writer<'a> {
             // A disk in the list of a VM whose last write failed may not be there yet, and one that is marked may be stuck.
             let is_marked = planned.is_empty()
                 && vm.properties.storage_profile.data_disks.iter().any(|entry| entry.to_be_detached == Some(true));
-            let is_unsettled = planned.iter().any(Result::is_ok) && before.properties.provisioning_state != "Succeeded";
+            let is_unsettled = planned.iter().any(Result::is_ok)
+                && before.properties.provisioning_state != azure_ccm_arm::ProvisioningState::Succeeded;
             if vm == before && !is_marked && !is_unsettled {
                 break Ok((before, planned));
             }
@@ -159,8 +160,7 @@ impl<'a> Writer<'a> {
                 Err(vmset::Error::Azure(
                     error @ (AzureError::Changed(_) | AzureError::Busy { .. } | AzureError::UnknownOutcome(_)),
                 )) if attempt < ATTEMPTS => {
-                    sleep(error.least_wait().max(Duration::from_secs(attempt.into())).min(Duration::from_mins(1)))
-                        .await;
+                    sleep(error.min_wait().max(Duration::from_secs(attempt.into())).min(Duration::from_mins(1))).await;
                 }
                 Err(error @ vmset::Error::Azure(AzureError::NotFound { .. })) if deleted.is_empty() => {
                     deleted = self.deleted_disks(&before).await;

@@ -8,8 +8,8 @@ use crate::Error;
 
 /// Azure asks for at least a second after a 5xx, and the VM's processes share five requests a second.
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
-const LONGEST_PAUSE: Duration = Duration::from_secs(10);
-const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(60);
+const MAX_PAUSE: Duration = Duration::from_secs(10);
+const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
 
 /// Tries at least once, and again after each transient failure that comes within `patience`.
 pub(crate) async fn retry<T, F>(patience: Duration, mut attempt: impl FnMut() -> F) -> Result<T, Error>
@@ -24,12 +24,12 @@ where
             outcome => return outcome,
         };
         let asked = match error {
-            Error::Status { retry_after: Some(asked), .. } => asked.min(LONGEST_RETRY_AFTER),
+            Error::Status { retry_after: Some(asked), .. } => asked.min(MAX_RETRY_AFTER),
             _ => Duration::ZERO,
         };
         tracing::info!(%error, "waiting for instance metadata");
         sleep(pause.max(asked).mul_f64(1.0 + fastrand::f64() / 4.0)).await;
-        pause = (pause * 2).min(LONGEST_PAUSE);
+        pause = (pause * 2).min(MAX_PAUSE);
     }
 }
 

@@ -9,11 +9,11 @@ use tokio::time::{Instant, sleep_until};
 use crate::{Error, Freshness, Inventory, ProvisioningState, Read, Result, Vm};
 
 /// ARM answers 404 from an index that can lag, so one such answer is not enough.
-const LEAST_GAP: Duration = Duration::from_secs(5);
+const MIN_GAP: Duration = Duration::from_secs(5);
 /// In a longer time a VM can be made anew under its name, and the later answer would stand alone. It then takes a third.
 const CLOSE_GAP: Duration = Duration::from_secs(15);
 /// Answers further apart than this are two lapses, and do not confirm each other.
-const LONGEST_GAP: Duration = Duration::from_mins(2);
+const MAX_GAP: Duration = Duration::from_mins(2);
 const VALIDITY: Duration = Duration::from_secs(10);
 /// An answer older than this would leave its proof too little time to be used.
 const OLDEST_ANSWER: Duration = Duration::from_secs(5);
@@ -85,7 +85,7 @@ pub(crate) struct Misses(Mutex<HashMap<ResourceId, Vec<Miss>>>);
 
 impl Misses {
     pub(crate) fn add(&self, vm: &ResourceId, miss: Miss) {
-        let is_recent = |earlier: &Miss| earlier.answered + LONGEST_GAP > miss.asked;
+        let is_recent = |earlier: &Miss| earlier.answered + MAX_GAP > miss.asked;
         let mut streaks = self.0.lock();
         if streaks.len() == streaks.capacity() {
             streaks.retain(|_, streak| streak.last().is_some_and(is_recent));
@@ -112,8 +112,8 @@ enum Verdict<'a> {
 /// What a streak of 404s shows, counting none that was asked for before `since`.
 fn judge(streak: &[Miss], since: Option<Instant>, now: Instant) -> Verdict<'_> {
     let counted = || streak.iter().filter(|miss| since.is_none_or(|since| miss.asked >= since));
-    let before = |later: &Miss| counted().rfind(|miss| miss.answered + LEAST_GAP <= later.asked);
-    let ask_after = |miss: &Miss| Verdict::AskAt(now.max(miss.answered + LEAST_GAP));
+    let before = |later: &Miss| counted().rfind(|miss| miss.answered + MIN_GAP <= later.asked);
+    let ask_after = |miss: &Miss| Verdict::AskAt(now.max(miss.answered + MIN_GAP));
     let Some((oldest, second)) = counted().next().zip(counted().next_back()) else { return Verdict::AskAt(now) };
     let Some(first) = before(second) else { return ask_after(oldest) };
     // Under a low limit no two answers are ever close.

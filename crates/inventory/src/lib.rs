@@ -58,7 +58,7 @@ impl Read {
 
     /// The call for a list. It does not wait long for the budget, since GETs can stand in.
     fn list_call(self) -> Call {
-        self.call().patience(Duration::from_secs(5))
+        self.call().max_queue_wait(Duration::from_secs(5))
     }
 }
 
@@ -179,6 +179,6 @@ fn is_worth_listing(wanted: usize, last_length: usize) -> bool {
 }
 
 /// Runs `work` a few at a time, and gives the results in order. Pages of lists are large, so few are held at once.
-pub async fn few_at_a_time<F: Future>(work: impl IntoIterator<Item = F>) -> Vec<F::Output> {
+pub async fn buffered<F: Future>(work: impl IntoIterator<Item = F>) -> Vec<F::Output> {
     stream::iter(Vec::from_iter(work)).buffered(6).collect().await
 }

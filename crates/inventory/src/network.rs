@@ -8,7 +8,7 @@ use azure_ccm_arm::{
 };
 use azure_ccm_cache::Cache;
 
-use crate::{Error, Freshness, Inventory, Nic, Read, Result, few_at_a_time, is_worth_listing};
+use crate::{Error, Freshness, Inventory, Nic, Read, Result, buffered, is_worth_listing};
 
 /// A machine's main address of one family.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -109,6 +109,6 @@ impl Inventory {
             })
             .map(list)
             .collect();
-        few_at_a_time(worthwhile).await;
+        buffered(worthwhile).await;
     }
 }

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use azure_ccm_arm::{
-    Etag, Name, ResourceId, Tags, Word, compute,
+    Etag, Name, ResourceId, Tags, compute,
     network::{self, Family, IpConfiguration},
 };
 use tokio::time::Instant;
@@ -61,9 +61,9 @@ impl PowerStatus {
     }
 }
 
-impl From<&Word> for ProvisioningState {
-    fn from(word: &Word) -> Self {
-        match word.as_str().to_ascii_lowercase().as_str() {
+impl From<&str> for ProvisioningState {
+    fn from(state: &str) -> Self {
+        match state.to_ascii_lowercase().as_str() {
             "creating" => Self::Creating,
             "updating" | "migrating" => Self::Updating,
             "succeeded" => Self::Succeeded,
@@ -93,7 +93,7 @@ pub struct Vm {
     /// The host name that it was given.
     pub computer_name: Name,
     /// Its size.
-    pub size: Word,
+    pub size: Name,
     /// Its region.
     pub location: Name,
     /// Its availability zone, such as `1`.
@@ -149,7 +149,7 @@ impl Vm {
             zone: document.zones.into_iter().next().map(String::into_boxed_str),
             fault_domain: None,
             power: PowerStatus::Unknown,
-            provisioning: (&properties.provisioning_state).into(),
+            provisioning: properties.provisioning_state.as_str().into(),
             nic: properties.network_profile.primary().cloned(),
             parent: in_flexible.or(properties.availability_set.map(|set| Parent::AvailabilitySet(set.id))),
             pool,
@@ -166,7 +166,7 @@ impl Vm {
         self.power = PowerStatus::of(view);
         self.fault_domain = view.platform_fault_domain.or(self.fault_domain);
         if self.provisioning == ProvisioningState::Unknown {
-            self.provisioning = (&view.provisioning_state().unwrap_or_default()).into();
+            self.provisioning = view.provisioning_state().unwrap_or_default().as_str().into();
         }
         // A VM made from a specialised disk has no OS profile.
         if self.computer_name == "" {
@@ -214,7 +214,7 @@ pub struct ScaleSet {
 #[non_exhaustive]
 pub struct Model {
     /// Their size.
-    pub size: Word,
+    pub size: Name,
     /// Their region.
     pub location: Name,
     /// The zones that they may be in.

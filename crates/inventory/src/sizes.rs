@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use azure_ccm_arm::{Name, ResourceId, Target, Word};
+use azure_ccm_arm::{Name, ResourceId, Target};
 use serde::Deserialize;
 
 use crate::{Inventory, Read, Result};
@@ -25,31 +25,31 @@ pub struct Size {
 
 /// The sizes of a region.
 #[derive(Debug)]
-pub struct Sizes(HashMap<Word, Size>);
+pub struct Sizes(HashMap<Name, Size>);
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Sku {
-    resource_type: Word,
-    name: Word,
+    resource_type: Name,
+    name: Name,
     capabilities: Option<Vec<Capability>>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Capability {
-    name: Word,
+    name: Name,
     value: String,
 }
 
 impl Sizes {
     /// One size. A promotional one is its base.
-    pub fn get(&self, size: &Word) -> Option<&Size> {
+    pub fn get(&self, size: &Name) -> Option<&Size> {
         self.0.get(size).or_else(|| self.0.get(&size.as_str().to_lowercase().strip_suffix("_promo")?.into()))
     }
 }
 
-fn size(sku: Sku) -> Option<(Word, Size)> {
+fn size(sku: Sku) -> Option<(Name, Size)> {
     let capabilities = sku.capabilities.filter(|_| sku.resource_type == "virtualMachines")?;
     let text = |name: &str| {
         capabilities.iter().find(|capability| capability.name == name).map(|capability| capability.value.as_str())

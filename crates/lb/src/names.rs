@@ -5,10 +5,10 @@ use azure_ccm_arm::{Name, network::Family};
 use crate::{Protocol, Service};
 
 pub(crate) const SHARED_PROBE: &str = "cluster-service-shared-health-probe";
-pub(crate) const LONGEST: usize = 80;
+pub(crate) const MAX_LENGTH: usize = 80;
 const V6_SUFFIX: &str = "-IPv6";
 /// Leaves room for the suffix.
-const LONGEST_BASE: usize = LONGEST - V6_SUFFIX.len();
+const MAX_BASE: usize = MAX_LENGTH - V6_SUFFIX.len();
 const STEM: usize = 32;
 
 pub(crate) fn cut(text: &str, most: usize) -> &str {
@@ -43,8 +43,8 @@ impl Namer {
     pub(crate) fn frontend(&self) -> Name {
         let mut name =
             self.subnet.as_ref().map_or_else(|| self.stem.to_string(), |subnet| format!("{}-{subnet}", self.stem));
-        if name.len() > LONGEST_BASE {
-            name = cut(&name, LONGEST_BASE).to_owned();
+        if name.len() > MAX_BASE {
+            name = cut(&name, MAX_BASE).to_owned();
             if !name.ends_with(|last: char| last.is_alphabetic() || last == '_') {
                 name.pop();
                 name.push('_');
@@ -58,7 +58,7 @@ impl Namer {
         let (stem, suffix, tail) = (&self.stem, self.suffix, format!("{protocol}-{port}"));
         match &self.subnet {
             None => format!("{stem}-{tail}{suffix}"),
-            Some(subnet) => format!("{stem}-{}-{tail}{suffix}", cut(subnet, LONGEST_BASE - STEM - tail.len() - 2)),
+            Some(subnet) => format!("{stem}-{}-{tail}{suffix}", cut(subnet, MAX_BASE - STEM - tail.len() - 2)),
         }
         .into()
     }
@@ -70,14 +70,14 @@ impl Namer {
         [self.suffix]
             .into_iter()
             .chain(others)
-            .map(|suffix| format!("{}{suffix}", cut(&base, LONGEST_BASE)).into())
+            .map(|suffix| format!("{}{suffix}", cut(&base, MAX_BASE)).into())
             .collect()
     }
 }
 
 /// Whether an address was named for the Service with this stem.
 pub(crate) fn is_address_of(name: &Name, cluster: &str, stem: &Name) -> bool {
-    name.starts_with(cut(&format!("{cluster}-{stem}"), LONGEST_BASE))
+    name.starts_with(cut(&format!("{cluster}-{stem}"), MAX_BASE))
 }
 
 /// The pool of a Local Service, among several load balancers.
@@ -88,13 +88,13 @@ pub(crate) fn local_pool(service: &Service, family: Family) -> Name {
 
 /// `wanted`, or else the first numbered form of it that is free.
 pub(crate) fn free(wanted: &Name, is_taken: impl Fn(&Name) -> bool) -> Name {
-    let numbered = (2_u32..).map(|number| format!("{}-{number}", cut(wanted.as_str(), LONGEST_BASE)).into());
+    let numbered = (2_u32..).map(|number| format!("{}-{number}", cut(wanted.as_str(), MAX_BASE)).into());
     std::iter::once(wanted.clone()).chain(numbered).find(|name| !is_taken(name)).unwrap_or_default()
 }
 
 /// The name of a private link service's NAT address. `tail` is `static-<ip>` or `dynamic-<n>`.
 pub(crate) fn nat_address(subnet: &Name, link: &Name, tail: &str) -> Name {
-    format!("{}-{tail}", cut(&format!("{subnet}-{link}"), LONGEST - tail.len() - 1)).into()
+    format!("{}-{tail}", cut(&format!("{subnet}-{link}"), MAX_LENGTH - tail.len() - 1)).into()
 }
 
 #[cfg(test)]

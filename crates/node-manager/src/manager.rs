@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
+use azure_ccm_backoff::Backoff;
 use azure_ccm_component::{
-    backoff::doubling,
     clients::Clients,
     health::{Health, Heartbeat},
     node::{Initialisation, NodeError, NodeView, Nodes, UNINITIALIZED},
@@ -61,7 +61,7 @@ pub(crate) async fn run(flags: &Flags, clients: &Clients, source: &Source, healt
             Err(error) => {
                 tracing::warn!(node = name, %error, "Cannot bring the Node up to date yet");
                 failures += 1;
-                doubling(Duration::from_millis(500), failures, Duration::from_secs(30))
+                Backoff::new(Duration::from_millis(500), Duration::from_secs(30)).delay(failures)
             }
         };
         due = Instant::now() + pause;

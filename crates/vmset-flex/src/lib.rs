@@ -9,14 +9,14 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use async_trait::async_trait;
 use azure_ccm_arm::{Call, GroupId, Kind, Name, Operation, ResourceId, compute::VirtualMachine};
-use azure_ccm_inventory::{Inventory, Listing, Parent, Policy, Vm, few_at_a_time};
+use azure_ccm_inventory::{Inventory, Listing, Parent, Policy, Vm, buffered};
 use azure_ccm_vmset::{
     DataDisks, Detail, Error, Existence, Freshness, Machine, ParentSet, PoolChange, PoolOutcome, PoolTarget,
     PowerStatus, ProviderId, ProvisioningState, Read, Result, Search, VmSet, Write, scaling::Scaling, toolkit,
 };
 
 /// With more sets than this to search, the one list of their group is cheaper.
-const MOST_SETS_TO_LIST: usize = 4;
+const MAX_SETS_TO_LIST: usize = 4;
 
 /// Flexible scale sets.
 #[derive(Debug)]
@@ -101,10 +101,10 @@ impl VmSet for Flex {
                 Err(error) => return vec![Err(error); names.len()],
             }
         }
-        if search == Search::Thorough || listings.len() > MOST_SETS_TO_LIST {
+        if search == Search::Thorough || listings.len() > MAX_SETS_TO_LIST {
             listings = BTreeSet::from([Listing::Group(group.clone())]);
         }
-        let lists = few_at_a_time(listings.iter().map(|listing| self.inventory.list_vms(listing, read))).await;
+        let lists = buffered(listings.iter().map(|listing| self.inventory.list_vms(listing, read))).await;
         names.iter().map(|name| toolkit::in_lists(&lists, name)).collect()
     }
 
@@ -112,7 +112,7 @@ impl VmSet for Flex {
         let vms = toolkit::prefetch_groups(&self.inventory, ids, detail, read).await;
         let listing = |vm| set_of(&*self.inventory.known_vm(vm, Freshness::Any)?).map(Listing::FlexibleSet);
         let sets = toolkit::grouped(vms.into_iter().filter_map(|vm| Some((listing(vm)?, vm))));
-        few_at_a_time(
+        buffered(
             sets.iter().map(|(listing, vms)| self.inventory.screen(listing, vms, read, toolkit::enough_for(detail))),
         )
         .await;
@@ -138,7 +138,7 @@ impl VmSet for Flex {
             };
             Ok((set.ok_or_else(|| Error::NotShown(change.target.id().clone()))?, change.clone()))
         };
-        let keyed = few_at_a_time(changes.iter().map(keyed)).await;
+        let keyed = buffered(changes.iter().map(keyed)).await;
         // One list of the group's NICs serves all its sets.
         let machines = toolkit::machines_in(changes);
         inventory.screen_nics(&machines.iter().map(ProviderId::vm).collect::<Vec<_>>(), read).await;

@@ -135,7 +135,7 @@ impl Scaling for Standard {
         }
         let (client, call) = (
             client.clone(),
-            call.clone().patience(std::time::Duration::MAX).timeout(std::time::Duration::from_mins(10)),
+            call.clone().max_queue_wait(std::time::Duration::MAX).timeout(std::time::Duration::from_mins(10)),
         );
         Ok(Box::pin(async move {
             join_all(begun.into_iter().map(|begun| clear_away(&client, begun, &call))).await.into_iter().collect()

@@ -13,7 +13,7 @@ use azure_ccm_arm::{
     compute::{AvailabilitySet, VirtualMachine},
 };
 use azure_ccm_cache::{Cache, Policy};
-use azure_ccm_inventory::{Inventory, Listing, Parent, Vm, few_at_a_time};
+use azure_ccm_inventory::{Inventory, Listing, Parent, Vm, buffered};
 use azure_ccm_vmset::{
     DataDisks, Detail, Error, Existence, Freshness, Machine, ParentSet, PoolChange, PoolOutcome, PowerStatus,
     ProviderId, ProvisioningState, Read, Result, Search, VmSet, Write, scaling::Scaling, toolkit,
@@ -121,7 +121,7 @@ impl VmSet for Standard {
             let found = self.find_by_vm_name(name, group, search == Search::Quick || listed.is_err(), read).await?;
             if found.is_some() { Ok(found) } else { listed.clone().map(|_| None) }
         };
-        few_at_a_time(names.iter().map(find)).await
+        buffered(names.iter().map(find)).await
     }
 
     async fn prefetch(&self, ids: &[ProviderId], detail: Detail, read: Read) {

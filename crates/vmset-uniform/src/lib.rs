@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use azure_ccm_arm::{GroupId, Kind, Name, ResourceId};
-use azure_ccm_inventory::{Inventory, Listing, Vm, few_at_a_time};
+use azure_ccm_inventory::{Inventory, Listing, Vm, buffered};
 use azure_ccm_vmset::{
     DataDisks, Detail, Error, Existence, Machine, ParentSet, PoolChange, PoolOutcome, PoolTarget, PowerStatus,
     ProviderId, ProvisioningState, Read, Result, Search, VmSet, Write, scaling::Scaling, toolkit,
@@ -38,7 +38,7 @@ impl Uniform {
 
     async fn screen(&self, vms: &[&ResourceId], detail: Detail, read: Read) {
         let sets = toolkit::grouped(vms.iter().filter_map(|vm| Some((Listing::UniformSet(set_of(vm)?), *vm))));
-        few_at_a_time(
+        buffered(
             sets.iter().map(|(listing, vms)| self.inventory.screen(listing, vms, read, toolkit::enough_for(detail))),
         )
         .await;

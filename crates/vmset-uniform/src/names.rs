@@ -1,7 +1,7 @@
 //! From a host name to an instance.
 
 use azure_ccm_arm::{GroupId, Name, ResourceId};
-use azure_ccm_inventory::{Listing, ScaleSet, few_at_a_time};
+use azure_ccm_inventory::{Listing, ScaleSet, buffered};
 use azure_ccm_vmset::{Detail, Freshness, ProviderId, Read, Result, toolkit};
 
 use crate::Uniform;
@@ -32,7 +32,7 @@ impl Uniform {
             }
             toolkit::by_computer_name(&vms, name)
         };
-        Ok(few_at_a_time(names.iter().zip(&guesses).map(|(name, guesses)| confirm(name, guesses))).await)
+        Ok(buffered(names.iter().zip(&guesses).map(|(name, guesses)| confirm(name, guesses))).await)
     }
 
     /// For a set whose prefix has changed. This costs a list of every set, so those lists are reused for their whole TTL.
@@ -46,7 +46,7 @@ impl Uniform {
         let sets = self.inventory.scale_sets(group, read).await?;
         let listings: Vec<_> =
             sets.iter().filter(|set| !set.flexible).map(|set| Listing::UniformSet(set.id.clone())).collect();
-        let lists = few_at_a_time(listings.iter().map(|listing| self.inventory.list_vms(listing, read))).await;
+        let lists = buffered(listings.iter().map(|listing| self.inventory.list_vms(listing, read))).await;
         Ok(names.iter().map(|name| toolkit::in_lists(&lists, name)).collect())
     }
 }

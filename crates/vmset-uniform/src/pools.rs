@@ -27,7 +27,9 @@ fn plan(instance: VirtualMachine, change: &PoolChange) -> Plan {
         template.interfaces.get_mut(primary).map_or(&mut [][..], |nic| &mut nic.properties.ip_configurations);
     let power = properties.instance_view.as_ref().map_or(PowerStatus::Unknown, PowerStatus::of);
     match toolkit::edit_pools(configurations, &change.join, &change.leave) {
-        PoolOutcome::Written if properties.provisioning_state == "Deleting" => Ok(PoolOutcome::Skipped(Skip::Deleting)),
+        PoolOutcome::Written if properties.provisioning_state == azure_ccm_arm::ProvisioningState::Deleting => {
+            Ok(PoolOutcome::Skipped(Skip::Deleting))
+        }
         // A stopped instance must leave all the same, or its load balancer could never be deleted.
         PoolOutcome::Written
             if change.leave.is_empty() && !matches!(power, PowerStatus::Running | PowerStatus::Starting) =>
@@ -79,7 +81,7 @@ impl Uniform {
             let (id, change) = changes.get_key_value(&instance.id)?;
             Some(((*id).clone(), plan(instance, change)))
         };
-        let call = write.call.clone().patience(std::time::Duration::from_secs(5));
+        let call = write.call.clone().max_queue_wait(std::time::Duration::from_secs(5));
         self.inventory
             .client()
             .list(with_view(set.join("virtualMachines")), &call, keep)

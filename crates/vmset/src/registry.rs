@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use azure_ccm_arm::{GroupId, Name, ResourceId};
-use azure_ccm_inventory::{Inventory, few_at_a_time};
+use azure_ccm_inventory::{Inventory, buffered};
 use futures::future::join_all;
 
 use crate::{
@@ -136,7 +136,7 @@ impl Registry {
     pub async fn set_pools(&self, changes: &[PoolChange], write: &Write) -> Vec<Result<PoolOutcome>> {
         let read = Read::new(Freshness::Ttl, write.call.priority());
         self.prefetch(&toolkit::machines_in(changes), Detail::Kind, read).await;
-        let owners = few_at_a_time(changes.iter().map(|change| self.index_of(&change.target, read))).await;
+        let owners = buffered(changes.iter().map(|change| self.index_of(&change.target, read))).await;
         let owned = changes.iter().zip(owners).map(|(change, owner)| owner.map(|owner| (owner, change.clone())));
         toolkit::in_groups(owned, |owner, changes| async move {
             match self.kinds.get(owner) {

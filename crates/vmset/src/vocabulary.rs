@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use azure_ccm_arm::{Call, Name, ResourceId, Tags, Word, network::Family};
+use azure_ccm_arm::{Call, Name, ResourceId, Tags, network::Family};
 use tokio::sync::{OwnedRwLockWriteGuard, RwLock, RwLockReadGuard};
 
 use crate::{Address, Freshness, ProviderId, Read};
@@ -12,7 +12,7 @@ use crate::{Address, Freshness, ProviderId, Read};
 #[non_exhaustive]
 pub struct Machine {
     /// Its size, such as `Standard_D4s_v5`.
-    pub size: Word,
+    pub size: Name,
     /// Its region.
     pub location: Name,
     /// Its availability zone, such as `1`.

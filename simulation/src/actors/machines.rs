@@ -18,7 +18,7 @@ use crate::{
 pub(crate) const GRACE: Duration = Duration::from_mins(1);
 pub(crate) const EXCLUDED: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
 pub(crate) const UNINITIALIZED: &str = "node.cloudprovider.kubernetes.io/uninitialized";
-const MOST_MACHINES: usize = 12;
+const MAX_MACHINES: usize = 12;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Power {
@@ -99,7 +99,7 @@ impl World {
     }
 
     fn scale_out(&mut self) {
-        if self.machines.len() < MOST_MACHINES {
+        if self.machines.len() < MAX_MACHINES {
             let set = Some(self.dice.usize(..5)).filter(|set| *set < self.sets.len());
             self.add_machine(set, false);
         }

@@ -9,7 +9,7 @@ use crate::{weather::up_to, world::World};
 
 /// A public IP of the user's, which Services may name.
 pub(crate) const OWNERS_ADDRESS: &str = "owner";
-const MOST_FOREIGN: usize = 12;
+const MAX_FOREIGN: usize = 12;
 
 /// Something that is not ours.
 #[derive(Debug)]
@@ -39,7 +39,7 @@ impl World {
     pub(crate) fn add_something_foreign(&mut self) {
         let collections =
             ["networkSecurityGroups", "routeTables", "loadBalancers", "networkInterfaces", "virtualMachineScaleSets"];
-        let Some(document) = self.some_resource(&collections).filter(|_| self.foreign.len() < MOST_FOREIGN) else {
+        let Some(document) = self.some_resource(&collections).filter(|_| self.foreign.len() < MAX_FOREIGN) else {
             return;
         };
         let (resource, number) = (text(&document["id"]).to_owned(), self.dice.u8(..));

@@ -13,7 +13,7 @@ use crate::{
 
 pub(crate) const ALLOWED_SOURCE: [u8; 4] = [203, 0, 113, 99];
 pub(crate) const SHARED_PRIVATE_ADDRESS: &str = "10.0.100.1";
-const MOST_SERVICES: u16 = 6;
+const MAX_SERVICES: u16 = 6;
 
 /// What a user asks of one Service.
 #[derive(Clone, Debug)]
@@ -102,7 +102,7 @@ impl Wish {
 
 impl World {
     pub(crate) fn change_a_service(&mut self) {
-        let slot = self.dice.u16(..MOST_SERVICES);
+        let slot = self.dice.u16(..MAX_SERVICES);
         let name = format!("web-{slot}");
         let mut wish = Wish::random(&mut self.dice, slot, &self.layout);
         let Some(service) = self.kubernetes.get(Kind::Services, &name) else {

@@ -9,7 +9,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde_json::{Value, json};
 use tokio::{sync::watch, time::Instant};
 
-const LONGEST_HISTORY: usize = 500;
+const MAX_HISTORY: usize = 500;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Kind {
@@ -83,7 +83,7 @@ impl Store {
         if kind != Kind::Leases {
             let line = format!("{{\"type\":\"{verb}\",\"object\":{object}}}\n").into();
             self.history.push_back(Event { version: self.version, kind, at: Instant::now(), line });
-            if let Some(oldest) = (self.history.len() > LONGEST_HISTORY).then(|| self.history.pop_front()).flatten() {
+            if let Some(oldest) = (self.history.len() > MAX_HISTORY).then(|| self.history.pop_front()).flatten() {
                 self.forgotten = oldest.version;
             }
             self.breaks.send_modify(|_| {});

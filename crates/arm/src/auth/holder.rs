@@ -10,7 +10,7 @@ use crate::{Error, Result};
 
 const RENEW_EARLY: Duration = Duration::from_mins(5);
 /// A token that ARM rejects as soon as it is issued must not cause a sign-in for every call.
-const LEAST_AGE_TO_REJECT: Duration = Duration::from_secs(5);
+const MIN_AGE_TO_REJECT: Duration = Duration::from_secs(5);
 
 pub(super) struct Token {
     /// `Bearer ...`, marked as sensitive.
@@ -97,7 +97,7 @@ impl Holder {
     /// Has the token renewed at its next use.
     pub(super) fn reject(&self, token: &HeaderValue) {
         if let Some(held) = self.state.lock().held.as_mut().filter(|held| held.header == token) {
-            held.renew_at = held.renew_at.min(held.issued + LEAST_AGE_TO_REJECT);
+            held.renew_at = held.renew_at.min(held.issued + MIN_AGE_TO_REJECT);
         }
     }
 }

@@ -13,7 +13,7 @@ use super::{Permit, bucket::Bucket, policy::Limit};
 use crate::{Name, Priority};
 
 /// Requests of one priority that may be under way at once. It bounds connections and the answers held in memory.
-const MOST_IN_FLIGHT: u32 = 24;
+const MAX_IN_FLIGHT: u32 = 24;
 /// A caller that has waited this long may use the reserve: headers refresh only on answers, so someone must ask.
 const RESERVE_HOLD: Duration = Duration::from_secs(30);
 const SWEEP_PERIOD: Duration = Duration::from_mins(1);
@@ -80,7 +80,7 @@ impl Ledger {
             let (ready, closed_until) = waiter.outlook(now);
             if waiter.verdict.is_closed() {
                 decided.push((*rank, Err(now)));
-            } else if ready <= now && *in_flight < MOST_IN_FLIGHT {
+            } else if ready <= now && *in_flight < MAX_IN_FLIGHT {
                 *in_flight += 1;
                 decided.push((*rank, Ok(waiter.buckets.iter().map(|(_, bucket)| bucket.lock().admit(now)).collect())));
             } else if now >= waiter.gives_up || closed_until > waiter.gives_up {

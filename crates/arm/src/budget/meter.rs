@@ -4,7 +4,7 @@ use std::{collections::VecDeque, time::Duration};
 
 use tokio::time::Instant;
 
-const LONGEST_WAIT: Duration = Duration::from_hours(1);
+const MAX_WAIT: Duration = Duration::from_hours(1);
 /// Azure counts from the arrival of a request, and we from its departure.
 const TRANSIT: Duration = Duration::from_secs(2);
 
@@ -52,7 +52,7 @@ impl Meter {
             Self::Tokens { level, size, per_second } => match size.min(1.0 + (reserve * size).floor()) - level {
                 ..1e-9 => Duration::ZERO,
                 lack => Duration::try_from_secs_f64(lack / per_second)
-                    .map_or(LONGEST_WAIT, |wait| wait.clamp(Duration::from_millis(1), LONGEST_WAIT)),
+                    .map_or(MAX_WAIT, |wait| wait.clamp(Duration::from_millis(1), MAX_WAIT)),
             },
             Self::Steps { returns, size, .. } => {
                 let allowed = size - (reserve * *size as f64) as usize;
@@ -95,9 +95,9 @@ impl Meter {
     /// Follows the remainder of a window whose allowance is known only by the largest remainder seen.
     pub(super) fn follow_window(&mut self, remaining: f64, uncounted: f64, minutes: u32) {
         /// The least allowance that such a window has been seen with, per minute.
-        const LEAST_RATE: f64 = 30.0;
+        const MIN_RATE: f64 = 30.0;
         if matches!(self, Self::Unlimited) {
-            *self = Self::tokens(LEAST_RATE * f64::from(minutes), 0.0);
+            *self = Self::tokens(MIN_RATE * f64::from(minutes), 0.0);
         }
         self.follow(remaining, uncounted);
         if let Self::Tokens { size, per_second, .. } = self {

@@ -23,7 +23,7 @@ use self::{
 use crate::{Fault, Name, Priority, reply, route::Route};
 
 /// Callers beyond this many are turned away at once.
-const MOST_WAITING: usize = 10_000;
+const MAX_WAITING: usize = 10_000;
 
 /// A token bucket of the user's own.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -111,7 +111,7 @@ impl Budget {
         let (verdict, decided) = oneshot::channel();
         {
             let mut ledger = self.shared.ledger.lock();
-            if ledger.waiting() >= MOST_WAITING {
+            if ledger.waiting() >= MAX_WAITING {
                 return Err(later);
             }
             let limits = Limit::all_for(route, priority, ceiling).into_iter();

@@ -41,7 +41,7 @@ async fn a_caller_that_cannot_wait_learns_at_once_when_to_come_back() {
     let (sim, client) = start();
     sim.exhaust("reads", 100 * SECOND);
     let began = Instant::now();
-    let error = client.get::<Value>(table(), &normal().patience(5 * SECOND)).await.unwrap_err();
+    let error = client.get::<Value>(table(), &normal().max_queue_wait(5 * SECOND)).await.unwrap_err();
     assert!(matches!(error, Error::Throttled { until } if until >= began + 100 * SECOND), "{error}");
     assert!(began.elapsed() < SECOND);
 }
@@ -55,7 +55,7 @@ async fn a_limit_on_one_scale_set_closes_no_other() {
         call.path.contains("busy").then(|| Fault::Raw(429, vec![("retry-after", "600".into())], body.to_string()))
     });
     assert!(matches!(client.list(busy, &normal(), Some::<Value>).await, Err(Error::Throttled { .. })));
-    assert!(client.list(calm, &normal().patience(SECOND), Some::<Value>).await.is_ok());
+    assert!(client.list(calm, &normal().max_queue_wait(SECOND), Some::<Value>).await.is_ok());
 }
 
 #[tokio::test(start_paused = true)]
@@ -64,7 +64,7 @@ async fn busy_closes_nothing() {
     let body =
         json!({"error": {"code": "RetryableError", "details": [{"code": "RetryableErrorDueToAnotherOperation"}]}});
     sim.inject(move |_| Some(Fault::Raw(429, vec![("retry-after", "14".into())], body.to_string())));
-    let (body, call) = (json!({"location": "eastus"}), normal().patience(SECOND));
+    let (body, call) = (json!({"location": "eastus"}), normal().max_queue_wait(SECOND));
     let error = client.put(table(), &body, Precondition::None, &call).await.unwrap_err();
     assert!(matches!(error, Error::Busy { retry_after: Some(wait), .. } if wait == 14 * SECOND));
     sim.heal();

@@ -12,7 +12,7 @@ use std::{
 use azure_ccm_component::{
     health::{Health, Heartbeat},
     node::NodeView,
-    watch::{Index, Key},
+    watch::{Index, ObjectKey},
 };
 use tokio::{
     sync::mpsc,
@@ -21,7 +21,7 @@ use tokio::{
 };
 
 const LARGEST_BATCH: usize = 500;
-const MOST_IN_FLIGHT: usize = 1500;
+const MAX_IN_FLIGHT: usize = 1500;
 /// When a job that did not ask for another time comes again, if its Node still needs it.
 const RECHECK: Duration = Duration::from_secs(10);
 
@@ -55,7 +55,7 @@ pub(crate) struct Job<N> {
     pub(crate) turns: u32,
     again: Option<Instant>,
     ticket: u64,
-    ended: mpsc::Sender<(Key, u64, Instant)>,
+    ended: mpsc::Sender<(ObjectKey, u64, Instant)>,
 }
 
 impl<N> Job<N> {
@@ -89,8 +89,8 @@ struct Item<N> {
 pub(crate) async fn drive<C: Chore>(chore: C, index: Index<NodeView>, health: Health) {
     let changes = index.subscribe().await;
     let (chore, heartbeat) = (Arc::new(chore), health.watch(C::NAME));
-    let (ended, mut endings) = mpsc::channel(MOST_IN_FLIGHT);
-    let (mut items, mut queue) = (HashMap::<Key, Item<C::Need>>::new(), BTreeSet::<(Instant, Key)>::new());
+    let (ended, mut endings) = mpsc::channel(MAX_IN_FLIGHT);
+    let (mut items, mut queue) = (HashMap::<ObjectKey, Item<C::Need>>::new(), BTreeSet::<(Instant, ObjectKey)>::new());
     let (mut batches, mut in_flight, mut tickets) = (JoinSet::new(), 0, 0);
     // The first changes are all the Nodes, so no others are waited for.
     let (mut next_tick, mut gathering) = (Instant::now(), Duration::ZERO);
@@ -98,7 +98,7 @@ pub(crate) async fn drive<C: Chore>(chore: C, index: Index<NodeView>, health: He
         heartbeat.beat();
         // A need waits a whole tick, so that others can join it.
         let next =
-            queue.first().filter(|_| in_flight + LARGEST_BATCH <= MOST_IN_FLIGHT).map(|(due, _)| (*due).max(next_tick));
+            queue.first().filter(|_| in_flight + LARGEST_BATCH <= MAX_IN_FLIGHT).map(|(due, _)| (*due).max(next_tick));
         let idle_until = Instant::now() + Heartbeat::PERIOD;
         tokio::select! {
             biased;

@@ -3,14 +3,14 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use azure_ccm_arm::Priority;
+use azure_ccm_backoff::Backoff;
 use azure_ccm_component::{
-    backoff::doubling,
     clock,
     events::Recorder,
     metrics::UNLABELLED,
     node::{Identity, Initialisation, NodeError, NodeView, Nodes, UNINITIALIZED},
     process::host_name,
-    watch::{Index, Key},
+    watch::{Index, ObjectKey},
 };
 use azure_ccm_connect::identity::{self, Unidentified, is_unmanaged};
 use azure_ccm_vmset::{Detail, Freshness, ProviderId, Read};
@@ -25,7 +25,7 @@ use crate::{
 };
 
 /// The UIDs of the Nodes that this process initialised. Any other may have a node manager, whose addresses would differ.
-pub(crate) type Initialised = Mutex<HashMap<Key, Arc<str>>>;
+pub(crate) type Initialised = Mutex<HashMap<ObjectKey, Arc<str>>>;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Need {
@@ -142,7 +142,7 @@ impl Initialiser {
             (Ok(()), Need::Initialise { .. }) => return,
             // Each turn asks Azure anew, and a watch that lags would make them many.
             (Err(Failure::Node(NodeError::Outdated)), _) => {
-                Instant::now() + doubling(Duration::from_millis(250), job.turns, Duration::from_secs(10))
+                Instant::now() + Backoff::new(Duration::from_millis(250), Duration::from_secs(10)).delay(job.turns)
             }
             (outcome, Need::Refresh) => {
                 outcome.unwrap_or_else(|error| tracing::warn!(node, %error, "Cannot refresh the Node's addresses"));
@@ -151,11 +151,11 @@ impl Initialiser {
             (Err(error), Need::Initialise { .. }) => {
                 // Azure is often a few seconds behind the kubelet.
                 if job.turns >= 2 {
-                    self.events.warning(job.node.subject(), "InitializationFailed", error);
+                    self.events.warning(job.node.object_ref(), "InitializationFailed", error);
                 } else {
                     tracing::info!(node, %error, "Cannot initialise the Node yet");
                 }
-                job.began + doubling(Duration::from_secs(2), job.turns, Duration::from_mins(1))
+                job.began + Backoff::new(Duration::from_secs(2), Duration::from_mins(1)).delay(job.turns)
             }
         };
         job.again_at(time);

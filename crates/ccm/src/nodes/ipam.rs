@@ -3,11 +3,11 @@
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use azure_ccm_arm::Priority;
+use azure_ccm_backoff::Backoff;
 use azure_ccm_component::{
-    backoff::doubling,
     events::Recorder,
     node::{NodeError, NodeView, Nodes},
-    watch::{Index, Key},
+    watch::{Index, ObjectKey},
 };
 use azure_ccm_connect::identity::{Unidentified, is_unmanaged};
 use azure_ccm_routes::ipam::{Allocator, MaskSizes, OfferError};
@@ -24,7 +24,7 @@ use crate::{
 };
 
 /// The allocator, and the Nodes that it has seen. It outlives a reload, since a patch that was cut off may yet land.
-pub(crate) struct Ranges(Mutex<(Allocator, HashSet<Key>)>);
+pub(crate) struct Ranges(Mutex<(Allocator, HashSet<ObjectKey>)>);
 
 impl Ranges {
     pub(crate) fn new(flags: &Flags) -> Self {
@@ -128,10 +128,10 @@ impl Ipam {
         match self.assign(&job).await {
             Ok(()) | Err(Failure::Offer(OfferError::NotWaiting)) => return,
             Err(Failure::Node(NodeError::Outdated)) => {}
-            Err(error @ Failure::Offer(_)) => self.events.warning(job.node.subject(), "CIDRNotAvailable", error),
-            Err(error) => self.events.warning(job.node.subject(), "CIDRAssignmentFailed", error),
+            Err(error @ Failure::Offer(_)) => self.events.warning(job.node.object_ref(), "CIDRNotAvailable", error),
+            Err(error) => self.events.warning(job.node.object_ref(), "CIDRAssignmentFailed", error),
         }
-        let time = Instant::now() + doubling(Duration::from_secs(1), job.turns, Duration::from_secs(15));
+        let time = Instant::now() + Backoff::new(Duration::from_secs(1), Duration::from_secs(15)).delay(job.turns);
         job.again_at(time);
     }
 

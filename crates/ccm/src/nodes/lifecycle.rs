@@ -32,9 +32,9 @@ use crate::{
 
 /// Few enough that the second GET of a proof does not queue behind every first one, and that deletions get through the
 /// client's rate limit while their proofs are good.
-const MOST_QUESTIONS: usize = 96;
+const MAX_QUESTIONS: usize = 96;
 /// Questions that have been asked before. While lists are throttled they never let up, and a proof waits behind each of them.
-const MOST_REPEATS: usize = 32;
+const MAX_REPEATS: usize = 32;
 /// How old a reading may be, so that batches close in time can share a list.
 const OLDEST_READING: Duration = Duration::from_secs(5);
 /// A VM that was seen shut down longer ago than this may have been started since.
@@ -95,10 +95,10 @@ impl Lifecycle {
             departures,
             nodes: Nodes::new(context.clients.controller("node-controller")),
             events: context.recorder("node-controller", "cloud-node-lifecycle-controller"),
-            grace: context.config.nodes.not_found_grace_period.min(rules::LONGEST_GRACE),
+            grace: context.config.nodes.not_found_grace_period.min(rules::MAX_GRACE),
             period: context.flags.node_monitor_period,
-            questions: Semaphore::new(MOST_QUESTIONS),
-            repeats: Semaphore::new(MOST_REPEATS),
+            questions: Semaphore::new(MAX_QUESTIONS),
+            repeats: Semaphore::new(MAX_REPEATS),
             unknown: Mutex::default(),
             is_dry_run: context.clients.is_dry_run(),
         }
@@ -226,7 +226,7 @@ impl Lifecycle {
             Err(Unidentified::Unknown(error)) => {
                 tracing::warn!(node, %error, "The state of the VM is unknown, so the Node stays as it is");
                 if let azure_ccm_vmset::Error::Azure(error @ azure_ccm_arm::Error::Throttled { .. }) = error {
-                    next = Instant::now() + error.least_wait().min(Duration::from_mins(1));
+                    next = Instant::now() + error.min_wait().min(Duration::from_mins(1));
                 }
             }
             Err(Unidentified::NoSuchName(_)) if matures.is_some() => {}
@@ -252,7 +252,7 @@ impl Lifecycle {
 
     fn warn(&self, job: &Job<Need>, reason: impl std::fmt::Display) {
         self.events.warning(
-            job.node.subject(),
+            job.node.object_ref(),
             "VirtualMachineUnknown",
             format!("The Node is NotReady and is kept: {reason}"),
         );
@@ -285,7 +285,7 @@ impl Lifecycle {
     }
 
     async fn delete(&self, job: &Job<Need>, proof: &Proof) {
-        let subject = job.node.subject();
+        let subject = job.node.object_ref();
         while let Some(node) = self.current(job).filter(|_| Instant::now() < proof.expires()) {
             match timeout_at(proof.expires(), self.nodes.delete(&node)).await {
                 Ok(Ok(())) if self.is_dry_run => {

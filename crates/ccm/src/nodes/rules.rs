@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use azure_ccm_component::{backoff::doubling, node::NodeView};
+use azure_ccm_backoff::Backoff;
+use azure_ccm_component::node::NodeView;
 use azure_ccm_vmset::{PowerStatus, ProvisioningState};
 use k8s_openapi::{api::core::v1::Taint, apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use tokio::time::Instant;
@@ -11,14 +12,14 @@ pub(super) const SHUTDOWN: &str = "node.cloudprovider.kubernetes.io/shutdown";
 /// It evicts the Node's pods and frees their disks.
 const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
 /// With a tick and the time of a question, this keeps the gap between answers under a minute.
-const LONGEST_INTERVAL: Duration = Duration::from_secs(55);
+const MAX_INTERVAL: Duration = Duration::from_secs(55);
 
 /// A longer one would overflow a clock.
-pub(super) const LONGEST_GRACE: Duration = Duration::from_hours(24 * 365);
+pub(super) const MAX_GRACE: Duration = Duration::from_hours(24 * 365);
 
 /// The time between a Node's question number `turns` and its next.
 pub(super) fn interval(first: Duration, turns: u32) -> Duration {
-    doubling(first, turns, LONGEST_INTERVAL)
+    Backoff::new(first, MAX_INTERVAL).delay(turns)
 }
 
 /// A VM shows as stopped for a moment while it is created or started, so provisioning must have ended.

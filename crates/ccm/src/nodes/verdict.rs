@@ -33,7 +33,7 @@ pub(crate) async fn verdicts(context: &Context, nodes: &[Arc<NodeView>]) -> Vec<
     let ids = context.machines.identify(&asked, Detail::State, read).await;
     let judge = async |(node, id): (&NodeView, Result<_, Unidentified>)| {
         let is_young =
-            rules::matures(node, None, context.config.nodes.not_found_grace_period.min(rules::LONGEST_GRACE), now)
+            rules::matures(node, None, context.config.nodes.not_found_grace_period.min(rules::MAX_GRACE), now)
                 .is_some_and(|matures| matures > now.0);
         let verdict =
             match async { Ok::<_, Unidentified>(Box::pin(context.machines.registry.examine(&id?, read)).await?) }.await

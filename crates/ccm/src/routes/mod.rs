@@ -5,13 +5,13 @@ mod next_hops;
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use azure_ccm_arm::{GroupId, Kind};
+use azure_ccm_backoff::Backoff;
 use azure_ccm_component::{
-    backoff::doubling,
     events::Recorder,
     health::Heartbeat,
     metrics::UNLABELLED,
     node::{NodeError, NodeView, Nodes},
-    watch::{Index, Key},
+    watch::{Index, ObjectKey},
 };
 use azure_ccm_connect::identity::is_unmanaged;
 use azure_ccm_routes::table::{self, NodeRoutes, Obstacle, Synced, Table, Writer};
@@ -70,7 +70,8 @@ pub(crate) async fn run(context: Arc<Context>, index: Index<NodeView>) {
             Err(least) => {
                 failures += 1;
                 Some(
-                    doubling(Duration::from_millis(500), failures, context.flags.route_reconciliation_period)
+                    Backoff::new(Duration::from_millis(500), context.flags.route_reconciliation_period)
+                        .delay(failures)
                         .max(least),
                 )
             }
@@ -124,7 +125,7 @@ struct Controller<'a> {
     nodes: Nodes,
     events: Recorder,
     /// The last Warning of each Node that has one.
-    reported: HashMap<Key, String>,
+    reported: HashMap<ObjectKey, String>,
     /// What the table was last made to match, and with what result.
     synced: Option<(table::Nodes, Synced)>,
 }
@@ -165,13 +166,13 @@ impl Controller<'_> {
                 self.report(node, error.to_string());
             }
         }
-        Err(error.least_wait())
+        Err(error.min_wait())
     }
 
     fn report(&mut self, node: &NodeView, reason: String) {
         if self.reported.get(&node.name) != Some(&reason) {
             self.events.warning(
-                node.subject(),
+                node.object_ref(),
                 "FailedToCreateRoute",
                 format!("Could not create a route for node {}: {reason}", node.name),
             );

@@ -4,7 +4,8 @@
 use std::{collections::HashMap, net::IpAddr, sync::Arc, time::Duration};
 
 use azure_ccm_arm::Priority;
-use azure_ccm_component::{backoff::doubling, node::NodeView, watch::Key};
+use azure_ccm_backoff::Backoff;
+use azure_ccm_component::{node::NodeView, watch::ObjectKey};
 use azure_ccm_connect::identity::{Unidentified, is_unmanaged};
 use azure_ccm_vmset::{Detail, Freshness, Read};
 use futures::{StreamExt, stream};
@@ -26,7 +27,7 @@ struct Known {
 }
 
 #[derive(Default)]
-pub(super) struct NextHops(HashMap<Key, Known>);
+pub(super) struct NextHops(HashMap<ObjectKey, Known>);
 
 impl NextHops {
     fn known(&self, node: &NodeView) -> Option<&Known> {
@@ -87,7 +88,8 @@ impl NextHops {
             let addresses: Option<Vec<_>> = found.or(before.and_then(|known| known.addresses));
             // A kubelet may use a secondary address for good, so a disagreement is not pursued for long.
             let is_open = failure.is_some() || (!agrees(&node, addresses.as_deref()) && tries < 6);
-            let again = is_open.then(|| now + doubling(Duration::from_secs(2), tries, Duration::from_mins(2)));
+            let again =
+                is_open.then(|| now + Backoff::new(Duration::from_secs(2), Duration::from_mins(2)).delay(tries));
             self.0.insert(Arc::clone(&node.name), Known { node, addresses, failure, again, tries });
         }
         unanswered == 0 && self.0.values().all(|known| known.again.is_none())

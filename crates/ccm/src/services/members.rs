@@ -7,11 +7,11 @@ use std::{
 };
 
 use azure_ccm_arm::Priority;
+use azure_ccm_backoff::Backoff;
 use azure_ccm_component::{
-    backoff::doubling,
-    events::Subject,
+    events::ObjectRef,
     node::{NodeView, UNINITIALIZED},
-    watch::{Index, Key},
+    watch::{Index, ObjectKey},
 };
 use azure_ccm_connect::identity::{Unidentified, is_unmanaged};
 use azure_ccm_lb::{Lookup, Node, Settings, VmSetRef};
@@ -31,9 +31,9 @@ pub(super) struct Members {
     machines: Machines,
     settings: Settings,
     index: Index<NodeView>,
-    known: HashMap<Key, Member>,
+    known: HashMap<ObjectKey, Member>,
     /// Changes that are still to be taken in.
-    pub(super) unseen: HashSet<Key>,
+    pub(super) unseen: HashSet<ObjectKey>,
     /// Azure is not asked until there is a Service.
     pub(super) is_needed: bool,
     lookups: JoinSet<Vec<Answer>>,
@@ -75,12 +75,12 @@ impl Members {
         self.known.is_empty()
     }
 
-    pub(super) fn subject(&self, name: &str) -> Option<Subject> {
-        self.known.get(name).map(|member| member.view.subject())
+    pub(super) fn subject(&self, name: &str) -> Option<ObjectRef> {
+        self.known.get(name).map(|member| member.view.object_ref())
     }
 
     /// Gives whether anything that pools depend on has changed, and the Nodes that have become Ready.
-    pub(super) fn update(&mut self, keys: HashSet<Key>) -> (bool, Vec<Node>) {
+    pub(super) fn update(&mut self, keys: HashSet<ObjectKey>) -> (bool, Vec<Node>) {
         let (mut changed, mut recovered) = (false, Vec::new());
         for key in std::mem::take(&mut self.unseen).into_iter().chain(keys) {
             let before = self.known.remove(&key);
@@ -159,7 +159,7 @@ impl Members {
             let wait = if is_final {
                 Duration::ZERO
             } else {
-                doubling(Duration::from_secs(2), member.failures, Duration::from_mins(5))
+                Backoff::new(Duration::from_secs(2), Duration::from_mins(5)).delay(member.failures)
             };
             member.ask_at = (!is_final || !is_complete).then(|| Instant::now() + wait);
         }
@@ -191,5 +191,5 @@ async fn ask(machines: Machines, views: Vec<Arc<NodeView>>, needs_sets: bool) ->
         };
         Answer { view, machine, set, is_final }
     };
-    azure_ccm_inventory::few_at_a_time(views.into_iter().zip(ids).map(answer).collect::<Vec<_>>()).await
+    azure_ccm_inventory::buffered(views.into_iter().zip(ids).map(answer).collect::<Vec<_>>()).await
 }

@@ -1,10 +1,10 @@
 //! `service`: feeds Services, Nodes and endpoints to the load balancer engine, and tells Kubernetes what comes of it.
 
+mod dry_run;
 mod members;
 mod namespaces;
 mod patches;
 mod progress;
-mod rehearsal;
 mod views;
 
 use std::{
@@ -23,16 +23,16 @@ use azure_ccm_lb::{Engine, Service, Settings, Stage};
 use kube::{Api, runtime::watcher};
 use tokio::time::{sleep, timeout};
 
+pub(crate) use self::{
+    dry_run::{DryRunResult, rehearse},
+    patches::Change as Patch,
+};
 use self::{
     members::Members,
     namespaces::Namespaces,
     patches::Patches,
     progress::Progress,
     views::{ServiceView, SliceView},
-};
-pub(crate) use self::{
-    patches::Change as Patch,
-    rehearsal::{Rehearsed, rehearse},
 };
 use crate::context::Context;
 

@@ -7,8 +7,8 @@ use std::{
     time::Duration,
 };
 
+use azure_ccm_backoff::Backoff;
 use azure_ccm_component::{
-    backoff::doubling,
     clients::{describe, status_of},
     watch::Index,
 };
@@ -116,8 +116,8 @@ impl Patches {
         match outcome {
             Err(error) if status_of(&error) != Some(404) => {
                 wanted.failures += 1;
-                wanted.due =
-                    Instant::now() + doubling(Duration::from_millis(250), wanted.failures, Duration::from_mins(1));
+                wanted.due = Instant::now()
+                    + Backoff::new(Duration::from_millis(250), Duration::from_mins(1)).delay(wanted.failures);
                 if wanted.failures > 2 {
                     progress
                         .warn(&wanted.service, &format!("cannot update its finalizer or status: {}", describe(&error)));

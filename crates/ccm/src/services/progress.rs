@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use azure_ccm_component::{
-    events::{Recorder, Subject},
+    events::{ObjectRef, Recorder},
     metrics::UNLABELLED,
 };
 use azure_ccm_lb::{Notice, Purpose, Report, Service, Stage, Standing, Turn, Uid, Written};
@@ -37,8 +37,8 @@ struct Told {
     reminded: Instant,
 }
 
-fn subject(service: &Service) -> Subject {
-    Subject {
+fn subject(service: &Service) -> ObjectRef {
+    ObjectRef {
         kind: "Service",
         namespace: Some(service.namespace.clone()),
         name: service.name.clone(),

@@ -18,7 +18,7 @@ pub use self::{
     patches::{Initialisation, NodeError, Nodes},
 };
 use crate::{
-    events::Subject,
+    events::ObjectRef,
     labels::Labels,
     watch::{Meta, View},
 };
@@ -105,8 +105,8 @@ impl NodeView {
     }
 
     /// The Node as the subject of an event.
-    pub fn subject(&self) -> Subject {
-        Subject { kind: "Node", namespace: None, name: self.name.to_string(), uid: self.uid.to_string() }
+    pub fn object_ref(&self) -> ObjectRef {
+        ObjectRef { kind: "Node", namespace: None, name: self.name.to_string(), uid: self.uid.to_string() }
     }
 }
 

@@ -20,7 +20,7 @@ use super::ServingFlags;
 use crate::{clients::describe, flags::given};
 
 const REVIEW_TIMEOUT: Duration = Duration::from_secs(8);
-const MOST_REMEMBERED: usize = 256;
+const MAX_REMEMBERED: usize = 256;
 
 struct Memory<K, V>(Mutex<HashMap<K, (V, Instant)>>);
 
@@ -31,7 +31,7 @@ impl<K: Eq + Hash, V: Clone> Memory<K, V> {
         }
         let (value, lasts) = timeout(REVIEW_TIMEOUT, learn).await.ok()??;
         let mut all = self.0.lock();
-        if all.len() >= MOST_REMEMBERED {
+        if all.len() >= MAX_REMEMBERED {
             all.clear();
         }
         all.insert(key, (value.clone(), Instant::now() + lasts));

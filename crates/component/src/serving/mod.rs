@@ -27,11 +27,11 @@ pub use self::tls::TlsError;
 use self::{access::Access, tls::Tls};
 use crate::{flags::duration, health::Health, metrics};
 
-const MOST_CONNECTIONS: usize = 128;
+const MAX_CONNECTIONS: usize = 128;
 const LARGEST_HEAD: usize = 32 << 10;
 /// For a handshake, and for the head of the next request.
 const IDLE_TIME: Duration = Duration::from_secs(10);
-const LONGEST_CONNECTION: Duration = Duration::from_mins(5);
+const MAX_CONNECTION: Duration = Duration::from_mins(5);
 
 /// How the HTTPS port is served. Its number is a flag of each program.
 #[derive(Args, Clone, Debug)]
@@ -136,10 +136,10 @@ async fn accept(listener: TcpListener, mut tls: Tls, server: Arc<Server>) {
         while tasks.try_join_next().is_some() {}
         open.retain(|connection| !connection.is_finished());
         // The oldest makes way, so that idle connections cannot shut the liveness probe out.
-        if open.len() >= MOST_CONNECTIONS {
+        if open.len() >= MAX_CONNECTIONS {
             open.pop_front().inspect(|oldest| oldest.abort());
         }
-        open.push_back(tasks.spawn(timeout(LONGEST_CONNECTION, converse(stream, tls.acceptor(), Arc::clone(&server)))));
+        open.push_back(tasks.spawn(timeout(MAX_CONNECTION, converse(stream, tls.acceptor(), Arc::clone(&server)))));
     }
 }
 

@@ -26,7 +26,7 @@ use crate::clients::describe;
 const PAGE: u32 = 200;
 
 /// `name`, or `namespace/name`.
-pub type Key = Arc<str>;
+pub type ObjectKey = Arc<str>;
 
 /// An object as it was last seen.
 #[derive(Debug)]
@@ -50,14 +50,14 @@ struct Held<V> {
 pub struct Index<V>(Arc<Shared<V>>);
 
 struct Shared<V> {
-    objects: RwLock<HashMap<Key, Held<V>>>,
+    objects: RwLock<HashMap<ObjectKey, Held<V>>>,
     readers: Mutex<Vec<Weak<Pending>>>,
     synced: watch::Sender<bool>,
 }
 
 #[derive(Default)]
 struct Pending {
-    keys: Mutex<HashSet<Key>>,
+    keys: Mutex<HashSet<ObjectKey>>,
     wake: Notify,
 }
 
@@ -66,7 +66,7 @@ pub struct Changes(Arc<Pending>);
 
 impl Changes {
     /// Waits for changes. It loses none if it is cancelled.
-    pub async fn next(&self) -> HashSet<Key> {
+    pub async fn next(&self) -> HashSet<ObjectKey> {
         loop {
             let keys = self.take();
             if !keys.is_empty() {
@@ -77,7 +77,7 @@ impl Changes {
     }
 
     /// The changes so far.
-    pub fn take(&self) -> HashSet<Key> {
+    pub fn take(&self) -> HashSet<ObjectKey> {
         std::mem::take(&mut self.0.keys.lock())
     }
 }
@@ -135,7 +135,7 @@ impl<V: View> Index<V> {
         self.announce(&key);
     }
 
-    fn remove(&self, key: &Key) {
+    fn remove(&self, key: &ObjectKey) {
         self.0.objects.write().remove(key);
         self.announce(key);
     }
@@ -148,7 +148,7 @@ impl<V: View> Index<V> {
     }
 
     /// Has the readers look at an object again.
-    pub fn announce(&self, key: &Key) {
+    pub fn announce(&self, key: &ObjectKey) {
         self.0.readers.lock().retain(|reader| {
             let Some(reader) = reader.upgrade() else { return false };
             reader.keys.lock().insert(key.clone());

@@ -6,7 +6,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::{Resource, api::ObjectMeta};
 use serde::{Deserialize, Deserializer, de::DeserializeOwned};
 
-use super::Key;
+use super::ObjectKey;
 
 /// The part of an object that a program needs.
 pub trait View: Debug + PartialEq + Send + Sync + 'static {
@@ -49,7 +49,7 @@ impl<V> Slim<V> {
         self.meta.resource_version.as_deref().unwrap_or_default()
     }
 
-    pub(super) fn key(&self) -> Key {
+    pub(super) fn key(&self) -> ObjectKey {
         let name = self.meta.name.as_deref().unwrap_or_default();
         self.meta.namespace.as_ref().map_or_else(|| name.into(), |namespace| format!("{namespace}/{name}").into())
     }

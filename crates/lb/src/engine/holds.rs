@@ -145,8 +145,8 @@ impl Holds {
         let wait = match error {
             Error::Changed(_) if hold.count == 1 => Duration::ZERO,
             // The budget knows when there is room again.
-            Error::Throttled { .. } => error.least_wait().max(AFTER_FAULT.0),
-            _ => error.least_wait().max(doubling(AFTER_FAULT, hold.count)),
+            Error::Throttled { .. } => error.min_wait().max(AFTER_FAULT.0),
+            _ => error.min_wait().max(doubling(AFTER_FAULT, hold.count)),
         };
         let is_told = hold.count > QUIET_FAULTS || matches!(error, Error::SignIn(_)) || wait > Duration::from_secs(30);
         (hold.until, hold.reason) = (Instant::now() + wait, is_told.then_some(reason));

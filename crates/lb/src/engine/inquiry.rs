@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use crate::Uid;
 
 /// Enough to find two or three culprits among some hundred Services. Those still in doubt then wait, and are tried again.
-const MOST_SPLITS: u32 = 24;
+const MAX_SPLITS: u32 = 24;
 
 pub(super) struct Inquiry {
     /// Batches still to be tried, the next one last. An empty one is a write that changes nothing.
@@ -26,8 +26,8 @@ impl Inquiry {
     pub(super) fn split(&mut self, refused: &[Uid]) -> bool {
         self.splits += 1;
         let (first, second) = refused.split_at(refused.len() / 2);
-        self.batches.extend([second.to_vec(), first.to_vec()].into_iter().filter(|_| self.splits <= MOST_SPLITS));
-        self.splits <= MOST_SPLITS
+        self.batches.extend([second.to_vec(), first.to_vec()].into_iter().filter(|_| self.splits <= MAX_SPLITS));
+        self.splits <= MAX_SPLITS
     }
 
     /// Puts back a batch whose write told nothing.

@@ -23,7 +23,7 @@ const FIRST_MEMBERS: usize = 5;
 pub(super) const MEMBERS_AT_ONCE: usize = 200;
 
 /// A write that has waited this long for the budget is planned anew, so that nothing stale is sent.
-const PATIENCE: Duration = Duration::from_secs(15);
+const MAX_QUEUE_WAIT: Duration = Duration::from_secs(15);
 
 pub(super) struct Running {
     pub(super) key: Key,
@@ -132,8 +132,11 @@ impl Engine {
             (Urgency::Bulk, Work::Read { source: Source::Addresses(_) | Source::Links(_), .. }) => Priority::Background,
             _ => Priority::Normal,
         };
-        let (azure, call, its_lane) =
-            (self.azure.clone(), Call::new(priority).patience(PATIENCE).because(summary.as_str()), lane.clone());
+        let (azure, call, its_lane) = (
+            self.azure.clone(),
+            Call::new(priority).max_queue_wait(MAX_QUEUE_WAIT).because(summary.as_str()),
+            lane.clone(),
+        );
         self.tasks.spawn(async move { (its_lane, Box::pin(azure.perform(work, call)).await) });
         let began = Instant::now();
         if self.is_balancer(&lane) {

@@ -11,7 +11,7 @@ use crate::{
     problem::Problem,
 };
 
-const MOST_SUBSCRIPTIONS: usize = 100;
+const MAX_SUBSCRIPTIONS: usize = 100;
 
 #[derive(Debug)]
 pub(crate) struct LinkIntent {
@@ -69,10 +69,10 @@ impl LinkIntent {
         };
         let subscriptions = |key| {
             let all: BTreeSet<Name> = annotations.list(key).map(Into::into).collect();
-            if all.len() <= MOST_SUBSCRIPTIONS {
+            if all.len() <= MAX_SUBSCRIPTIONS {
                 Ok(all)
             } else {
-                Err(annotations.invalid(key, format!("at most {MOST_SUBSCRIPTIONS} subscriptions")))
+                Err(annotations.invalid(key, format!("at most {MAX_SUBSCRIPTIONS} subscriptions")))
             }
         };
         let is_public = annotations.list(A::LinkVisibility).any(|item| item == "*");

@@ -124,8 +124,10 @@ impl Address<'_, '_> {
             let is_theirs = going.iter().any(|index| self.was_made_or_used_for(cases[*index].subject, held));
             return (is_free && is_theirs).then(|| Step::new(Action::delete(source, held, Vec::new()), uids()));
         }
-        let has_failed =
-            users.is_some() && self.held.is_some_and(|held| held.properties.provisioning_state == "Failed");
+        let has_failed = users.is_some()
+            && self
+                .held
+                .is_some_and(|held| held.properties.provisioning_state == azure_ccm_arm::ProvisioningState::Failed);
         // One that has failed blocks its whole load balancer, so it is mended even if its own Service is frozen.
         if wanting.is_empty() && going.is_empty() && !(has_failed && self.board.is_some()) {
             return None;

@@ -78,7 +78,7 @@ fn local_pools<'a>(world: &World<'a>) -> HashMap<Name, &'a Name> {
     });
     for (subject, family) in locals.flat_map(|subject| [(subject, Family::V4), (subject, Family::V6)]) {
         let name = subject.local_pool(family);
-        if name.as_str().len() <= names::LONGEST && !is_cluster_pool(world, &name) {
+        if name.as_str().len() <= names::MAX_LENGTH && !is_cluster_pool(world, &name) {
             owners.entry(name).or_insert(&subject.stem);
         }
     }
@@ -195,7 +195,7 @@ fn batch(
 ) -> Option<Step> {
     let settings = world.settings;
     let state = board.document.map(|document| &document.properties.provisioning_state);
-    let has_failed = state.is_some_and(|state| state == "Failed");
+    let has_failed = state.is_some_and(|state| *state == azure_ccm_arm::ProvisioningState::Failed);
     let (mut waiters, mut is_home) = (Vec::new(), false);
     for case in cases.iter_mut().filter(|case| case.home == Some(index)) {
         is_home = true;

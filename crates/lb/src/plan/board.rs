@@ -3,7 +3,7 @@
 use std::{collections::HashMap, net::IpAddr, sync::Arc};
 
 use azure_ccm_arm::{
-    Link, Name, ResourceId,
+    Name, ResourceId, SubResource,
     network::{Frontend, LoadBalancer, LoadBalancerProperties, Pool, Probe, Rule},
 };
 
@@ -45,7 +45,7 @@ pub(super) fn pools_of(rule: &Rule) -> impl Iterator<Item = Name> {
     rule.properties.pool.iter().chain(&rule.properties.pools).map(name_of)
 }
 
-pub(super) fn name_of(link: &Link) -> Name {
+pub(super) fn name_of(link: &SubResource) -> Name {
     link.id.name()
 }
 
@@ -95,7 +95,7 @@ impl<'a> Board<'a> {
     }
 
     /// Points a link at one of its parts, or at none. Gives whether that changed it.
-    pub(super) fn point(&self, link: &mut Option<Link>, collection: &str, name: Option<&Name>) -> bool {
+    pub(super) fn point(&self, link: &mut Option<SubResource>, collection: &str, name: Option<&Name>) -> bool {
         let is_there = link.as_ref().zip(name).map_or(link.is_none() && name.is_none(), |(link, name)| {
             let rest = link.id.as_str().get(self.slot.id.as_str().len() + 1..).and_then(|rest| rest.split_once('/'));
             link.id.is_within(&self.slot.id)

@@ -2,7 +2,7 @@
 
 use std::{net::IpAddr, sync::Arc};
 
-use azure_ccm_arm::{Name, ResourceId, Word, network::Frontend};
+use azure_ccm_arm::{Name, ResourceId, network::Frontend};
 
 use crate::{
     Notice, Stage, Uid,
@@ -81,8 +81,8 @@ impl From<Problem> for Halt {
 }
 
 /// Whether a write of a resource in this provisioning state is still running.
-pub(super) fn is_underway(state: &Word) -> bool {
-    ["Creating", "Updating", "Deleting"].iter().any(|busy| state == busy)
+pub(super) fn is_underway(state: &azure_ccm_arm::Extensible<azure_ccm_arm::ProvisioningState>) -> bool {
+    state.is_in_progress()
 }
 
 impl<'a> Case<'a> {

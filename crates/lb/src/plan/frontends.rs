@@ -149,7 +149,7 @@ impl<'a> Assigner<'_, 'a> {
             subnet: Some(subnet_id.clone().into()),
             allocation: if address.is_some() { "Static" } else { "Dynamic" }.into(),
             private_ip: address.map(|address| address.to_string()),
-            version: if family == Family::V6 { family.as_str().into() } else { Name::default() },
+            version: if family == Family::V6 { family.as_str().into() } else { Default::default() },
             ..Default::default()
         };
         // Azure never lets the zones of a frontend change.
@@ -168,7 +168,7 @@ impl<'a> Assigner<'_, 'a> {
             if held.iter().any(|rule| {
                 rule.name.starts_with(subject.stem.as_str())
                     && rule.properties.frontend_port == Some(port)
-                    && rule.properties.protocol == wanted.protocol
+                    && rule.properties.protocol.as_str() == wanted.protocol
             }) {
                 continue;
             }
@@ -208,7 +208,7 @@ fn occupies(rule: &Rule, wanted: &RuleIntent) -> bool {
     let range = properties.frontend_port_start.zip(properties.frontend_port_end).filter(|(_, last)| *last > 0);
     range
         .or(properties.frontend_port.map(|port| (port, port)))
-        .is_some_and(|(first, last)| overlap(&properties.protocol, first..=last, wanted))
+        .is_some_and(|(first, last)| overlap(&properties.protocol.as_str().into(), first..=last, wanted))
 }
 
 fn overlap(protocol: &Name, ports: std::ops::RangeInclusive<i32>, wanted: &RuleIntent) -> bool {

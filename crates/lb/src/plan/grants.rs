@@ -73,7 +73,8 @@ pub(super) fn write(rules: &mut Vec<SecurityRule>, changed: &BTreeMap<IpAddr, BT
         .map(|rule| &mut rule.properties)
         .filter(|properties| properties.priority.is_none())
     {
-        properties.priority = if properties.access == "Allow" { free.next() } else { free.next_back() };
+        properties.priority =
+            if properties.access.as_str().eq_ignore_ascii_case("Allow") { free.next() } else { free.next_back() };
     }
 }
 
@@ -91,11 +92,12 @@ fn destinations(rule: &SecurityRule) -> BTreeSet<String> {
 
 fn grant_in(rule: &SecurityRule, family: Family) -> Grant {
     let properties = &rule.properties;
-    let is_plain = properties.direction == "Inbound" && properties.source_port.as_deref() == Some("*");
+    let is_plain =
+        properties.direction.as_str().eq_ignore_ascii_case("Inbound") && properties.source_port.as_deref() == Some("*");
     Grant {
         family,
-        allows: properties.access == "Allow",
-        protocol: if is_plain { properties.protocol.clone() } else { Name::default() },
+        allows: properties.access.as_str().eq_ignore_ascii_case("Allow"),
+        protocol: if is_plain { properties.protocol.as_str().into() } else { Name::default() },
         sources: either(properties.source.as_ref(), &properties.sources),
         ports: either(properties.port.as_ref(), &properties.ports),
     }
@@ -109,7 +111,7 @@ fn shape(rule: &mut SecurityRule, grant: &Grant) {
     let properties = &mut rule.properties;
     properties.access = if grant.allows { "Allow" } else { "Deny" }.into();
     (properties.direction, properties.protocol, properties.source_port) =
-        ("Inbound".into(), grant.protocol.clone(), Some("*".into()));
+        ("Inbound".into(), grant.protocol.as_str().into(), Some("*".into()));
     (properties.source, properties.sources) = one_or_many(&grant.sources);
     (properties.port, properties.ports) =
         if grant.allows { (None, grant.ports.iter().cloned().collect()) } else { one_or_many(&grant.ports) };

@@ -20,8 +20,8 @@ use crate::{
     problem::Problem,
 };
 
-const MOST_RULES: usize = 1_000;
-const MOST_ADDRESSES: usize = 4_000;
+const MAX_RULES: usize = 1_000;
+const MAX_ADDRESSES: usize = 4_000;
 
 /// A say in what reaches some addresses.
 pub(super) struct Claim {
@@ -107,7 +107,8 @@ impl Ledger {
 
     pub(super) fn needs_upkeep(&self) -> bool {
         self.is_in_use
-            && (self.base.properties.provisioning_state == "Failed" || self.tagging.apply(&mut self.base.tags.clone()))
+            && (self.base.properties.provisioning_state == azure_ccm_arm::ProvisioningState::Failed
+                || self.tagging.apply(&mut self.base.tags.clone()))
     }
 
     /// The Services that want a change, in the order of their claims.
@@ -264,7 +265,7 @@ impl Ledger {
             ]
         };
         let limits =
-            [(MOST_RULES, "rules"), (MOST_ADDRESSES, "source addresses"), (MOST_ADDRESSES, "destination addresses")];
+            [(MAX_RULES, "rules"), (MAX_ADDRESSES, "source addresses"), (MAX_ADDRESSES, "destination addresses")];
         let mut all = sizes(&self.document(left_out)).into_iter().zip(sizes(&self.base)).zip(limits);
         let (_, (most, what)) = all.find(|((after, before), (most, _))| after > most && after > before)?;
         Some(Problem::Limit { resource: self.base.name.clone(), most, what })

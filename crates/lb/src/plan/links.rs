@@ -23,7 +23,7 @@ use crate::{
     problem::Problem,
 };
 
-const MOST_PER_BALANCER: usize = 8;
+const MAX_PER_BALANCER: usize = 8;
 
 pub(super) fn on_frontend<'a>(world: &World<'a>, frontend: &ResourceId) -> Option<&'a PrivateLinkService> {
     world.facts.observed.links.all().find(|link| link.properties.frontends.iter().any(|used| used.id == *frontend))
@@ -88,9 +88,9 @@ pub(super) fn check(world: &World<'_>, cases: &mut [Case<'_>]) {
             let is_new =
                 front.anchor().is_none_or(|anchor| promised.insert(anchor)) && !world.observed.links.all().any(is_own);
             match counts.get_mut(&subject.claims.internal).filter(|_| is_new) {
-                Some((name, MOST_PER_BALANCER..)) => Err(Problem::Limit {
+                Some((name, MAX_PER_BALANCER..)) => Err(Problem::Limit {
                     resource: name.clone(),
-                    most: MOST_PER_BALANCER,
+                    most: MAX_PER_BALANCER,
                     what: "private link services",
                 }
                 .into()),
@@ -191,7 +191,7 @@ pub(super) fn plan(world: &World<'_>, cases: &mut [Case<'_>], steps: &mut Vec<St
             intent
                 .name
                 .clone()
-                .unwrap_or_else(|| names::cut(&format!("pls-{}", front.frontend.name), names::LONGEST).into())
+                .unwrap_or_else(|| names::cut(&format!("pls-{}", front.frontend.name), names::MAX_LENGTH).into())
         };
         let id = held.map_or_else(
             || case.subject.claims.link_group.resource(Kind::PrivateLinkService, name()),
@@ -205,8 +205,8 @@ pub(super) fn plan(world: &World<'_>, cases: &mut [Case<'_>], steps: &mut Vec<St
         let state = &document.properties.provisioning_state;
         if is_underway(state) && !world.writing.contains_key(&id) {
             case.halt(Halt::Underway(Source::Link(id)));
-        } else if held != Some(&document) || state == "Failed" {
-            case.unreachable |= held.is_none() || state == "Failed";
+        } else if held != Some(&document) || *state == azure_ccm_arm::ProvisioningState::Failed {
+            case.unreachable |= held.is_none() || *state == azure_ccm_arm::ProvisioningState::Failed;
             case.unfinished = true;
             let put = subnets::open(world, &intent.subnet)
                 .unwrap_or_else(|| Put::whole(Source::Link(id), held, Body::Link(document)));
@@ -275,7 +275,8 @@ type Fixed<'a> = (&'a String, bool);
 fn essence(addresses: &[IpConfiguration]) -> Vec<(Option<&ResourceId>, Option<Fixed<'_>>)> {
     let mut all = Vec::new();
     for properties in addresses.iter().map(|address| &address.properties) {
-        let fixed = properties.private_ip.as_ref().filter(|_| properties.allocation == "Static");
+        let fixed =
+            properties.private_ip.as_ref().filter(|_| properties.allocation.as_str().eq_ignore_ascii_case("Static"));
         all.push((
             properties.subnet.as_ref().map(|link| &link.id),
             fixed.map(|address| (address, properties.primary == Some(true))),

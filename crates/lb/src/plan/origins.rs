@@ -199,7 +199,7 @@ impl<'a> Resolver<'_, 'a> {
             if public_ip.sku.name != "Standard" {
                 return unfit("is not of the Standard SKU");
             }
-            if properties.provisioning_state == "Failed" {
+            if properties.provisioning_state == azure_ccm_arm::ProvisioningState::Failed {
                 return unfit("is in state Failed");
             }
         }

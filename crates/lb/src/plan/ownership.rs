@@ -17,7 +17,7 @@ pub(super) const LINK_OWNER: Key = ("k8s-azure-owner-service", None);
 const HEIR: Key = (USERS.0, None);
 
 /// Azure refuses a resource with more.
-const MOST_TAGS: usize = 50;
+const MAX_TAGS: usize = 50;
 
 pub(super) fn read<P>(resource: &Resource<P>, (key, older): Key) -> Option<&str> {
     resource.tag(key).or_else(|| resource.tag(older?)).map(str::trim).filter(|value| !value.is_empty())
@@ -74,7 +74,7 @@ pub(super) fn heir(balancer: &LoadBalancer) -> Option<&str> {
 pub(super) fn retag_balancer(balancer: &mut LoadBalancer, tagging: &Tagging, heir: Option<&str>) {
     write(balancer, HEIR, None);
     tagging.apply(&mut balancer.tags);
-    if heir.is_some() && balancer.properties.frontends.is_empty() && balancer.tags.len() < MOST_TAGS {
+    if heir.is_some() && balancer.properties.frontends.is_empty() && balancer.tags.len() < MAX_TAGS {
         write(balancer, HEIR, heir);
     }
 }

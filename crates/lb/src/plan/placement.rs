@@ -10,11 +10,11 @@ use super::{
 };
 use crate::{Service, intent::Intent, node::Membership, problem::Problem};
 
-const MOST_FRONTENDS: usize = 600;
-const MOST_RULES_PER_NIC: usize = 300;
-const MOST_BACKENDS_PER_FRONTEND: usize = 10_000;
-const MOST_BACKENDS: usize = 500_000;
-pub(super) const MOST_MEMBERS: usize = 5_000;
+const MAX_FRONTENDS: usize = 600;
+const MAX_RULES_PER_NIC: usize = 300;
+const MAX_BACKENDS_PER_FRONTEND: usize = 10_000;
+const MAX_BACKENDS: usize = 500_000;
+pub(super) const MAX_MEMBERS: usize = 5_000;
 
 /// What a load balancer holds, with what has been placed on it so far.
 #[derive(Clone, Copy)]
@@ -125,7 +125,7 @@ impl Placer<'_, '_> {
         let limit = |is_passed, most, what| {
             if is_passed { Err(Problem::Limit { resource: board.name(), most, what }) } else { Ok(()) }
         };
-        limit(frontends > 0 && grown.frontends > MOST_FRONTENDS, MOST_FRONTENDS, "frontends")?;
+        limit(frontends > 0 && grown.frontends > MAX_FRONTENDS, MAX_FRONTENDS, "frontends")?;
         if rules == 0 {
             return Ok(grown);
         }
@@ -138,7 +138,7 @@ impl Placer<'_, '_> {
             .filter(|(other, _)| settings.pools_by_nic() && other.slot.internal != board.slot.internal);
         let on_twin: usize =
             twins.map(|(twin, load)| load.rules.saturating_sub(twin.holding(case.subject).rules.len())).sum();
-        limit(grown.rules + on_twin > MOST_RULES_PER_NIC, MOST_RULES_PER_NIC, "rules for each node")?;
+        limit(grown.rules + on_twin > MAX_RULES_PER_NIC, MAX_RULES_PER_NIC, "rules for each node")?;
         for front in &case.fronts {
             let members = if settings.is_multiple() {
                 board
@@ -146,17 +146,17 @@ impl Placer<'_, '_> {
                     .filter(|_| case.subject.service.health_check_port.is_none())
                     .map_or(0, |pool| pool.properties.addresses.len())
             } else {
-                self.eligible_nodes.min(MOST_MEMBERS)
+                self.eligible_nodes.min(MAX_MEMBERS)
             };
             let users = front.existing.map_or(&[][..], |(at, frontend)| self.world.boards[at].users(&frontend.name));
             let on_frontend = front.half.rules.len()
                 + users.iter().filter(|rule| !rule.name.starts_with(case.subject.stem.as_str())).count();
             limit(
-                members * on_frontend > MOST_BACKENDS_PER_FRONTEND,
-                MOST_BACKENDS_PER_FRONTEND,
+                members * on_frontend > MAX_BACKENDS_PER_FRONTEND,
+                MAX_BACKENDS_PER_FRONTEND,
                 "nodes times ports on one address",
             )?;
-            limit(members * grown.rules > MOST_BACKENDS, MOST_BACKENDS, "nodes times rules")?;
+            limit(members * grown.rules > MAX_BACKENDS, MAX_BACKENDS, "nodes times rules")?;
         }
         Ok(grown)
     }

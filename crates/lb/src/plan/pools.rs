@@ -17,7 +17,7 @@ use super::{
     case::Case,
     homes::node_homes,
     members,
-    placement::MOST_MEMBERS,
+    placement::MAX_MEMBERS,
 };
 use crate::{Lookup, Node, intent::Subject, names, observed::Source, problem::Problem};
 
@@ -158,8 +158,11 @@ pub(super) fn new_pool(world: &World<'_>, subject: &Subject, name: &Name, family
 }
 
 fn member(address: IpAddr, node: &Node, standing: Option<&Child<PoolAddress>>) -> Child<PoolAddress> {
-    let name =
-        if node.name.len() <= names::LONGEST { node.name.to_string() } else { address.to_string().replace(':', "_") };
+    let name = if node.name.len() <= names::MAX_LENGTH {
+        node.name.to_string()
+    } else {
+        address.to_string().replace(':', "_")
+    };
     let new = || PoolAddress { address: Some(address.to_string()), ..Default::default() };
     Child::new(name, standing.map_or_else(new, |entry| entry.properties.clone()))
 }
@@ -198,7 +201,7 @@ fn fill(world: &World<'_>, board: &Board<'_>, demand: &Demand, held: Option<&Poo
     let mut wanted: Vec<_> = nodes.iter().filter_map(|node| Some((address_of(node)?, *node))).collect();
     wanted.sort_by_key(|(address, _)| (!standing.contains_key(address), *address));
     wanted.dedup_by_key(|(address, _)| *address);
-    wanted.truncate(MOST_MEMBERS);
+    wanted.truncate(MAX_MEMBERS);
     let is_same = wanted.len() == standing.len() && wanted.iter().all(|(address, _)| standing.contains_key(address));
     // With every Node excluded, the last members are better than none.
     if held.is_some() && (is_same || (wanted.is_empty() && !world.settings.is_multiple())) {

@@ -63,7 +63,8 @@ pub(super) fn ensure(
 }
 
 fn probe(intent: &ProbeIntent, held: Option<&Probe>, port: u16) -> (Probe, Option<Notice>) {
-    let stays_tcp = intent.is_implied && held.is_some_and(|held| held.properties.protocol == "Tcp");
+    let stays_tcp =
+        intent.is_implied && held.is_some_and(|held| held.properties.protocol.as_str().eq_ignore_ascii_case("Tcp"));
     let mut probe = held.cloned().unwrap_or_else(|| Probe::new(intent.name.clone(), Default::default()));
     let properties = &mut probe.properties;
     if !stays_tcp {

@@ -61,7 +61,7 @@ pub(super) fn plan(world: &World<'_>, cases: &mut [Case<'_>], steps: &mut Vec<St
         causes = ledger.causes();
     }
     let is_writing: HashSet<_> = world.writing.get(&ledger.base.id).into_iter().flatten().collect();
-    let has_failed = ledger.base.properties.provisioning_state == "Failed";
+    let has_failed = ledger.base.properties.provisioning_state == azure_ccm_arm::ProvisioningState::Failed;
     let (wanting, mut waiters, mut urgency) = (causes.iter().collect::<HashSet<_>>(), Vec::new(), Urgency::Normal);
     for case in cases {
         let needs_entries = case.intent().is_some_and(|intent| !intent.access.is_empty());

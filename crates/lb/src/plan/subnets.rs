@@ -5,7 +5,7 @@ use azure_ccm_arm::{ResourceId, network::Subnet};
 use super::{Action, Body, Put, Step, World, origins};
 use crate::observed::Source;
 
-const OFF: &str = "Disabled";
+const OFF: azure_ccm_arm::network::NetworkPolicies = azure_ccm_arm::network::NetworkPolicies::Disabled;
 
 /// Azure puts a link's addresses only in a subnet whose policies for links are off.
 pub(super) fn open(world: &World<'_>, id: &ResourceId) -> Option<Put> {
@@ -16,7 +16,9 @@ pub(super) fn open(world: &World<'_>, id: &ResourceId) -> Option<Put> {
 /// If that write fails, the subnet is left `Failed` and Azure refuses every load balancer in it, until the write is repeated.
 pub(super) fn mend(world: &World<'_>, steps: &mut Vec<Step>) {
     for (id, subnet) in world.observed.subnets.iter().filter_map(|(id, subnet)| Some((id, subnet.as_ref()?))) {
-        if subnet.properties.provisioning_state == "Failed" && subnet.properties.private_link_policies == OFF {
+        if subnet.properties.provisioning_state == azure_ccm_arm::ProvisioningState::Failed
+            && subnet.properties.private_link_policies == OFF
+        {
             steps.push(Step::new(Action::Put(put(id, subnet)), Vec::new()));
         }
     }

@@ -8,7 +8,7 @@ const IPV4_TAG: &str = "kubernetesNodeCIDRMaskIPV4";
 const IPV6_TAG: &str = "kubernetesNodeCIDRMaskIPV6";
 
 /// Upstream keeps a bit per range and refuses more. We need no such bound, but a rollback has to start.
-const MOST_IPV6_BITS: u8 = 16;
+const MAX_IPV6_BITS: u8 = 16;
 
 /// The prefix length of a Node's range in each family.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,6 +66,6 @@ impl MaskSizes {
 fn longest(pool: IpNet) -> u8 {
     match pool {
         IpNet::V4(_) => pool.max_prefix_len(),
-        IpNet::V6(_) => pool.max_prefix_len().min(pool.prefix_len() + MOST_IPV6_BITS),
+        IpNet::V6(_) => pool.max_prefix_len().min(pool.prefix_len() + MAX_IPV6_BITS),
     }
 }

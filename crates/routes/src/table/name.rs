@@ -3,13 +3,13 @@
 use ipnet::IpNet;
 
 const SEPARATOR: &str = "____";
-const LONGEST_NAME: usize = 80;
+const MAX_NAME: usize = 80;
 
 /// Upstream's name for a route: `n1____102441024` for Node `n1` and 10.244.1.0/24.
 ///
 /// A name that is too long for Azure loses the end of its second part, which upstream does not read.
 pub(super) fn route_name(node: &str, range: IpNet) -> Option<String> {
-    let room = LONGEST_NAME.checked_sub(node.len() + SEPARATOR.len()).filter(|room| *room > 0)?;
+    let room = MAX_NAME.checked_sub(node.len() + SEPARATOR.len()).filter(|room| *room > 0)?;
     let digits: String = range.to_string().chars().filter(char::is_ascii_hexdigit).take(room).collect();
     Some(format!("{node}{SEPARATOR}{digits}"))
 }

@@ -15,7 +15,7 @@ use super::{Nodes, Obstacle, Plan, Route, plan, room::Room};
 use crate::Cidrs;
 
 /// Enough to halve any batch down to one route, and to survive a few collisions.
-const MOST_WRITES: usize = 32;
+const MAX_WRITES: usize = 32;
 /// How long a refusal is believed, at first and at most: locks are lifted, limits raised, and faults mended.
 const REFUSAL_MEMORY: (Duration, Duration) = (Duration::from_secs(30), Duration::from_mins(30));
 
@@ -70,7 +70,10 @@ pub struct Writer {
 
 fn summary(route: &network::Route) -> Route {
     let properties = &route.properties;
-    let next_hop = properties.next_hop.as_ref().filter(|_| properties.next_hop_type == "VirtualAppliance");
+    let next_hop = properties
+        .next_hop
+        .as_ref()
+        .filter(|_| properties.next_hop_type == azure_ccm_arm::network::NextHopType::VirtualAppliance);
     Route::new(
         route.name.as_str(),
         properties.prefix.as_ref().and_then(|text| text.parse().ok()),
@@ -117,7 +120,7 @@ impl Writer {
         }
         let mut synced = Synced::default();
         let mut failure = Error::UnknownOutcome("the route table does not keep what is written to it".into());
-        for _ in 0..MOST_WRITES {
+        for _ in 0..MAX_WRITES {
             let found = self.current().await?;
             let precondition = found.as_ref().map_or(Precondition::Absent, RouteTable::unchanged);
             let exists = found.is_some();
@@ -125,7 +128,7 @@ impl Writer {
                 found.unwrap_or_else(|| RouteTable { location: self.table.location.clone(), ..Default::default() });
             let size = document.properties.routes.len();
             let plan = self.plan(&document, nodes);
-            let needs_repair = document.properties.provisioning_state == "Failed";
+            let needs_repair = document.properties.provisioning_state == azure_ccm_arm::ProvisioningState::Failed;
             let retagged = self.table.tagging.apply(&mut document.tags);
             if plan.is_empty() && !(exists && (retagged || needs_repair)) {
                 return Ok(Synced { unrouted: plan.unrouted, ..synced });

@@ -6,7 +6,7 @@ use azure_ccm_arm::{
     Call, Error as AzureError, Operation, ResourceId, compute,
     network::{Family, Interface},
 };
-use azure_ccm_inventory::{Inventory, few_at_a_time};
+use azure_ccm_inventory::{Inventory, buffered};
 use futures::future::join_all;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
@@ -16,7 +16,7 @@ use crate::{Error, Freshness, Pool, PoolChange, PoolOutcome, PoolTarget, Provide
 
 /// How often a write is planned anew after it has collided with another.
 const ATTEMPTS: u32 = 4;
-const LONGEST_THROTTLING: Duration = Duration::from_mins(2);
+const MAX_THROTTLING: Duration = Duration::from_mins(2);
 
 /// A change that has been dealt with, as far as sending goes.
 #[derive(Debug)]
@@ -33,21 +33,20 @@ pub async fn send<F>(write: &Write, attempt: impl Fn(Call, bool) -> F) -> Result
 where
     F: Future<Output = Result<Sent>>,
 {
-    let gives_up = Instant::now() + LONGEST_THROTTLING;
+    let gives_up = Instant::now() + MAX_THROTTLING;
     let (mut collisions, mut again) = (0, false);
     loop {
         let turn = write.pace.turn().await;
-        let outcome = attempt(write.call.clone().patience(Duration::from_secs(1)).once(), again).await;
+        let outcome = attempt(write.call.clone().max_queue_wait(Duration::from_secs(1)).once(), again).await;
         drop(turn);
         match &outcome {
             Err(Error::Azure(error @ AzureError::Throttled { until })) if *until < gives_up => {
-                sleep(error.least_wait()).await
+                sleep(error.min_wait()).await
             }
             Err(Error::Azure(error @ (AzureError::Changed(_) | AzureError::Busy { .. })))
                 if collisions + 1 < ATTEMPTS =>
             {
-                sleep(error.least_wait().max(Duration::from_millis(500) * collisions).min(Duration::from_secs(30)))
-                    .await;
+                sleep(error.min_wait().max(Duration::from_millis(500) * collisions).min(Duration::from_secs(30))).await;
                 (collisions, again) = (collisions + 1, true);
             }
             _ => return outcome,
@@ -83,7 +82,7 @@ pub async fn set_interface_pools(
 ) -> Vec<Result<PoolOutcome>> {
     let machines = machines_in(changes);
     inventory.screen_nics(&machines.iter().map(ProviderId::vm).collect::<Vec<_>>(), read).await;
-    let sent = few_at_a_time(changes.iter().map(|change| send_interface(inventory, change, read, write))).await;
+    let sent = buffered(changes.iter().map(|change| send_interface(inventory, change, read, write))).await;
     conclude(inventory, sent).await
 }
 
@@ -108,7 +107,10 @@ async fn send_interface(inventory: &Inventory, change: &PoolChange, read: Read, 
             return Err(Error::NotShown(id.clone()));
         };
         match edit_pools(&mut nic.properties.ip_configurations, &change.join, &change.leave) {
-            PoolOutcome::Written if nic.properties.provisioning_state == "Failed" && change.leave.is_empty() => {
+            PoolOutcome::Written
+                if nic.properties.provisioning_state == azure_ccm_arm::ProvisioningState::Failed
+                    && change.leave.is_empty() =>
+            {
                 Ok(Sent::Not(PoolOutcome::Skipped(Skip::FailedInterface)))
             }
             PoolOutcome::Written => Ok(Sent::Accepted(
@@ -132,7 +134,7 @@ async fn set_model_pools(
     let sent = send(write, |call, _| async move {
         let mut set: compute::ScaleSet =
             inventory.client().find(id, &call).await?.ok_or_else(|| Error::NotShown(id.clone()))?;
-        if set.properties.provisioning_state == "Deleting" {
+        if set.properties.provisioning_state == azure_ccm_arm::ProvisioningState::Deleting {
             return Ok(Sent::Not(PoolOutcome::Skipped(Skip::Deleting)));
         }
         let precondition = set.unchanged();

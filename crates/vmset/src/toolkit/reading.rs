@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use azure_ccm_arm::{GroupId, Kind, Name, ResourceId};
-use azure_ccm_inventory::{Inventory, Listing, ScaleSet, Vm, few_at_a_time};
+use azure_ccm_inventory::{Inventory, Listing, ScaleSet, Vm, buffered};
 
 use super::grouped;
 use crate::{Detail, Error, Freshness, Machine, ParentSet, ProviderId, Read, Result};
@@ -121,6 +121,6 @@ pub async fn prefetch_groups<'a>(
     let groups = grouped(vms.iter().filter_map(|vm| Some((Listing::Group(vm.group()?), *vm))));
     // This list has no power state, so a newer one tells no more about that.
     let read = if detail == Detail::State { read.with(Freshness::Any) } else { read };
-    few_at_a_time(groups.iter().map(|(listing, vms)| inventory.screen(listing, vms, read, |_| true))).await;
+    buffered(groups.iter().map(|(listing, vms)| inventory.screen(listing, vms, read, |_| true))).await;
     vms
 }

@@ -42,9 +42,9 @@ impl fmt::Display for Row {
 /// One bar for each row that has a floor.
 pub(crate) fn chart(rows: &[Row]) -> String {
     const LEFT: f64 = 270.0;
-    const LONGEST_BAR: f64 = 420.0;
+    const MAX_BAR: f64 = 420.0;
     let rows: Vec<_> = rows.iter().filter_map(|row| Some((row, row.floor?.time.as_secs_f64()))).collect();
-    let scale = LONGEST_BAR / rows.iter().map(|(row, _)| row.time.as_secs_f64()).fold(1.0, f64::max);
+    let scale = MAX_BAR / rows.iter().map(|(row, _)| row.time.as_secs_f64()).fold(1.0, f64::max);
     let bar = |(at, (row, floor)): (usize, &(&Row, f64))| {
         let (top, time) = (40 + at * 26, row.time.as_secs_f64());
         format!(

@@ -9,7 +9,7 @@ mod rights;
 
 use std::{ffi::OsStr, process::ExitCode, sync::Arc, time::Duration};
 
-use azure_ccm_arm::{Credential, Rehearsal, Transport};
+use azure_ccm_arm::{Credential, DryRun, Transport};
 use azure_ccm_component::{
     clients::{Clients, describe},
     fence::Fence,
@@ -33,7 +33,7 @@ Commands, which take the same flags and write nothing:
   explain node NAME                Show a Node's VM, its state and its pools
   explain service NAMESPACE/NAME   Show the path from a Service's address to the nodes";
 
-const LONGEST_LIST: Duration = Duration::from_mins(2);
+const MAX_LIST: Duration = Duration::from_mins(2);
 
 #[derive(Parser)]
 #[command(name = "cloud-controller-manager", version)]
@@ -64,7 +64,7 @@ enum Output {
 /// A cluster, as these commands see it.
 struct Session {
     context: Context,
-    rehearsal: Rehearsal,
+    dry_run: DryRun,
     config_warnings: Vec<String>,
 }
 
@@ -116,10 +116,10 @@ async fn open(invocation: &Invocation) -> Result<Session, String> {
         return Err(problems.join("\n"));
     }
     // It is never opened.
-    let (fence, rehearsal) = (Fence::new(true), Rehearsal::default());
+    let (fence, dry_run) = (Fence::new(true), DryRun::default());
     let clients = flags.kube.connect(fence.clone(), false).await.map_err(|error| error.to_string())?.into_dry_run();
     let mut source = Source::new(&flags, &clients, Transport::network().map_err(|error| error.to_string())?, fence);
-    source.rehearsal = Some(rehearsal.clone());
+    source.dry_run = Some(dry_run.clone());
     let mut setup = source.once().await.map_err(|error| error.to_string())?;
     // Someone is waiting, and would rather be told.
     setup.settings.retry = Default::default();
@@ -128,7 +128,7 @@ async fn open(invocation: &Invocation) -> Result<Session, String> {
     }
     Ok(Session {
         context: Context::new(Arc::new(flags), clients, Default::default(), &setup),
-        rehearsal,
+        dry_run,
         config_warnings: setup.warnings,
     })
 }
@@ -147,7 +147,7 @@ pub(crate) async fn snapshot<V: View>(clients: &Clients, selector: Option<&str>)
             _ = index.subscribe() => Ok(()),
         }
     };
-    tokio::time::timeout(LONGEST_LIST, read)
+    tokio::time::timeout(MAX_LIST, read)
         .await
         .map_err(|_| format!("cannot read {what}: the API server did not answer"))??;
     Ok(index)

@@ -2,13 +2,13 @@
 
 use std::{collections::BTreeSet, net::IpAddr};
 
-use azure_ccm_arm::{Rehearsal, ResourceId};
+use azure_ccm_arm::{DryRun, ResourceId};
 use azure_ccm_component::node::NodeView;
 use azure_ccm_lb::{Service, Settings};
 use serde_json::Value;
 
 use super::{parts, text, versions};
-use crate::insight::{
+use crate::cli::{
     Session,
     diff::{self, show},
     printer::{Tone, say},
@@ -61,13 +61,13 @@ fn fault(before: &Value, after: &Value) -> Option<String> {
     }
 }
 
-pub(in crate::insight) async fn service(session: &Session, name: &str) -> Result<u8, String> {
+pub(in crate::cli) async fn service(session: &Session, name: &str) -> Result<u8, String> {
     let context = &session.context;
     let selector = azure_ccm_component::flags::given(&context.flags.node_filter_requirements);
     let rehearsed =
         services::rehearse(context, snapshot::<NodeView>(&context.clients, selector).await?, &BTreeSet::new()).await?;
     if let Some((id, error)) = session
-        .rehearsal
+        .dry_run
         .unread()
         .pop_first()
         .filter(|_| !rehearsed.reports.iter().any(|report| report.service.key() == name && report.is_frozen))
@@ -128,7 +128,7 @@ async fn trace_address(
         };
         (address, origin) = (after["properties"]["ipAddress"].clone(), format!("of public IP {}", id.name()));
     }
-    let known = text(&address).parse::<IpAddr>().ok().filter(|address| !Rehearsal::is_stand_in(*address));
+    let known = text(&address).parse::<IpAddr>().ok().filter(|address| !DryRun::is_stand_in(*address));
     let unpublished = known
         .is_none_or(|address| !service.published.contains(&address))
         .then(|| "it is not in the Service's status".to_owned());

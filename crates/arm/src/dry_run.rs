@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use crate::{Call, Error, Fault, Kind, Missing, ResourceId, Result, client::parse, route::Route};
+use crate::{Call, Cause, Error, Fault, Kind, Missing, ResourceId, Result, client::parse, route::Route};
 
 /// Long enough for the steps that follow a write, and over before the next look for drift.
 const PRETENCE: Duration = Duration::from_mins(2);
@@ -31,13 +31,13 @@ pub struct Change {
     /// The resource as it would be, unless it would be deleted.
     pub after: Option<Value>,
     /// Why.
-    pub causes: BTreeSet<Arc<str>>,
+    pub causes: BTreeSet<Arc<Cause>>,
     written: Instant,
 }
 
 /// A record of writes. Clones share it.
 #[derive(Clone, Default)]
-pub struct Rehearsal {
+pub struct DryRun {
     state: Arc<Mutex<State>>,
     /// Set for one that runs beside another writer, and so has to forget.
     on_write: Option<fn()>,
@@ -50,7 +50,7 @@ struct State {
     addresses: u32,
 }
 
-impl Rehearsal {
+impl DryRun {
     /// One that can go on for days: it forgets each write after a while, and calls `on_write` for each.
     pub fn endless(on_write: fn()) -> Self {
         Self { state: Arc::default(), on_write: Some(on_write) }
@@ -148,15 +148,16 @@ impl Rehearsal {
         });
         (change.after, change.written) = (after, Instant::now());
         change.causes.extend(call.cause.clone());
-        tracing::info!(target: "audit", method = %route.method, %path, cause = call.cause.as_deref(), "Would write to Azure");
+        let cause = call.cause.as_deref().map(tracing::field::display);
+        tracing::info!(target: "audit", method = %route.method, %path, cause, "Would write to Azure");
         self.on_write.inspect(|on_write| on_write());
         Ok(())
     }
 }
 
-impl std::fmt::Debug for Rehearsal {
+impl std::fmt::Debug for DryRun {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Rehearsal").finish_non_exhaustive()
+        f.debug_struct("DryRun").finish_non_exhaustive()
     }
 }
 

@@ -8,7 +8,7 @@ pub(super) use self::{node::node, service::service};
 use azure_ccm_arm::{Call, Priority, ResourceId};
 use serde_json::Value;
 
-use crate::insight::Session;
+use crate::cli::Session;
 
 fn parts<'a>(resource: &'a Value, collection: &str) -> &'a [Value] {
     resource["properties"][collection].as_array().map_or(&[], Vec::as_slice)
@@ -20,7 +20,7 @@ fn text(value: &Value) -> &str {
 
 /// A resource as it is, and as the controllers would have it. Null is absent.
 async fn versions(session: &Session, id: &ResourceId) -> Result<[Value; 2], String> {
-    if let Some(change) = session.rehearsal.changes().remove(id) {
+    if let Some(change) = session.dry_run.changes().remove(id) {
         return Ok([change.before, change.after].map(Option::unwrap_or_default));
     }
     let found = session

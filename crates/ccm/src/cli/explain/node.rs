@@ -10,14 +10,14 @@ use azure_ccm_vmset::{Condition, Detail, Freshness, Read};
 use serde_json::Value;
 
 use super::{parts, text, versions};
-use crate::insight::{
+use crate::cli::{
     Session,
     printer::{Tone, say, short},
     snapshot,
 };
 use crate::nodes::{Verdict, verdicts};
 
-pub(in crate::insight) async fn node(session: &Session, name: &str) -> Result<u8, String> {
+pub(in crate::cli) async fn node(session: &Session, name: &str) -> Result<u8, String> {
     let context = &session.context;
     let node = snapshot::<NodeView>(&context.clients, None)
         .await?

@@ -14,13 +14,13 @@ use super::{
     patches::{self, Change},
     views::{ServiceView, SliceView},
 };
-use crate::{context::Context, insight::snapshot};
+use crate::{cli::snapshot, context::Context};
 
 /// With no step running for this long, what is left is waiting for a retry or for someone else.
 const LULL: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
-pub(crate) struct Rehearsed {
+pub(crate) struct DryRunResult {
     pub(crate) reports: Vec<Report>,
     /// What would be written to each Service.
     pub(crate) patches: Vec<(String, Change)>,
@@ -33,7 +33,7 @@ pub(crate) async fn rehearse(
     context: &Context,
     nodes: Index<NodeView>,
     deleted: &BTreeSet<Arc<str>>,
-) -> Result<Rehearsed, String> {
+) -> Result<DryRunResult, String> {
     let settings = Settings::new(&context.config, &context.flags.cluster_name);
     let services: Vec<_> = snapshot::<ServiceView>(&context.clients, None)
         .await?
@@ -62,7 +62,7 @@ pub(crate) async fn rehearse(
     engine.set_nodes(members.all());
     engine.set_services(given);
 
-    let mut rehearsed = Rehearsed::default();
+    let mut rehearsed = DryRunResult::default();
     loop {
         let turn = engine.turn();
         rehearsed.node_failures.extend(turn.node_failures);

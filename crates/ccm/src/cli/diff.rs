@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use azure_ccm_arm::{Name, Rehearsal};
+use azure_ccm_arm::{DryRun, Name};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -90,7 +90,7 @@ fn tidy(value: &Value) -> Value {
             .map(|(key, value)| (key.clone(), tidy(value)))
             .collect(),
         Value::Array(items) => items.iter().map(tidy).collect(),
-        Value::String(text) if text.parse().is_ok_and(Rehearsal::is_stand_in) => "(chosen by Azure)".into(),
+        Value::String(text) if text.parse().is_ok_and(DryRun::is_stand_in) => "(chosen by Azure)".into(),
         other => other.clone(),
     }
 }

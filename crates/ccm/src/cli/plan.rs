@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, io::Write, sync::Arc};
 
-use azure_ccm_arm::{Change, Rehearsal, ResourceId};
+use azure_ccm_arm::{Change, DryRun, ResourceId};
 use azure_ccm_component::{
     flags::given,
     node::{NodeView, UNINITIALIZED},
@@ -22,7 +22,7 @@ use crate::{
     flags::Controller,
     nodes::{Verdict, verdicts},
     routes,
-    services::{self, Patch, Rehearsed},
+    services::{self, DryRunResult, Patch},
 };
 
 #[derive(Default, Serialize)]
@@ -62,9 +62,9 @@ pub(super) async fn run(session: &Session, output: Output) -> Result<u8, String>
         plan.errors.insert(why);
         Vec::new()
     });
-    plan.errors.extend(session.rehearsal.unread().iter().map(|(id, error)| format!("cannot read {id}: {error}")));
+    plan.errors.extend(session.dry_run.unread().iter().map(|(id, error)| format!("cannot read {id}: {error}")));
     plan.resources =
-        session.rehearsal.changes().into_iter().map(|(id, change)| resource(id, &change, &reports)).collect();
+        session.dry_run.changes().into_iter().map(|(id, change)| resource(id, &change, &reports)).collect();
     match output {
         Output::Text => plan.print(),
         Output::Json => drop(writeln!(
@@ -93,7 +93,10 @@ fn resource(id: ResourceId, change: &Change, reports: &[Report]) -> Resource {
     let causes = change
         .causes
         .iter()
-        .map(|cause| cause.split_once(" for ").map_or(&**cause, |(_, whom)| whom).to_owned())
+        .flat_map(|cause| match cause.objects.as_slice() {
+            [] => vec![cause.action.clone()],
+            objects => objects.iter().map(|object| object.to_string()).collect(),
+        })
         .collect();
     Resource { id, action, causes, fields }
 }
@@ -170,9 +173,12 @@ impl Plan {
         deleted
     }
 
-    fn take_services(&mut self, Rehearsed { reports, patches, node_failures, orphans }: Rehearsed) -> Vec<Report> {
+    fn take_services(
+        &mut self,
+        DryRunResult { reports, patches, node_failures, orphans }: DryRunResult,
+    ) -> Vec<Report> {
         let address = |address: std::net::IpAddr| {
-            if Rehearsal::is_stand_in(address) { "an address that Azure chooses".into() } else { address.to_string() }
+            if DryRun::is_stand_in(address) { "an address that Azure chooses".into() } else { address.to_string() }
         };
         self.objects.extend(patches.into_iter().map(|(name, patch)| match patch {
             Patch::Guard => entry("service", &name, "add the finalizer", "it is new"),
