@@ -87,7 +87,7 @@ async fn sync(
         tracing::info!(node = &*seen.name, "The Node's addresses have changed");
     }
     if beta_labels {
-        nodes.mirror_beta_labels(&node.view).await?;
+        nodes.copy_topology_labels(&node, azure_ccm_component::node::TopologyLabels::Stable).await?;
     }
     Ok(())
 }

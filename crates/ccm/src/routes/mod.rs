@@ -10,7 +10,7 @@ use azure_ccm_component::{
     events::Recorder,
     health::Heartbeat,
     metrics::UNLABELLED,
-    node::{NodeError, NodeView, Nodes},
+    node::{NetworkStatus, NodeError, NodeView, Nodes},
     watch::{Index, ObjectKey},
 };
 use azure_ccm_connect::identity::is_unmanaged;
@@ -199,9 +199,8 @@ impl Controller<'_> {
         }
         let nodes = &self.nodes;
         let patch = |(node, routed): (Arc<NodeView>, bool)| async move {
-            let (reason, message) = condition(routed);
             let error = nodes
-                .set_network(&node, routed, reason, message)
+                .set_network_status(&node, network_status(routed))
                 .await
                 .err()
                 .filter(|error| !matches!(error, NodeError::Outdated));
@@ -219,16 +218,10 @@ impl Controller<'_> {
     }
 }
 
-fn condition(routed: bool) -> (&'static str, &'static str) {
-    if routed {
-        ("RouteCreated", "RouteController created a route")
-    } else {
-        ("NoRouteCreated", "RouteController failed to create a route")
-    }
+fn network_status(routed: bool) -> NetworkStatus {
+    if routed { NetworkStatus::RouteCreated } else { NetworkStatus::NoRouteCreated }
 }
 
 fn has_condition(node: &NodeView, routed: bool) -> bool {
-    node.network_unavailable
-        .as_ref()
-        .is_some_and(|held| held.holds == Some(!routed) && *held.reason == *condition(routed).0)
+    node.has_network_status(network_status(routed))
 }

@@ -1,185 +1,139 @@
 //! Nodes: the view that is kept of each, and the patches that both programs make.
 
+mod document;
+mod draining;
 mod identity;
+mod labels;
 mod patches;
 
 use std::{net::IpAddr, sync::Arc};
 
 use ipnet::IpNet;
-use k8s_openapi::{
-    api::core::v1::{Node, Taint},
-    apimachinery::pkg::apis::meta::v1::Time,
-    jiff::Timestamp,
-};
+use k8s_openapi::{api::core::v1::Taint, jiff::Timestamp};
 use serde::{Deserialize, Serialize};
 
 pub use self::{
+    draining::{ADMIN_STATE_ANNOTATION, DRAINING_TAINT, DrainReason},
     identity::{Identity, ProvidedIpError},
-    patches::{Initialisation, NodeError, Nodes},
+    labels::TopologyLabels,
+    patches::{Initialisation, NetworkStatus, NodeError, Nodes},
 };
-use crate::{
-    events::ObjectRef,
-    labels::Labels,
-    watch::{Meta, View},
-};
+use crate::{events::ObjectRef, labels::Labels};
 
-/// A Node has this taint until a cloud provider has initialised it.
+/// The key of the taint that a Node has until a cloud provider has initialised it.
 pub const UNINITIALIZED: &str = "node.cloudprovider.kubernetes.io/uninitialized";
+/// The condition that is true while Azure plans maintenance or an eviction for a Node's VM.
+const VM_EVENT_SCHEDULED: &str = "VMEventScheduled";
 
-/// What is kept of a Node.
+/// The parts of a Node that the controllers read. A kubelet's heartbeat changes none of them.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct NodeView {
-    /// Its name.
+    /// `metadata.name`.
     pub name: Arc<str>,
-    /// Its UID.
+    /// `metadata.uid`, which tells apart Nodes that had the same name at different times.
     pub uid: Arc<str>,
-    /// When it was created, by the API server's clock.
+    /// When the Node was created, by the API server's clock.
     pub created: Option<Timestamp>,
-    /// Whether it is being deleted.
+    /// Whether the Node has a deletion timestamp.
     pub deleting: bool,
-    /// Its labels.
+    /// `metadata.labels`.
     pub labels: Labels,
-    /// The addresses that its kubelet was given with `--node-ip`.
+    /// The kubelet's `--node-ip`: one address, or two with a comma between.
     pub provided_ips: Option<Box<str>>,
-    /// Its provider ID.
+    /// The value of the annotation [`ADMIN_STATE_ANNOTATION`].
+    pub admin_state_down: Option<Box<str>>,
+    /// `spec.providerID`, unless it is empty.
     pub provider_id: Option<Arc<str>>,
-    /// Its taints.
+    /// `spec.taints`.
     pub taints: Box<[Taint]>,
-    /// Its pod ranges.
+    /// `spec.podCIDRs`, without host bits.
     pub pod_cidrs: Box<[IpNet]>,
-    /// Its addresses.
+    /// `status.addresses`.
     pub addresses: Box<[Address]>,
-    /// Its `Ready` condition.
+    /// The `Ready` condition.
     pub ready: Option<Condition>,
-    /// Its `NetworkUnavailable` condition.
+    /// The `NetworkUnavailable` condition.
     pub network_unavailable: Option<Condition>,
+    /// The message of the `VMEventScheduled` condition, while that condition is true.
+    pub scheduled_event: Option<Box<str>>,
 }
 
-/// One of a Node's addresses.
+/// An entry of a Node's `status.addresses`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 pub struct Address {
-    /// Its type.
+    /// What sort of address this is.
     #[serde(rename = "type")]
     pub kind: AddressKind,
-    /// The IP or name.
+    /// An IP address or a host name.
     pub address: Box<str>,
+}
+
+impl Address {
+    fn ip(&self) -> Option<IpAddr> {
+        self.address.parse().ok()
+    }
 }
 
 /// The types of address, as Kubernetes spells them.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
-#[allow(missing_docs)]
 pub enum AddressKind {
+    /// The Node's host name.
     Hostname,
+    /// An address in the virtual network.
     InternalIP,
+    /// The VM's own public address.
     ExternalIP,
+    /// A type that this project never writes, such as `InternalDNS`.
     #[serde(untagged)]
     Other(Box<str>),
 }
 
-/// A condition, without its heartbeat.
+/// One of a Node's conditions, without its heartbeat time.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Condition {
-    /// Its status; `None` for `Unknown`.
+    /// The status. `None` stands for `Unknown`.
     pub holds: Option<bool>,
-    /// Its reason.
+    /// The reason, in CamelCase.
     pub reason: Box<str>,
-    /// When its status last changed.
+    /// When the status last changed.
     pub since: Option<Timestamp>,
 }
 
 impl NodeView {
-    /// Whether `Ready` is `True`.
+    /// Whether the `Ready` condition is `True`.
     pub fn is_ready(&self) -> bool {
         self.ready.as_ref().is_some_and(|ready| ready.holds == Some(true))
     }
 
-    /// Whether it has a taint with this key.
+    /// Whether the Node has a taint with this key, whatever its effect.
     pub fn has_taint(&self, key: &str) -> bool {
         self.taints.iter().any(|taint| taint.key == key)
     }
 
-    /// Its `InternalIP` addresses, in order.
+    /// Whether the provider ID is another provider's, such as `k3s://name`. The Node may be an Azure VM all the same.
+    pub fn has_foreign_provider_id(&self) -> bool {
+        let Some(id) = &self.provider_id else { return false };
+        !id.split_once("://").is_some_and(|(scheme, _)| scheme.eq_ignore_ascii_case("azure"))
+    }
+
+    /// Whether the Node's initialisation and lifecycle are not ours: it is unmanaged, or another provider has named it.
+    pub fn is_outside_azure(&self) -> bool {
+        self.is_unmanaged() || self.has_foreign_provider_id()
+    }
+
+    /// Whether the `NetworkUnavailable` condition has the status and the reason of `status`.
+    pub fn has_network_status(&self, status: NetworkStatus) -> bool {
+        let Some(condition) = &self.network_unavailable else { return false };
+        condition.holds == Some(status.is_unavailable()) && *condition.reason == *status.reason()
+    }
+
+    /// The `InternalIP` addresses, in the Node's order.
     pub fn internal_ips(&self) -> impl Iterator<Item = IpAddr> {
-        let internal = self.addresses.iter().filter(|address| address.kind == AddressKind::InternalIP);
-        internal.filter_map(|address| address.address.parse().ok())
+        self.addresses.iter().filter(|address| address.kind == AddressKind::InternalIP).filter_map(Address::ip)
     }
 
     /// The Node as the subject of an event.
     pub fn object_ref(&self) -> ObjectRef {
         ObjectRef { kind: "Node", namespace: None, name: self.name.to_string(), uid: self.uid.to_string() }
-    }
-}
-
-/// What is read of a Node.
-#[derive(Default, Deserialize)]
-#[serde(default)]
-pub struct Document {
-    metadata: Meta,
-    spec: Spec,
-    status: Status,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Spec {
-    #[serde(rename = "providerID")]
-    provider_id: String,
-    #[serde(rename = "podCIDR")]
-    pod_cidr: String,
-    #[serde(rename = "podCIDRs")]
-    pod_cidrs: Vec<String>,
-    taints: Vec<Taint>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Status {
-    addresses: Vec<Address>,
-    conditions: Vec<FullCondition>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct FullCondition {
-    r#type: String,
-    status: String,
-    reason: String,
-    last_transition_time: Option<Time>,
-}
-
-impl View for NodeView {
-    type Of = Node;
-    type Document = Document;
-
-    fn split(Document { mut metadata, spec, status }: Document) -> (Meta, Self) {
-        let condition = |name: &str| {
-            let found = status.conditions.iter().find(|condition| condition.r#type == name)?;
-            let since = found.last_transition_time.as_ref().map(|time| time.0);
-            Some(Condition {
-                holds: found.status.to_lowercase().parse().ok(),
-                reason: found.reason.as_str().into(),
-                since,
-            })
-        };
-        let pod_cidrs = if spec.pod_cidrs.is_empty() { vec![spec.pod_cidr] } else { spec.pod_cidrs };
-        let view = Self {
-            name: metadata.name.as_str().into(),
-            uid: metadata.uid.as_str().into(),
-            created: metadata.creation_timestamp.as_ref().map(|time| time.0),
-            deleting: metadata.deletion_timestamp.is_some(),
-            labels: std::mem::take(&mut metadata.labels).into(),
-            provided_ips: metadata.annotations.remove("alpha.kubernetes.io/provided-node-ip").map(Into::into),
-            provider_id: Some(spec.provider_id).filter(|id| !id.is_empty()).map(Into::into),
-            taints: spec.taints.into(),
-            pod_cidrs: pod_cidrs
-                .iter()
-                .filter_map(|range| range.parse().ok())
-                .map(|range: IpNet| range.trunc())
-                .collect(),
-            ready: condition("Ready"),
-            network_unavailable: condition("NetworkUnavailable"),
-            addresses: status.addresses.into(),
-        };
-        (metadata, view)
     }
 }

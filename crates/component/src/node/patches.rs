@@ -1,6 +1,4 @@
-//! Writes to Nodes. Each is conditional, and is a patch, since a view lacks most fields.
-
-use std::collections::BTreeMap;
+//! Writes to Nodes. Each is a patch, because a view lacks most fields, and each is conditional on the Node's UID.
 
 use ipnet::IpNet;
 use k8s_openapi::{api::core::v1::Taint, apimachinery::pkg::apis::meta::v1::Time};
@@ -10,7 +8,7 @@ use kube::{
 };
 use serde_json::{Value, json};
 
-use super::{Identity, NodeView, ProvidedIpError, UNINITIALIZED, identity::LABELS};
+use super::{Identity, NodeView, ProvidedIpError, TopologyLabels, UNINITIALIZED, VM_EVENT_SCHEDULED};
 use crate::{
     clients::{describe, status_of},
     clock,
@@ -20,24 +18,27 @@ use crate::{
 /// Why a Node was not changed.
 #[derive(Debug, thiserror::Error)]
 pub enum NodeError {
-    /// It has changed or gone since it was seen.
+    /// The Node has changed or gone since it was read. Look at it again before retrying.
     #[error("the Node has changed since it was read")]
     Outdated,
     /// The API server refused, or did not answer.
     #[error("{0}")]
     Api(String),
-    /// Its kubelet and its machine disagree.
+    /// The kubelet's `--node-ip` is not an address of the VM.
     #[error(transparent)]
     ProvidedIp(#[from] ProvidedIpError),
 }
 
 impl From<kube::Error> for NodeError {
     fn from(error: kube::Error) -> Self {
-        if matches!(status_of(&error), Some(404 | 409)) { Self::Outdated } else { Self::Api(describe(&error)) }
+        match status_of(&error) {
+            Some(404 | 409) => Self::Outdated,
+            _ => Self::Api(describe(&error)),
+        }
     }
 }
 
-/// What is done at initialisation besides the essentials.
+/// The optional parts of a Node's initialisation.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Initialisation {
     /// Set the deprecated beta labels too.
@@ -46,85 +47,169 @@ pub struct Initialisation {
     pub wait_for_routes: bool,
 }
 
-/// Writes to Nodes.
+/// The values of the `NetworkUnavailable` condition. Their reasons and messages are upstream's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NetworkStatus {
+    /// The Node is new, and the route controller has yet to see it.
+    WaitingForRoutes,
+    /// Every pod range of the Node has its route.
+    RouteCreated,
+    /// A pod range lacks its route.
+    NoRouteCreated,
+}
+
+impl NetworkStatus {
+    pub(super) fn is_unavailable(self) -> bool {
+        self != Self::RouteCreated
+    }
+
+    pub(super) fn reason(self) -> &'static str {
+        match self {
+            Self::WaitingForRoutes => "NodeInitialization",
+            Self::RouteCreated => "RouteCreated",
+            Self::NoRouteCreated => "NoRouteCreated",
+        }
+    }
+
+    fn condition(self) -> Value {
+        let message = match self {
+            Self::WaitingForRoutes => "Waiting for cloud routes",
+            Self::RouteCreated => "RouteController created a route",
+            Self::NoRouteCreated => "RouteController failed to create a route",
+        };
+        condition("NetworkUnavailable", self.is_unavailable(), self.reason(), message)
+    }
+}
+
+/// A condition that took its status just now.
+fn condition(condition_type: &str, holds: bool, reason: &str, message: &str) -> Value {
+    let now = Time(clock::now());
+    json!({
+        "type": condition_type,
+        "status": if holds { "True" } else { "False" },
+        "reason": reason,
+        "message": message,
+        "lastHeartbeatTime": now,
+        "lastTransitionTime": now,
+    })
+}
+
+/// A client for the changes that a cloud provider makes to Nodes.
 #[derive(Clone)]
 pub struct Nodes(Api<Slim<NodeView>>);
 
 impl Nodes {
-    /// Writes with this client.
+    /// Writes as the user of `client`.
     pub fn new(client: Client) -> Self {
         Self(Api::all(client))
     }
 
-    /// Gives a Node its addresses, then its provider ID and labels while lifting the taint. In that order, a crash
-    /// between the two leaves a Node that will be initialised again, and no pod starts on one without addresses.
+    /// Reads a Node from the API server, for a write that cannot wait for a lagging watch.
+    pub async fn get(&self, name: &str) -> Result<Entry<NodeView>, NodeError> {
+        Ok(entry(self.0.get(name).await?))
+    }
+
+    /// Gives a Node its addresses, and then its provider ID and labels while removing the `uninitialized` taint.
+    ///
+    /// That takes two patches unless the status is already right: the API server ignores `status` in a patch of a Node, and
+    /// `spec` in a patch of its status. The status goes first, so that no pod starts on a Node without addresses and a crash
+    /// in between leaves a Node that will be initialised again.
     pub async fn initialise(
         &self,
         node: &Entry<NodeView>,
         identity: &Identity,
-        how: Initialisation,
+        options: Initialisation,
     ) -> Result<(), NodeError> {
-        let mut latest = self.refresh_addresses(&node.view, identity).await?;
-        if how.wait_for_routes && node.view.network_unavailable.is_none() {
-            latest = Some(self.set_network(&node.view, false, "NodeInitialization", "Waiting for cloud routes").await?);
-        }
-        let (view, version) =
-            latest.as_ref().map_or((&node.view, &*node.version), |latest| (&latest.view, latest.version()));
+        let patched = if options.wait_for_routes && node.view.network_unavailable.is_none() {
+            Some(self.set_addresses_and_wait_for_routes(&node.view, identity).await?)
+        } else {
+            self.refresh_addresses(&node.view, identity).await?
+        };
+        let Entry { view, version, .. } = patched.as_ref().unwrap_or(node);
         if !view.has_taint(UNINITIALIZED) {
             return Ok(());
         }
         let taints: Vec<_> = view.taints.iter().filter(|taint| taint.key != UNINITIALIZED).collect();
-        let mut patch = json!({"metadata": {"resourceVersion": version, "labels": identity.all_labels(how.beta_labels)}, "spec": {"taints": taints}});
+        let mut patch = json!({
+            "metadata": {"resourceVersion": version, "labels": identity.all_labels(options.beta_labels)},
+            "spec": {"taints": taints},
+        });
         if view.provider_id.is_none() && !identity.provider_id.is_empty() {
             patch["spec"]["providerID"] = identity.provider_id.as_str().into();
         }
         self.merge(view, patch).await
     }
 
-    /// Writes a Node's addresses if they differ, and then gives the Node as it has become.
+    async fn set_addresses_and_wait_for_routes(
+        &self,
+        node: &NodeView,
+        identity: &Identity,
+    ) -> Result<Entry<NodeView>, NodeError> {
+        let mut status = json!({"conditions": [NetworkStatus::WaitingForRoutes.condition()]});
+        if let Some(addresses) = identity.new_addresses(node)? {
+            // Without the directive, a strategic patch merges addresses by type, and a dual-stack Node has two of one type.
+            let directive = json!({"$patch": "replace"});
+            status["addresses"] = addresses.iter().map(|address| json!(address)).chain([directive]).collect();
+        }
+        self.patch_status(node, status, Patch::Strategic).await
+    }
+
+    /// Writes a Node's addresses if they differ, and in that case returns the patched Node.
     pub async fn refresh_addresses(
         &self,
         node: &NodeView,
         identity: &Identity,
-    ) -> Result<Option<Slim<NodeView>>, NodeError> {
+    ) -> Result<Option<Entry<NodeView>>, NodeError> {
         let Some(addresses) = identity.new_addresses(node)? else { return Ok(None) };
-        let patch = json!({"metadata": {"uid": node.uid}, "status": {"addresses": addresses}});
-        Ok(Some(self.0.patch_status(&node.name, &PatchParams::default(), &Patch::Merge(patch)).await?))
+        Ok(Some(self.patch_status(node, json!({"addresses": addresses}), Patch::Merge).await?))
     }
 
-    /// Makes the beta labels follow the stable ones.
-    pub async fn mirror_beta_labels(&self, node: &NodeView) -> Result<(), NodeError> {
-        let wanted = LABELS.into_iter().filter_map(|(stable, beta)| Some((beta, node.labels.get(stable)?)));
-        let differing: BTreeMap<_, _> = wanted.filter(|(beta, value)| node.labels.get(beta) != Some(value)).collect();
-        if differing.is_empty() { Ok(()) } else { self.merge(node, json!({"metadata": {"labels": differing}})).await }
+    /// Copies the labels for instance type, region and zone from `source` to the other generation, where they differ.
+    pub async fn copy_topology_labels(&self, node: &Entry<NodeView>, source: TopologyLabels) -> Result<(), NodeError> {
+        let labels = node.view.labels_out_of_step(source);
+        if labels.is_empty() {
+            return Ok(());
+        }
+        self.merge(&node.view, json!({"metadata": {"resourceVersion": node.version, "labels": labels}})).await
     }
 
-    /// Replaces a Node's taints, if nothing about it has changed.
+    /// Sets an annotation, or removes it if `value` is `None`.
+    pub async fn annotate(&self, node: &NodeView, key: &str, value: Option<&str>) -> Result<(), NodeError> {
+        self.merge(node, json!({"metadata": {"annotations": {key: value}}})).await
+    }
+
+    /// Replaces a Node's taints, provided that the Node has not changed since it was read.
     pub async fn set_taints(&self, node: &Entry<NodeView>, taints: &[Taint]) -> Result<(), NodeError> {
         self.merge(&node.view, json!({"metadata": {"resourceVersion": node.version}, "spec": {"taints": taints}})).await
     }
 
-    /// Sets a Node's pod ranges. The API server refuses to change those that are set.
+    /// Sets a Node's pod ranges. The API server refuses to change ranges that are already set.
     pub async fn set_pod_cidrs(&self, node: &NodeView, ranges: &[IpNet]) -> Result<(), NodeError> {
         let ranges: Vec<_> = ranges.iter().map(IpNet::to_string).collect();
         self.merge(node, json!({"spec": {"podCIDR": ranges.first(), "podCIDRs": ranges}})).await
     }
 
     /// Sets the `NetworkUnavailable` condition.
-    pub async fn set_network(
-        &self,
-        node: &NodeView,
-        available: bool,
-        reason: &str,
-        message: &str,
-    ) -> Result<Slim<NodeView>, NodeError> {
-        let (now, status) = (Time(clock::now()), if available { "False" } else { "True" });
-        let condition = json!({"type": "NetworkUnavailable", "status": status, "reason": reason, "message": message, "lastHeartbeatTime": now, "lastTransitionTime": now});
-        let patch = json!({"metadata": {"uid": node.uid}, "status": {"conditions": [condition]}});
-        Ok(self.0.patch_status(&node.name, &PatchParams::default(), &Patch::Strategic(patch)).await?)
+    pub async fn set_network_status(&self, node: &NodeView, status: NetworkStatus) -> Result<(), NodeError> {
+        self.patch_status(node, json!({"conditions": [status.condition()]}), Patch::Strategic).await?;
+        Ok(())
     }
 
-    /// Deletes a Node, if it is the same one and nothing about it has changed.
+    /// Sets the `VMEventScheduled` condition: true with the event's description, or false without one. The reasons are AKS's.
+    pub async fn set_scheduled_event(&self, node: &NodeView, description: Option<&str>) -> Result<(), NodeError> {
+        let mut wanted = match description {
+            Some(description) => condition(VM_EVENT_SCHEDULED, true, "VMEventScheduled", description),
+            None => condition(VM_EVENT_SCHEDULED, false, "NoVMEventScheduled", "The VM has no scheduled event"),
+        };
+        let keeps_status = node.scheduled_event.is_some() == description.is_some();
+        if keeps_status && let Some(fields) = wanted.as_object_mut() {
+            fields.remove("lastTransitionTime");
+        }
+        self.patch_status(node, json!({"conditions": [wanted]}), Patch::Strategic).await?;
+        Ok(())
+    }
+
+    /// Deletes a Node, provided that it has not changed since it was read.
     pub async fn delete(&self, node: &Entry<NodeView>) -> Result<(), NodeError> {
         let preconditions =
             Preconditions { uid: Some(node.view.uid.to_string()), resource_version: Some(node.version.to_string()) };
@@ -137,4 +222,18 @@ impl Nodes {
         self.0.patch(&node.name, &PatchParams::default(), &Patch::Merge(patch)).await?;
         Ok(())
     }
+
+    async fn patch_status(
+        &self,
+        node: &NodeView,
+        status: Value,
+        patch_type: fn(Value) -> Patch<Value>,
+    ) -> Result<Entry<NodeView>, NodeError> {
+        let patch = patch_type(json!({"metadata": {"uid": node.uid}, "status": status}));
+        Ok(entry(self.0.patch_status(&node.name, &PatchParams::default(), &patch).await?))
+    }
+}
+
+fn entry(node: Slim<NodeView>) -> Entry<NodeView> {
+    Entry { version: node.version().into(), view: node.view, appeared: None }
 }
