@@ -167,7 +167,8 @@ impl Cluster {
         paths.filter(|path: &Result<String>| !path.as_ref().is_ok_and(|path| path.contains("reviews"))).collect()
     }
 
-    fn command(&self, program: &Path, words: &[&str], token: &str) -> Result<Command> {
+    /// A command that is pointed at this cluster, with `words` before its flags.
+    pub fn command(&self, program: &Path, words: &[&str], token: &str) -> Result<Command> {
         let number = self.started.replace(self.started.get() + 1);
         let config = self.folder().join(format!("azure-{number}.json"));
         std::fs::write(&config, self.config.to_string())?;

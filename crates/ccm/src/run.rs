@@ -42,7 +42,12 @@ pub(crate) enum Fatal {
     ControllerStopped,
 }
 
-pub(crate) async fn run(flags: Flags) -> Result<(), Fatal> {
+/// Runs the controller manager until a signal or a fatal error.
+pub(crate) fn main(flags: Flags) -> std::process::ExitCode {
+    azure_ccm_component::process::exit_code(azure_ccm_component::process::block_on(run(flags)))
+}
+
+async fn run(flags: Flags) -> Result<(), Fatal> {
     let connect = async |flags: &Flags, fence| {
         Ok((flags.kube.connect(fence, flags.use_service_account_credentials).await?, Transport::network()?))
     };

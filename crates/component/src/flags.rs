@@ -2,18 +2,20 @@
 
 use std::{ffi::OsString, time::Duration};
 
-use clap::{Arg, ArgAction, Command, CommandFactory, FromArgMatches, parser::ValueSource};
+use clap::{
+    Arg, ArgAction, ArgMatches, Command, CommandFactory, FromArgMatches, error::ErrorKind, parser::ValueSource,
+};
 
 /// A flag that is accepted and has no meaning here.
 #[derive(Clone, Copy, Debug)]
 pub enum Inert {
-    /// One that takes a value.
+    /// A flag that takes a value.
     Value(&'static str),
-    /// A boolean.
+    /// A boolean flag.
     Switch(&'static str),
 }
 
-/// Those of both programs.
+/// The inert flags that both programs accept.
 const SHARED_INERT: &[Inert] = &[
     Inert::Value("authentication-kubeconfig"),
     Inert::Value("authorization-kubeconfig"),
@@ -43,9 +45,9 @@ const SHARED_INERT: &[Inert] = &[
 /// The flags of a program.
 #[derive(Debug)]
 pub struct Parsed<T> {
-    /// Their values.
+    /// The values of the flags.
     pub flags: T,
-    /// The inert ones that were given.
+    /// The inert flags that were given.
     inert: Vec<String>,
 }
 
@@ -62,14 +64,23 @@ impl<T> Parsed<T> {
 const INERT_HEADING: &str = "Accepted, with no effect";
 
 /// The command for `T`, in Go's syntax: a boolean is `--k` or `--k=false`, a value may begin with a hyphen, and the last
-/// of a repeated flag wins.
+/// of a repeated flag wins. A command's flags may also follow its subcommands.
 pub fn command<T: CommandFactory>(inert: &[Inert]) -> Command {
     let inert = inert.iter().chain(SHARED_INERT).map(|flag| match *flag {
         Inert::Value(name) => Arg::new(name).long(name).value_name("VALUE"),
         Inert::Switch(name) => Arg::new(name).long(name).value_parser(boolean),
     });
-    let command = T::command().args(inert.map(|arg| arg.help_heading(INERT_HEADING).hide_short_help(true)));
-    command.args_override_self(true).mut_args(|arg| {
+    in_go_syntax(T::command().args(inert.map(|arg| arg.help_heading(INERT_HEADING).hide_short_help(true))))
+}
+
+fn in_go_syntax(command: Command) -> Command {
+    let has_subcommands = command.has_subcommands();
+    let adapt = |arg: Arg| {
+        // A positional argument that took hyphens would swallow a mistyped flag.
+        if arg.is_positional() {
+            return arg;
+        }
+        let arg = arg.global(has_subcommands);
         if arg.get_value_parser().type_id() != std::any::TypeId::of::<bool>() {
             return arg.allow_hyphen_values(true);
         }
@@ -80,7 +91,8 @@ pub fn command<T: CommandFactory>(inert: &[Inert]) -> Command {
             .num_args(0..=1)
             .require_equals(true)
             .default_missing_value("true")
-    })
+    };
+    command.args_override_self(true).mut_args(adapt).mut_subcommands(in_go_syntax)
 }
 
 /// Parses a command line, the program's name included.
@@ -90,6 +102,9 @@ pub fn parse<T: CommandFactory + FromArgMatches>(
 ) -> Result<Parsed<T>, clap::Error> {
     let mut command = command::<T>(inert);
     let matches = command.try_get_matches_from_mut(arguments.into_iter().filter_map(normalise))?;
+    if let Some(message) = find_swallowed_flag(&command, &matches) {
+        return Err(command.error(ErrorKind::InvalidValue, message));
+    }
     let given = command.get_arguments().filter(|arg| {
         arg.get_help_heading() == Some(INERT_HEADING)
             && matches.value_source(arg.get_id().as_str()) == Some(ValueSource::CommandLine)
@@ -98,6 +113,19 @@ pub fn parse<T: CommandFactory + FromArgMatches>(
         inert: given.map(|arg| format!("--{}", arg.get_id())).collect(),
         flags: T::from_arg_matches(&matches)?,
     })
+}
+
+/// In `--cluster-name --dry-run`, Go takes the second flag for the value of the first, and so turns it off unnoticed.
+fn find_swallowed_flag(command: &Command, matches: &ArgMatches) -> Option<String> {
+    for arg in command.get_arguments() {
+        let Some(name) = arg.get_long() else { continue };
+        let mut values = matches.try_get_raw(arg.get_id().as_str()).ok().flatten().into_iter().flatten();
+        if let Some(value) = values.find(|value| value.as_encoded_bytes().starts_with(b"--")) {
+            return Some(format!("--{name} needs a value, and is followed by the flag {}", value.display()));
+        }
+    }
+    let (name, matches) = matches.subcommand()?;
+    find_swallowed_flag(command.find_subcommand(name)?, matches)
 }
 
 /// Go takes `_` for `-` in a flag's name, and a value for `--version`.
@@ -124,34 +152,44 @@ pub fn boolean(text: &str) -> Result<bool, &'static str> {
 pub fn duration(text: &str) -> Result<Duration, &'static str> {
     const EXPECTED: &str = "expected a duration such as 10s or 1m30s";
     let mut rest = text.strip_prefix('+').unwrap_or(text);
-    if rest == "0" {
-        return Ok(Duration::ZERO);
+    match rest {
+        "" => return Err(EXPECTED),
+        "0" => return Ok(Duration::ZERO),
+        _ => {}
     }
-    let in_number = |c: char| c.is_ascii_digit() || c == '.';
+    let is_in_number = |character: char| character.is_ascii_digit() || character == '.';
     let mut nanoseconds = 0.0;
-    loop {
-        let (number, tail) = rest.split_at(rest.find(|c| !in_number(c)).ok_or(EXPECTED)?);
-        let unit;
-        (unit, rest) = tail.split_at(tail.find(in_number).unwrap_or(tail.len()));
-        let units =
-            [("ns", 1.0), ("us", 1e3), ("µs", 1e3), ("μs", 1e3), ("ms", 1e6), ("s", 1e9), ("m", 60e9), ("h", 3600e9)];
-        let (_, scale) = units.into_iter().find(|(name, _)| *name == unit).ok_or(EXPECTED)?;
+    while !rest.is_empty() {
+        let (number, after_number) = rest.split_at(rest.find(|character| !is_in_number(character)).ok_or(EXPECTED)?);
+        let (unit, after_unit) = after_number.split_at(after_number.find(is_in_number).unwrap_or(after_number.len()));
+        let scale = match unit {
+            "ns" => 1.0,
+            "us" | "µs" | "μs" => 1e3,
+            "ms" => 1e6,
+            "s" => 1e9,
+            "m" => 60e9,
+            "h" => 3600e9,
+            _ => return Err(EXPECTED),
+        };
         nanoseconds += number.parse::<f64>().map_err(|_| EXPECTED)? * scale;
-        if rest.is_empty() {
-            let total = Duration::from_nanos(nanoseconds.round() as u64);
-            return Some(total)
-                .filter(|total| *total <= Duration::from_hours(24 * 365))
-                .ok_or("expected a year at most");
-        }
+        rest = after_unit;
     }
+    let total = Duration::from_nanos(nanoseconds.round() as u64);
+    if total > Duration::from_hours(24 * 365) {
+        return Err("expected a year at most");
+    }
+    Ok(total)
 }
 
 /// As [`duration`], for a period, which cannot be zero.
 pub fn period(text: &str) -> Result<Duration, &'static str> {
-    Some(duration(text)?).filter(|period| !period.is_zero()).ok_or("expected more than 0s")
+    match duration(text)? {
+        Duration::ZERO => Err("expected more than 0s"),
+        period => Ok(period),
+    }
 }
 
 /// The value of a text flag, unless it is empty.
 pub fn given(value: &str) -> Option<&str> {
-    Some(value).filter(|value| !value.is_empty())
+    if value.is_empty() { None } else { Some(value) }
 }

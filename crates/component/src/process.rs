@@ -1,17 +1,41 @@
 //! Starting and stopping.
 
-use std::{fmt::Display, process::ExitCode};
+use std::{fmt::Display, io, process::ExitCode};
 
-/// Runs a program's main future, and logs each line of the error with which it ends.
-pub fn run<E: Display>(mut runtime: tokio::runtime::Builder, main: impl Future<Output = Result<(), E>>) -> ExitCode {
+use tokio::runtime::Builder;
+
+/// Runs a program's main future on `runtime`, and logs each line of the error with which it ends.
+pub fn run<E: Display>(runtime: Builder, main: impl Future<Output = Result<(), E>>) -> ExitCode {
+    exit_code(block_on_runtime(runtime, main))
+}
+
+/// Runs `work` to its end on this thread, in a runtime of its own.
+pub fn block_on<T>(work: impl Future<Output = T>) -> io::Result<T> {
+    // The work is nearly all waiting, and each further thread would bring an arena of the allocator's.
+    let mut runtime = Builder::new_current_thread();
+    runtime.max_blocking_threads(4);
+    block_on_runtime(runtime, work)
+}
+
+fn block_on_runtime<T>(mut runtime: Builder, work: impl Future<Output = T>) -> io::Result<T> {
     rustls::crypto::aws_lc_rs::default_provider().install_default().ok();
-    let outcome = runtime.enable_all().build().map_err(|error| error.to_string()).and_then(|runtime| {
-        let outcome = runtime.block_on(main).map_err(|error| error.to_string());
-        runtime.shutdown_background();
-        outcome
-    });
-    let Err(error) = outcome else { return ExitCode::SUCCESS };
-    error.lines().for_each(|line| tracing::error!("{line}"));
+    let runtime = runtime.enable_all().build()?;
+    let output = runtime.block_on(work);
+    // A DNS lookup that hangs must not delay the exit.
+    runtime.shutdown_background();
+    Ok(output)
+}
+
+/// The exit status for what [`block_on`] gave. Each line of an error is logged.
+pub fn exit_code<E: Display>(outcome: io::Result<Result<(), E>>) -> ExitCode {
+    let message = match outcome {
+        Ok(Ok(())) => return ExitCode::SUCCESS,
+        Ok(Err(error)) => error.to_string(),
+        Err(error) => format!("cannot start the async runtime: {error}"),
+    };
+    for line in message.lines() {
+        tracing::error!("{line}");
+    }
     ExitCode::FAILURE
 }
 

@@ -37,7 +37,7 @@ async fn each_misconfiguration_is_named() -> Result<()> {
             "FAIL",
             "pod ranges of 10.244.0.0/23: 2 of 2",
         ),
-        (json!({}), "--use-service-account-credentials", "FAIL", "may not create serviceaccounts/token"),
+        (json!({}), "--use-service-account-credentials", "FAIL", "lacks rights in Kubernetes"),
         (json!({}), "--azure-cli", "FAIL", "cannot run az"),
     ];
     let sound = cluster.config.clone();
@@ -65,7 +65,7 @@ async fn each_misconfiguration_is_named() -> Result<()> {
         [
             "kubernetes: 300 of 300",
             "belong to cluster production",
-            "lacks Microsoft.Network/loadBalancers/delete, Microsoft.Network/publicIPAddresses/delete\n"
+            ":\n      - Microsoft.Network/loadBalancers/delete\n      - Microsoft.Network/publicIPAddresses/delete\n      Assign"
         ]
         .iter()
         .all(|words| said.contains(words)),

@@ -3,6 +3,7 @@
 
 mod autoscaler;
 mod chart;
+mod cli;
 mod doctor;
 mod fourth_kind;
 mod https;

@@ -1,154 +1,124 @@
-//! `plan`, `doctor` and `explain`. They run the controllers' own planners through clients that cannot write.
+//! The command line: with no command the controllers run; the commands inspect a cluster.
 
 mod diff;
 mod doctor;
 mod explain;
 mod plan;
 mod printer;
-mod rights;
+mod session;
 
-use std::{ffi::OsStr, process::ExitCode, sync::Arc, time::Duration};
+use std::{io::Write, process::ExitCode};
 
-use azure_ccm_arm::{Credential, DryRun, Transport};
-use azure_ccm_component::{
-    clients::{Clients, describe},
-    fence::Fence,
-    flags::parse,
-    process,
-    watch::{Index, Slim, View},
-};
-use clap::{Parser, ValueEnum, error::ErrorKind};
-use kube::{Api, Resource, api::ListParams, runtime::watcher};
+use azure_ccm_component::{flags, process};
+use clap::{Parser, Subcommand};
 
-use crate::{
-    context::Context,
-    flags::{Flags, INERT},
-    source::Source,
-};
+use self::session::{Options, Output, Session};
+use crate::flags::{Flags, INERT};
 
-pub(crate) const SUMMARY: &str = "\
-Commands, which take the same flags and write nothing:
-  plan                             Show what would be changed
-  doctor                           Check the config, sign-in, resources, rights and limits
-  explain node NAME                Show a Node's VM, its state and its pools
-  explain service NAMESPACE/NAME   Show the path from a Service's address to the nodes";
+/// The exit status of a command that failed, or of a wrong command line. It is never 2, which says that a command
+/// found something to change.
+const FAILED: u8 = 1;
 
-const MAX_LIST: Duration = Duration::from_mins(2);
-
+/// A cloud controller manager for Kubernetes on Azure
+///
+/// With no command, it runs the controllers. The commands take the same flags, and need no Lease.
 #[derive(Parser)]
-#[command(name = "cloud-controller-manager", version)]
-struct Invocation {
-    /// plan, doctor, explain node NAME, or explain service NAMESPACE/NAME
-    #[arg(value_name = "COMMAND")]
-    command: String,
-    #[arg(hide = true)]
-    kind: Option<String>,
-    #[arg(hide = true)]
-    name: Option<String>,
-    /// The form of a plan
-    #[arg(long, value_enum, default_value = "text", value_name = "FORMAT")]
-    output: Output,
-    /// Sign in as the user of the Azure CLI, whatever the config says
-    #[arg(long)]
-    azure_cli: bool,
+#[command(name = "cloud-controller-manager", version, propagate_version = true)]
+struct CommandLine {
+    #[command(subcommand)]
+    command: Option<Command>,
     #[command(flatten)]
     flags: Flags,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-enum Output {
-    Text,
-    Json,
+#[derive(Subcommand)]
+enum Command {
+    /// Show what would be changed. Exits with 2 if anything would be
+    Plan(Options),
+    /// Check the config, sign-in, resources, rights and limits
+    Doctor(Options),
+    /// Show the state of one Node or Service. Exits with 2 if it is not as it should be
+    Explain {
+        #[command(subcommand)]
+        subject: Subject,
+        #[command(flatten)]
+        options: Options,
+    },
+    /// Print a script that completes this program's command line in a shell
+    Completion { shell: clap_complete::Shell },
 }
 
-/// A cluster, as these commands see it.
-struct Session {
-    context: Context,
-    dry_run: DryRun,
-    config_warnings: Vec<String>,
+#[derive(Subcommand)]
+enum Subject {
+    /// Show a Node's VM, its state and its pools
+    Node { name: String },
+    /// Show the path from a Service's addresses to the Nodes
+    Service {
+        #[arg(value_name = "NAMESPACE/NAME")]
+        name: String,
+    },
 }
 
-pub(crate) fn is_command(word: &OsStr) -> bool {
-    ["plan", "doctor", "explain"].iter().any(|command| word == *command)
+/// The program's command line, for its documentation.
+pub fn command() -> clap::Command {
+    flags::command::<CommandLine>(INERT)
 }
 
-pub(crate) fn main() -> ExitCode {
-    let invocation = match parse::<Invocation>(INERT, std::env::args_os()) {
-        Ok(parsed) => parsed.flags,
-        // The usual status of a bad command line is 2, which here means that a plan has changes.
+/// Runs the program with this process's arguments.
+pub fn main() -> ExitCode {
+    let parsed = match flags::parse::<CommandLine>(INERT, std::env::args_os()) {
+        Ok(parsed) => parsed,
         Err(error) => {
             error.print().ok();
-            return ExitCode::from(u8::from(!matches!(
-                error.kind(),
-                ErrorKind::DisplayHelp | ErrorKind::DisplayVersion
-            )));
+            return if error.use_stderr() { FAILED.into() } else { ExitCode::SUCCESS };
         }
     };
-    invocation.flags.logs.install_quietly();
-    let mut status = 1;
-    process::run(tokio::runtime::Builder::new_multi_thread(), async {
-        match Box::pin(run(invocation)).await {
-            Ok(code) => status = code,
-            Err(why) => why.lines().for_each(|line| eprintln!("error: {}", printer::escaped(line))),
+    match parsed.flags.command {
+        None => parsed.flags.flags.logs.install(),
+        Some(_) => parsed.flags.flags.logs.install_quietly(),
+    }
+    let CommandLine { command, flags } = parsed.announce();
+    match command {
+        None => crate::run::main(flags),
+        Some(Command::Plan(options)) => in_session(flags, &options, plan::run),
+        Some(Command::Doctor(options)) => execute(options.output, async {
+            Ok(doctor::run(Session::open(flags, &options).await, options.output).await)
+        }),
+        Some(Command::Explain { subject: Subject::Node { name }, options }) => {
+            in_session(flags, &options, async |session| explain::node(session, &name).await)
         }
-        Ok::<_, String>(())
-    });
-    ExitCode::from(status)
-}
-
-async fn run(invocation: Invocation) -> Result<u8, String> {
-    match (invocation.command.as_str(), invocation.kind.as_deref(), invocation.name.as_deref()) {
-        ("plan", None, None) => plan::run(&open(&invocation).await?, invocation.output).await,
-        _ if invocation.output == Output::Json => Err("--output json is for plan alone".into()),
-        ("doctor", None, None) => Ok(doctor::run(open(&invocation).await).await),
-        ("explain", Some("node"), Some(name)) => explain::node(&open(&invocation).await?, name).await,
-        ("explain", Some("service"), Some(name)) => explain::service(&open(&invocation).await?, name).await,
-        _ => Err("expected plan, doctor, explain node NAME, or explain service NAMESPACE/NAME".into()),
-    }
-}
-
-async fn open(invocation: &Invocation) -> Result<Session, String> {
-    let mut flags = invocation.flags.clone();
-    flags.kube.default_to_the_users();
-    // The autoscaler's files are on the control plane, and are nothing to these commands.
-    flags.autoscaler.turn_off();
-    if let problems @ [_, ..] = &flags.problems()[..] {
-        return Err(problems.join("\n"));
-    }
-    // It is never opened.
-    let (fence, dry_run) = (Fence::new(true), DryRun::default());
-    let clients = flags.kube.connect(fence.clone(), false).await.map_err(|error| error.to_string())?.into_dry_run();
-    let mut source = Source::new(&flags, &clients, Transport::network().map_err(|error| error.to_string())?, fence);
-    source.dry_run = Some(dry_run.clone());
-    let mut setup = source.once().await.map_err(|error| error.to_string())?;
-    // Someone is waiting, and would rather be told.
-    setup.settings.retry = Default::default();
-    if invocation.azure_cli {
-        setup.settings.credential = Credential::AzureCli;
-    }
-    Ok(Session {
-        context: Context::new(Arc::new(flags), clients, Default::default(), &setup),
-        dry_run,
-        config_warnings: setup.warnings,
-    })
-}
-
-/// Every object of a kind, as it is now.
-pub(crate) async fn snapshot<V: View>(clients: &Clients, selector: Option<&str>) -> Result<Index<V>, String> {
-    let (api, index, what) = (Api::<Slim<V>>::all(clients.unfenced()), Index::default(), V::Of::plural(&()));
-    printer::progress(&format!("Reading {what}"));
-    let read = async {
-        // A watch tries for ever, so one object is asked for first.
-        api.list(&ListParams::default().limit(1))
-            .await
-            .map_err(|error| format!("cannot read {what}: {}", describe(&error)))?;
-        tokio::select! {
-            () = index.clone().follow(api.clone(), watcher::Config { label_selector: selector.map(Into::into), ..Default::default() }) => Err(format!("cannot read {what}")),
-            _ = index.subscribe() => Ok(()),
+        Some(Command::Explain { subject: Subject::Service { name }, options }) => {
+            in_session(flags, &options, async |session| explain::service(session, &name).await)
         }
-    };
-    tokio::time::timeout(MAX_LIST, read)
-        .await
-        .map_err(|_| format!("cannot read {what}: the API server did not answer"))??;
-    Ok(index)
+        Some(Command::Completion { shell }) => print_completion(shell),
+    }
+}
+
+/// Connects to the cluster, and runs a command that gives its exit status.
+fn in_session(flags: Flags, options: &Options, command: impl AsyncFnOnce(&Session) -> Result<u8, String>) -> ExitCode {
+    execute(options.output, async { command(&Session::open(flags, options).await?).await })
+}
+
+fn execute(output: Output, command: impl Future<Output = Result<u8, String>>) -> ExitCode {
+    let outcome = process::block_on(Box::pin(command)).unwrap_or_else(|error| Err(error.to_string()));
+    match outcome {
+        Ok(status) => status.into(),
+        Err(errors) => {
+            printer::errors(&errors);
+            if output == Output::Json {
+                printer::json(&serde_json::json!({"errors": errors.lines().collect::<Vec<_>>()}));
+            }
+            FAILED.into()
+        }
+    }
+}
+
+fn print_completion(shell: clap_complete::Shell) -> ExitCode {
+    // The generator panics if a write fails, as one to a closed pipe does.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut command(), "cloud-controller-manager", &mut script);
+    match std::io::stdout().write_all(&script) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(_) => FAILED.into(),
+    }
 }

@@ -1,11 +1,12 @@
 //! `plan`: all that the controllers would do now.
 
-use std::{collections::BTreeSet, io::Write, sync::Arc};
+use std::{collections::BTreeSet, sync::Arc};
 
 use azure_ccm_arm::{Change, DryRun, ResourceId};
 use azure_ccm_component::{
     flags::given,
     node::{NodeView, UNINITIALIZED},
+    watch::snapshot,
 };
 use azure_ccm_config::LoadBalancerSku;
 use azure_ccm_lb::{Report, Standing};
@@ -15,8 +16,7 @@ use serde_json::Value;
 use super::{
     Output, Session,
     diff::{self, Field, show},
-    printer::{Tone, progress, say, short},
-    snapshot,
+    printer::{self, Tone, progress, say, short},
 };
 use crate::{
     flags::Controller,
@@ -56,7 +56,7 @@ fn entry(kind: &str, name: &str, action: &'static str, reason: impl ToString) ->
     Entry { object: format!("{kind} {name}"), action, reason: reason.to_string() }
 }
 
-pub(super) async fn run(session: &Session, output: Output) -> Result<u8, String> {
+pub(super) async fn run(session: &Session) -> Result<u8, String> {
     let mut plan = Plan::default();
     let reports = plan.gather(session).await.unwrap_or_else(|why| {
         plan.errors.insert(why);
@@ -65,13 +65,9 @@ pub(super) async fn run(session: &Session, output: Output) -> Result<u8, String>
     plan.errors.extend(session.dry_run.unread().iter().map(|(id, error)| format!("cannot read {id}: {error}")));
     plan.resources =
         session.dry_run.changes().into_iter().map(|(id, change)| resource(id, &change, &reports)).collect();
-    match output {
+    match session.output {
         Output::Text => plan.print(),
-        Output::Json => drop(writeln!(
-            std::io::stdout(),
-            "{}",
-            serde_json::to_string_pretty(&plan).map_err(|error| error.to_string())?
-        )),
+        Output::Json => printer::json(&plan),
     }
     Ok(if plan.errors.is_empty() { 2 * u8::from(plan.resources.len() + plan.objects.len() > 0) } else { 1 })
 }

@@ -3,7 +3,10 @@
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use azure_ccm_arm::ResourceId;
-use azure_ccm_component::{node::NodeView, watch::Index};
+use azure_ccm_component::{
+    node::NodeView,
+    watch::{Index, snapshot},
+};
 use azure_ccm_lb::{Engine, Report, Settings, Stage, Standing};
 use tokio::time::timeout;
 
@@ -14,7 +17,7 @@ use super::{
     patches::{self, Change},
     views::{ServiceView, SliceView},
 };
-use crate::{cli::snapshot, context::Context};
+use crate::context::Context;
 
 /// With no step running for this long, what is left is waiting for a retry or for someone else.
 const LULL: Duration = Duration::from_secs(5);

@@ -28,6 +28,23 @@ pub struct KubeFlags {
     /// Requests of each controller in a burst
     #[arg(long, default_value_t = 30, value_name = "COUNT")]
     kube_api_burst: u32,
+    /// Set for a command that a person runs.
+    #[arg(skip)]
+    user: Option<UserFlags>,
+}
+
+/// The flags of `kubectl` that choose a cluster and an identity.
+#[derive(Args, Clone, Debug, Default)]
+pub struct UserFlags {
+    /// The kubeconfig context to use, in place of the current one
+    #[arg(long, value_name = "NAME")]
+    context: Option<String>,
+    /// The user to impersonate, such as system:serviceaccount:kube-system:cloud-controller-manager
+    #[arg(long = "as", value_name = "USER", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    as_user: Option<String>,
+    /// A group to impersonate. It may be repeated
+    #[arg(long, value_name = "GROUP", requires = "as_user")]
+    as_group: Vec<String>,
 }
 
 /// Why there is no client.
@@ -63,27 +80,42 @@ pub struct Clients {
 }
 
 impl KubeFlags {
-    /// Outside a pod, and with neither flag given, takes the user's kubeconfig, as `kubectl` would.
-    pub fn default_to_the_users(&mut self) {
-        if self.kubeconfig.is_empty() && self.master.is_empty() && std::env::var_os("KUBERNETES_SERVICE_HOST").is_none()
-        {
-            let named = std::env::var_os("KUBECONFIG")
-                .and_then(|paths| std::env::split_paths(&paths).find(|path| path.is_file()));
-            let path = named.or_else(|| Some(std::env::home_dir()?.join(".kube/config")));
-            self.kubeconfig = path.map(|path| path.display().to_string()).unwrap_or_default();
-        }
+    /// Has [`KubeFlags::connect`] find the user's kubeconfig as `kubectl` would, and apply these flags to it.
+    pub fn act_for_user(&mut self, user: UserFlags) {
+        self.user = Some(user);
+    }
+
+    /// Whether requests carry a person's own identity: one from their kubeconfig, with nobody impersonated.
+    pub fn is_personal(&self) -> bool {
+        self.uses_default_kubeconfig() && self.user.as_ref().is_some_and(|user| user.as_user.is_none())
+    }
+
+    fn uses_default_kubeconfig(&self) -> bool {
+        let Some(user) = &self.user else { return false };
+        let is_in_pod = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some();
+        self.kubeconfig.is_empty() && (user.context.is_some() || (self.master.is_empty() && !is_in_pod))
     }
 
     /// Reads the settings. It makes no request.
     pub async fn connect(&self, fence: Fence, use_accounts: bool) -> Result<Clients, ConnectError> {
-        let mut config = match (given(&self.kubeconfig), given(&self.master)) {
-            (Some(path), _) => {
-                let file = Kubeconfig::read_from(path).map_err(|_| ConnectError::Unreadable(path.into()))?;
-                Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?
-            }
-            (None, Some(master)) => Config::new(master.parse()?),
-            (None, None) => Config::incluster()?,
+        let user = self.user.clone().unwrap_or_default();
+        let options = KubeConfigOptions { context: user.context, ..Default::default() };
+        let mut config = if let Some(path) = given(&self.kubeconfig) {
+            let file = Kubeconfig::read_from(path).map_err(|_| ConnectError::Unreadable(path.into()))?;
+            Config::from_custom_kubeconfig(file, &options).await?
+        } else if self.uses_default_kubeconfig() {
+            let file =
+                Kubeconfig::read().map_err(|_| ConnectError::Unreadable("$KUBECONFIG or ~/.kube/config".into()))?;
+            Config::from_custom_kubeconfig(file, &options).await?
+        } else if let Some(master) = given(&self.master) {
+            Config::new(master.parse()?)
+        } else {
+            Config::incluster()?
         };
+        if user.as_user.is_some() {
+            config.auth_info.impersonate = user.as_user;
+            config.auth_info.impersonate_groups = Some(user.as_group);
+        }
         if let Some(master) = given(&self.master) {
             config.cluster_url = master.parse()?;
         }

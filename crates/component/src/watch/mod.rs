@@ -1,5 +1,6 @@
 //! Watches that keep a small view of each object, and wake their readers only when a view changes.
 
+mod snapshot;
 mod view;
 
 use std::{
@@ -19,7 +20,10 @@ use tokio::{
     time::Instant,
 };
 
-pub use self::view::{Meta, Slim, View};
+pub use self::{
+    snapshot::snapshot,
+    view::{Meta, Slim, View},
+};
 use crate::clients::describe;
 
 /// A page of Nodes is held whole while it is read.

@@ -39,7 +39,7 @@ fn flags_follow_gos_syntax() {
         parse("--on=F --on=T --text=a --text= --v 3 --profiling=false --version=false").unwrap(),
         (true, false, String::new())
     );
-    for wrong in ["--on=yes", "--on false", "--unknown", "--text"] {
+    for wrong in ["--on=yes", "--on false", "--unknown", "--text", "--text --off-by-default"] {
         assert!(parse(wrong).is_err(), "{wrong}");
     }
 }

@@ -1,84 +1,184 @@
-//! A Node's VM, its state and its pools, and what would be done about it.
+//! `explain node`: a Node's VM, its state and its pools, and what the lifecycle controller would do about it.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{collections::BTreeSet, net::IpAddr, sync::Arc};
 
-use azure_ccm_arm::Priority;
-use azure_ccm_component::node::NodeView;
+use azure_ccm_arm::{Call, Priority, ResourceId};
+use azure_ccm_component::{node::NodeView, watch::snapshot};
 use azure_ccm_connect::identity::is_unmanaged;
 use azure_ccm_lb::Settings;
 use azure_ccm_vmset::{Condition, Detail, Freshness, Read};
+use serde::Serialize;
 use serde_json::Value;
 
-use super::{parts, text, versions};
-use crate::cli::{
-    Session,
-    printer::{Tone, say, short},
-    snapshot,
+use crate::{
+    cli::{
+        printer::{self, Tone, say, short},
+        session::{Output, Session},
+    },
+    context::Context,
+    nodes::{Verdict, verdicts},
 };
-use crate::nodes::{Verdict, verdicts};
+
+#[derive(Serialize)]
+struct Explanation {
+    node: String,
+    ready: bool,
+    /// `None` for a Node that is not Azure's.
+    vm: Option<Vm>,
+    action: Action,
+    reason: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Action {
+    None,
+    Delete,
+    Taint,
+    Untaint,
+}
+
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Vm {
+    id: ResourceId,
+    kind: String,
+    /// The proof that the VM is gone. With one, the fields below are empty.
+    gone: Option<String>,
+    power_state: Option<String>,
+    provisioning_state: Option<String>,
+    set: Option<ResourceId>,
+    size: Option<String>,
+    location: Option<String>,
+    zone: Option<String>,
+    addresses: Vec<IpAddr>,
+    pools: BTreeSet<ResourceId>,
+}
 
 pub(in crate::cli) async fn node(session: &Session, name: &str) -> Result<u8, String> {
     let context = &session.context;
-    let node = snapshot::<NodeView>(&context.clients, None)
-        .await?
-        .get(name)
-        .ok_or_else(|| format!("there is no node {name}"))?;
-    let line = |what: &str, value: String| say(Tone::Plain, format!("{what:9}{value}"));
-    line("node", format!("{name}, {}", if node.is_ready() { "Ready" } else { "NotReady" }));
-    if is_unmanaged(&node) {
-        line("VM", "none: the Node is not Azure's, and is left alone".into());
-        return Ok(0);
+    printer::progress("Reading Nodes");
+    let nodes = snapshot::<NodeView>(&context.clients, None).await?;
+    let node = nodes.get(name).ok_or_else(|| format!("there is no node {name}"))?;
+    let mut explanation =
+        Explanation { node: name.into(), ready: node.is_ready(), vm: None, action: Action::None, reason: None };
+    if !is_unmanaged(&node) {
+        explanation.vm = Some(read_vm(context, &node).await?);
+        (explanation.action, explanation.reason) = decide(context, node).await?;
     }
-    let (registry, read) = (&context.machines.registry, Read::new(Freshness::Ttl, Priority::Normal));
+    match session.output {
+        Output::Text => explanation.print(),
+        Output::Json => printer::json(&explanation),
+    }
+    Ok(if explanation.action == Action::None { 0 } else { 2 })
+}
+
+async fn read_vm(context: &Context, node: &NodeView) -> Result<Vm, String> {
+    let registry = &context.machines.registry;
+    let read = Read::new(Freshness::Ttl, Priority::Normal);
     let id =
-        context.machines.identify(&[&node], Detail::Kind, read).await.remove(0).map_err(|error| error.to_string())?;
-    let failed = |error| format!("cannot read {}: {error}", id.vm());
-    line("VM", id.vm().to_string());
-    line("kind", registry.kind_of(&id, read).await.map_err(failed)?.name().into());
-    match registry.examine(&id, read).await.map_err(failed)? {
-        Condition::Gone(proof) => line("state", format!("gone: {proof}")),
-        Condition::Present { power, provisioning } => {
-            line("state", format!("{power:?}, provisioning {provisioning:?}"));
-            line(
-                "set",
-                registry
-                    .parent(&id, read)
-                    .await
-                    .map_err(failed)?
-                    .map_or_else(|| "none".into(), |set| short(set.id.as_str())),
-            );
-            let machine = registry.machine(&id, read).await.map_err(failed)?;
-            line(
-                "size",
-                format!("{} in {}, zone {}", machine.size, machine.location, machine.zone.as_deref().unwrap_or("none")),
-            );
-            let addresses: Vec<_> = machine.addresses.iter().map(|address| address.private.to_string()).collect();
-            line("address", addresses.join(", "));
-            let mut pools: BTreeSet<_> = machine.pools.iter().map(|pool| short(pool.as_str())).collect();
-            for balancer in Settings::new(&context.config, &context.flags.cluster_name).balancers() {
-                let has_it = |pool: &&Value| {
-                    parts(pool, "loadBalancerBackendAddresses")
-                        .iter()
-                        .any(|member| addresses.iter().any(|address| member["properties"]["ipAddress"] == *address))
-                };
-                pools.extend(
-                    parts(&versions(session, balancer).await?[0], "backendAddressPools")
-                        .iter()
-                        .filter(has_it)
-                        .map(|pool| short(text(&pool["id"]))),
-                );
+        context.machines.identify(&[node], Detail::Kind, read).await.remove(0).map_err(|error| error.to_string())?;
+    let unreadable = |error| format!("cannot read {}: {error}", id.vm());
+    let kind = registry.kind_of(&id, read).await.map_err(unreadable)?.name().into();
+    let vm = Vm { id: id.vm().clone(), kind, ..Vm::default() };
+    let (power, provisioning) = match registry.examine(&id, read).await.map_err(unreadable)? {
+        Condition::Gone(proof) => return Ok(Vm { gone: Some(proof.to_string()), ..vm }),
+        Condition::Present { power, provisioning } => (power, provisioning),
+    };
+    let machine = registry.machine(&id, read).await.map_err(unreadable)?;
+    let addresses: Vec<_> = machine.addresses.iter().map(|address| address.private).collect();
+    let mut pools = ip_based_pools(context, &addresses).await?;
+    pools.extend(machine.pools.iter().cloned());
+    Ok(Vm {
+        power_state: Some(format!("{power:?}")),
+        provisioning_state: Some(format!("{provisioning:?}")),
+        set: registry.parent(&id, read).await.map_err(unreadable)?.map(|set| set.id.clone()),
+        size: Some(machine.size.to_string()),
+        location: Some(machine.location.to_string()),
+        zone: machine.zone.as_deref().map(Into::into),
+        addresses,
+        pools,
+        ..vm
+    })
+}
+
+/// A VM's NICs name its NIC-based pools, but only the load balancers know its IP-based ones.
+async fn ip_based_pools(context: &Context, addresses: &[IpAddr]) -> Result<BTreeSet<ResourceId>, String> {
+    let items = |resource: &Value, list: &str| resource["properties"][list].as_array().cloned().unwrap_or_default();
+    let is_this_vm = |member: &Value| {
+        let address = member["properties"]["ipAddress"].as_str().and_then(|text| text.parse().ok());
+        address.is_some_and(|address| addresses.contains(&address))
+    };
+    let mut found = BTreeSet::new();
+    for id in Settings::new(&context.config, &context.flags.cluster_name).balancers() {
+        let answer = context.azure.find::<Value>(id, &Call::new(Priority::Normal)).await;
+        let Some(load_balancer) = answer.map_err(|error| format!("cannot read {id}: {error}"))? else { continue };
+        for pool in items(&load_balancer, "backendAddressPools") {
+            if items(&pool, "loadBalancerBackendAddresses").iter().any(is_this_vm) {
+                found.insert(id.child("backendAddressPools", pool["name"].as_str().unwrap_or_default()));
             }
-            line("pools", if pools.is_empty() { "none".into() } else { Vec::from_iter(pools).join(", ") });
         }
     }
-    let (status, verdict) = match verdicts(context, &[Arc::clone(&node)]).await.pop().map(|(_, verdict)| verdict) {
-        None => (0, "it stays as it is".into()),
-        Some(Verdict::Keep(why)) => (0, format!("it is kept: {why}")),
-        Some(Verdict::Delete(_)) => (2, "it would be deleted".into()),
-        Some(Verdict::Taint(why)) => (2, format!("it would be tainted: {why}")),
-        Some(Verdict::Lift) => (2, "its shutdown taints would be lifted".into()),
-        Some(Verdict::Unknown(why)) => return Err(why),
-    };
-    line("verdict", verdict);
-    Ok(status)
+    Ok(found)
+}
+
+async fn decide(context: &Context, node: Arc<NodeView>) -> Result<(Action, Option<String>), String> {
+    let Some((_, verdict)) = verdicts(context, &[node]).await.pop() else { return Ok((Action::None, None)) };
+    match verdict {
+        Verdict::Keep(why) => Ok((Action::None, Some(why.to_string()))),
+        Verdict::Delete(proof) => Ok((Action::Delete, Some(proof.to_string()))),
+        Verdict::Taint(why) => Ok((Action::Taint, Some(why.to_string()))),
+        Verdict::Lift => Ok((Action::Untaint, None)),
+        Verdict::Unknown(why) => Err(why),
+    }
+}
+
+impl Explanation {
+    fn print(&self) {
+        row("node", format!("{}, {}", self.node, if self.ready { "Ready" } else { "NotReady" }));
+        let Some(vm) = &self.vm else { return row("VM", "none: the Node is not Azure's, and is left alone") };
+        vm.print();
+        let verdict = match (self.action, &self.reason) {
+            (Action::None, None) => "it stays as it is".into(),
+            (Action::None, Some(why)) => format!("it is kept: {why}"),
+            (Action::Delete, _) => "it would be deleted".into(),
+            (Action::Taint, why) => format!("it would be tainted: {}", or_none(why.as_deref())),
+            (Action::Untaint, _) => "its shutdown taints would be lifted".into(),
+        };
+        row("verdict", verdict);
+    }
+}
+
+impl Vm {
+    fn print(&self) {
+        row("VM", self.id.as_str());
+        row("kind", &self.kind);
+        if let Some(proof) = &self.gone {
+            return row("state", format!("gone: {proof}"));
+        }
+        let [power, provisioning, size, location, zone] =
+            [&self.power_state, &self.provisioning_state, &self.size, &self.location, &self.zone]
+                .map(|field| or_none(field.as_deref()));
+        row("state", format!("{power}, provisioning {provisioning}"));
+        rows("set", self.set.iter().map(|set| short(set.as_str())).collect());
+        row("size", format!("{size} in {location}, zone {zone}"));
+        rows("address", self.addresses.iter().map(IpAddr::to_string).collect());
+        rows("pools", self.pools.iter().map(|pool| short(pool.as_str())).collect());
+    }
+}
+
+fn or_none(text: Option<&str>) -> &str {
+    text.unwrap_or("none")
+}
+
+fn row(label: &str, value: impl AsRef<str>) {
+    say(Tone::Plain, format!("{label:9}{}", value.as_ref()));
+}
+
+/// A list, one item a line.
+fn rows(label: &str, items: Vec<String>) {
+    row(label, or_none(items.first().map(String::as_str)));
+    for item in items.iter().skip(1) {
+        row("", item);
+    }
 }

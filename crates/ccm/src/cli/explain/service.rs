@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, net::IpAddr};
 
 use azure_ccm_arm::{DryRun, ResourceId};
-use azure_ccm_component::node::NodeView;
+use azure_ccm_component::{node::NodeView, watch::snapshot};
 use azure_ccm_lb::{Service, Settings};
 use serde_json::Value;
 
@@ -12,7 +12,6 @@ use crate::cli::{
     Session,
     diff::{self, show},
     printer::{Tone, say},
-    snapshot,
 };
 use crate::services;
 
@@ -62,6 +61,9 @@ fn fault(before: &Value, after: &Value) -> Option<String> {
 }
 
 pub(in crate::cli) async fn service(session: &Session, name: &str) -> Result<u8, String> {
+    if session.output == crate::cli::Output::Json {
+        return Err("explain service has no JSON form".into());
+    }
     let context = &session.context;
     let selector = azure_ccm_component::flags::given(&context.flags.node_filter_requirements);
     let rehearsed =

@@ -1,4 +1,7 @@
-//! The command line.
+//! The flags of the controller manager.
+
+mod autoscaler;
+mod controllers;
 
 use std::time::Duration;
 
@@ -12,9 +15,12 @@ use azure_ccm_component::{
 use azure_ccm_imds::Endpoint;
 use azure_ccm_routes::{Cidrs, ipam::MaskSizes};
 use clap::{Parser, ValueEnum, builder::NonEmptyStringValueParser};
+use ipnet::IpNet;
 
-use crate::autoscaler::AutoscalerFlags;
+pub(crate) use self::controllers::Controller;
+use self::{autoscaler::AutoscalerFlags, controllers::Selection};
 
+/// Upstream's flags that are accepted, and have no effect.
 pub(crate) const INERT: &[Inert] = &[
     Inert::Switch("allow-untagged-cloud"),
     Inert::Value("concurrent-node-syncs"),
@@ -27,9 +33,7 @@ pub(crate) const INERT: &[Inert] = &[
     Inert::Value("node-sync-period"),
 ];
 
-/// A cloud controller manager for Kubernetes on Azure
 #[derive(Clone, Debug, Parser)]
-#[command(name = "cloud-controller-manager", version, after_help = crate::cli::SUMMARY)]
 pub(crate) struct Flags {
     /// The cloud config, in JSON or YAML
     #[arg(long, default_value = "", hide_default_value = true, value_name = "FILE", help_heading = "Cloud config")]
@@ -57,8 +61,8 @@ pub(crate) struct Flags {
     #[arg(long, default_value = "kubernetes", value_parser = NonEmptyStringValueParser::new(), value_name = "NAME", help_heading = "Controllers")]
     pub(crate) cluster_name: String,
     /// Which to run: *, NAME or -NAME of cloud-node, cloud-node-lifecycle, service, route and node-ipam
-    #[arg(long, default_value = "*", value_delimiter = ',', value_parser = choice, value_name = "LIST", help_heading = "Controllers")]
-    controllers: Vec<Choice>,
+    #[arg(long, default_value = "*", value_delimiter = ',', value_name = "LIST", help_heading = "Controllers")]
+    controllers: Vec<Selection>,
     /// Run beside another controller manager: log and count each write, send none, and take no Lease
     #[arg(long, help_heading = "Controllers")]
     pub(crate) dry_run: bool,
@@ -123,59 +127,27 @@ pub(crate) enum AllocatorType {
     Cloud,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Controller {
-    Node,
-    Lifecycle,
-    Service,
-    Route,
-    Ipam,
-}
-
-/// Whether to run one controller, or with `None` those that are not named.
-#[derive(Clone, Copy, Debug)]
-struct Choice(Option<Controller>, bool);
-
-fn choice(text: &str) -> Result<Choice, &'static str> {
-    let (name, on) = text.trim().strip_prefix('-').map_or((text.trim(), true), |name| (name, false));
-    let controller = match name {
-        "*" if on => return Ok(Choice(None, true)),
-        "" => return Ok(Choice(None, false)),
-        "cloud-node" | "cloud-node-controller" => Controller::Node,
-        "cloud-node-lifecycle" | "cloud-node-lifecycle-controller" => Controller::Lifecycle,
-        "service" | "service-lb-controller" => Controller::Service,
-        "route" | "node-route-controller" => Controller::Route,
-        "node-ipam" => Controller::Ipam,
-        _ => return Err("expected *, or one of cloud-node, cloud-node-lifecycle, service, route and node-ipam"),
-    };
-    Ok(Choice(Some(controller), on))
-}
-
 impl Flags {
-    /// Each range that Nodes get theirs from, with the prefix length of theirs, if the flags fix that.
-    pub(crate) fn node_ranges(&self) -> Vec<(ipnet::IpNet, u8)> {
-        let is_fixed = self.runs(Controller::Ipam) && self.cidr_allocator_type == AllocatorType::Range;
-        let mask = |range: &ipnet::IpNet| {
-            if range.addr().is_ipv4() { self.node_cidr_mask_size_ipv4 } else { self.node_cidr_mask_size_ipv6 }
+    pub(crate) fn runs(&self, controller: Controller) -> bool {
+        let is_configured = match controller {
+            Controller::Route => self.configure_cloud_routes,
+            Controller::Ipam => self.allocate_node_cidrs,
+            Controller::Node | Controller::Lifecycle | Controller::Service => true,
         };
-        self.cluster_ranges()
-            .ranges()
-            .iter()
-            .filter(|_| is_fixed)
-            .filter_map(|range| Some((*range, mask(range).try_into().ok()?)))
-            .collect()
+        is_configured && controllers::is_selected(&self.controllers, controller)
     }
 
-    pub(crate) fn runs(&self, controller: Controller) -> bool {
-        let named = self.controllers.iter().find(|choice| choice.0 == Some(controller));
-        let chosen = named
-            .map_or_else(|| self.controllers.iter().any(|choice| choice.0.is_none() && choice.1), |choice| choice.1);
-        chosen
-            && match controller {
-                Controller::Route => self.configure_cloud_routes,
-                Controller::Ipam => self.allocate_node_cidrs,
-                _ => true,
-            }
+    /// Each cluster CIDR with the prefix length of a Node's part of it. Empty unless the flags fix that length.
+    pub(crate) fn node_ranges(&self) -> Vec<(IpNet, u8)> {
+        if !self.runs(Controller::Ipam) || self.cidr_allocator_type != AllocatorType::Range {
+            return Vec::new();
+        }
+        let sizes = self.mask_sizes();
+        let with_mask = |range: &IpNet| {
+            let size = if range.addr().is_ipv4() { sizes.ipv4 } else { sizes.ipv6 };
+            Some((*range, size.try_into().ok()?))
+        };
+        self.cluster_ranges().ranges().iter().filter_map(with_mask).collect()
     }
 
     /// Empty if the flag is wrong, which [`Flags::problems`] reports where it matters.
@@ -187,49 +159,77 @@ impl Flags {
         self.service_cluster_ip_range.parse().unwrap_or_default()
     }
 
+    /// As upstream, a size of 0 selects the default.
     pub(crate) fn mask_sizes(&self) -> MaskSizes {
-        let (default, or) = (MaskSizes::default(), |given, default| if given == 0 { default } else { given });
-        MaskSizes {
-            ipv4: or(self.node_cidr_mask_size_ipv4, default.ipv4),
-            ipv6: or(self.node_cidr_mask_size_ipv6, default.ipv6),
+        let mut sizes = MaskSizes::default();
+        if self.node_cidr_mask_size_ipv4 != 0 {
+            sizes.ipv4 = self.node_cidr_mask_size_ipv4;
         }
+        if self.node_cidr_mask_size_ipv6 != 0 {
+            sizes.ipv6 = self.node_cidr_mask_size_ipv6;
+        }
+        sizes
     }
 
-    /// What is wrong with the flags taken together.
+    /// What is wrong with the flags taken together. Each problem begins with a flag's name.
     pub(crate) fn problems(&self) -> Vec<String> {
-        let mut problems = self.lease.problems();
+        let mut problems = self.problems_for_commands();
         problems.extend(self.autoscaler.listener().err());
-        if self.cloud_config.is_empty() && (!self.enable_dynamic_reloading || self.cloud_config_secret_name.is_empty())
-        {
-            problems.push("--cloud-config is required, unless --enable-dynamic-reloading and --cloud-config-secret-name are given".into());
+        problems
+    }
+
+    /// The same without the autoscaler's, whose files exist only on the control plane.
+    pub(crate) fn problems_for_commands(&self) -> Vec<String> {
+        let mut problems = self.lease.problems();
+        let reads_secret = self.enable_dynamic_reloading && !self.cloud_config_secret_name.is_empty();
+        if self.cloud_config.is_empty() && !reads_secret {
+            problems.push(
+                "--cloud-config is required, unless --enable-dynamic-reloading and --cloud-config-secret-name are given"
+                    .into(),
+            );
         }
-        let allocates = self.runs(Controller::Ipam);
-        if allocates || self.runs(Controller::Route) {
+        let is_selected = |controller| controllers::is_selected(&self.controllers, controller);
+        if !Controller::ALL.into_iter().any(is_selected) && !self.autoscaler.is_on() {
+            problems.push("--controllers selects no controller; to run all but one, write *,-NAME".into());
+        }
+        let fits_a_name = |character: char| character.is_ascii_alphanumeric() || "._-".contains(character);
+        if self.runs(Controller::Service) && !self.cluster_name.chars().all(fits_a_name) {
+            problems.push("--cluster-name is part of Azure names, which have only letters, digits and . _ -".into());
+        }
+        problems.extend(self.pod_network_problems());
+        problems
+    }
+
+    fn pod_network_problems(&self) -> Vec<String> {
+        let mut problems = Vec::new();
+        if self.runs(Controller::Ipam) || self.runs(Controller::Route) {
             match self.cluster_cidr.parse::<Cidrs>() {
                 Err(error) => problems.push(format!("--cluster-cidr: {error}")),
-                Ok(ranges) if ranges.ranges().is_empty() => {
-                    problems.push("--cluster-cidr is required, unless --configure-cloud-routes and --allocate-node-cidrs are both false".into());
-                }
+                Ok(ranges) if ranges.ranges().is_empty() => problems.push(
+                    "--cluster-cidr is required, unless --configure-cloud-routes and --allocate-node-cidrs are both false"
+                        .into(),
+                ),
                 Ok(_) => {}
             }
         }
-        if allocates && let Err(error) = self.service_cluster_ip_range.parse::<Cidrs>() {
+        if !self.runs(Controller::Ipam) {
+            return problems;
+        }
+        if let Err(error) = self.service_cluster_ip_range.parse::<Cidrs>() {
             problems.push(format!("--service-cluster-ip-range: {error}"));
         }
-        if allocates
-            && self.cidr_allocator_type == AllocatorType::Range
+        if self.cidr_allocator_type == AllocatorType::Range
             && let Err(error) = self.mask_sizes().check(&self.cluster_ranges())
         {
-            problems
-                .push(format!("--node-cidr-mask-size-ipv{}: {error}", if error.pool.addr().is_ipv4() { 4 } else { 6 }));
+            let family = if error.pool.addr().is_ipv4() { "ipv4" } else { "ipv6" };
+            problems.push(format!("--node-cidr-mask-size-{family}: {error}"));
         }
         problems
     }
 
     /// The body of `/configz`.
     pub(crate) fn configz(&self) -> serde_json::Value {
-        let all = [Controller::Node, Controller::Lifecycle, Controller::Service, Controller::Route, Controller::Ipam];
-        let running: Vec<_> = all
+        let running: Vec<_> = Controller::ALL
             .into_iter()
             .filter(|controller| self.runs(*controller))
             .map(|controller| format!("{controller:?}"))
@@ -266,6 +266,20 @@ mod tests {
         assert_eq!(chart.problems(), [""; 0]);
         let named = flags("--controllers -route --controllers service-lb-controller");
         assert!(named.runs(Controller::Service) && !named.runs(Controller::Lifecycle));
+    }
+
+    #[test]
+    fn a_list_that_would_run_nothing_is_refused() {
+        for list in ["-route", ""] {
+            let problems = flags(&format!("--controllers={list}")).problems();
+            assert!(problems[0].starts_with("--controllers selects no controller"), "{problems:?}");
+        }
+    }
+
+    #[test]
+    fn a_cluster_name_with_stray_quotes_is_refused() {
+        let problems = flags("--configure-cloud-routes=false --cluster-name=\"prod\"").problems();
+        assert!(problems[0].starts_with("--cluster-name"), "{problems:?}");
     }
 
     #[test]
