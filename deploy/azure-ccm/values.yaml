@@ -1,8 +1,12 @@
+# A value that is not listed here is refused.
+
 image:
-  # Where you pushed the image that `cargo xtask image` makes. Required.
+  # Required. The chart of a release has that release's own registry here.
   repository: ""
   # The default is the chart's appVersion.
   tag: ""
+  # As sha256:HEX. If set, it decides which image runs, whatever the tag.
+  digest: ""
   pullPolicy: IfNotPresent
   pullSecrets: []
 
@@ -23,7 +27,25 @@ clusterCIDR: ""
 allocateNodeCIDRs: true
 configureCloudRoutes: true
 
+# Signs in to Azure with a token of the pod's ServiceAccount. No webhook is needed. The identity in Entra ID needs a federated
+# credential for the subject system:serviceaccount:NAMESPACE:RELEASE.
+workloadIdentity:
+  enabled: false
+  # If empty, those of the cloud config are used.
+  clientId: ""
+  tenantId: ""
+  audience: api://AzureADTokenExchange
+
+# Each replica takes securePort on its node, so there can be no more replicas than nodes to run them.
 replicas: 2
+# With more than one replica, a drain waits until another is ready.
+podDisruptionBudget:
+  enabled: true
+# The chart adds the labelSelector to each.
+topologySpreadConstraints:
+  - {topologyKey: topology.kubernetes.io/zone, maxSkew: 1, whenUnsatisfiable: ScheduleAnyway}
+affinity: {}
+priorityClassName: system-cluster-critical
 securePort: 10268
 verbosity: 2
 extraArgs: []
@@ -31,6 +53,7 @@ extraEnv: []
 extraVolumes: []
 extraVolumeMounts: []
 podLabels: {}
+podAnnotations: {}
 serviceAccountAnnotations: {}
 resources:
   requests: {cpu: 50m, memory: 64Mi}
@@ -52,6 +75,26 @@ nodeManager:
   resources:
     requests: {cpu: 10m, memory: 16Mi}
     limits: {memory: 64Mi}
+
+monitoring:
+  # This and the next need the Prometheus Operator. Its Prometheus may select them by labels.
+  serviceMonitor:
+    enabled: false
+    labels: {}
+    # If empty, Prometheus' own.
+    interval: ""
+    # If empty, the certificate is not verified, since it is self-signed unless extraArgs has --tls-cert-file.
+    tlsConfig: {}
+  prometheusRule:
+    enabled: false
+    labels: {}
+  # A ConfigMap for Grafana's sidecar.
+  dashboard:
+    enabled: false
+    # If empty, the release's.
+    namespace: ""
+    # If empty, grafana_dashboard: "1".
+    labels: {}
 
 # Serves cluster-autoscaler's externalgrpc provider at RELEASE-autoscaler.NAMESPACE.svc.
 autoscaler:

@@ -8,7 +8,7 @@ metadata:
   namespace: {{ .Release.Namespace }}
 spec:
   clusterIP: None
-  selector: {app.kubernetes.io/name: azure-ccm, app.kubernetes.io/instance: {{ .Release.Name }}}
+  selector: {{ include "azure-ccm.selector" . }}
   ports:
     - {name: grpc, port: {{ .Values.autoscaler.port }}}
 {{- end }}

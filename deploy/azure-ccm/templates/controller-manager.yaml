@@ -1,3 +1,5 @@
+{{- $workloadIdentity := .Values.workloadIdentity | default dict }}
+{{- $tokenFolder := "/var/run/secrets/azure/tokens" }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -9,7 +11,7 @@ spec:
   strategy:
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   selector:
-    matchLabels: {app.kubernetes.io/name: azure-ccm, app.kubernetes.io/instance: {{ .Release.Name }}}
+    matchLabels: {{ include "azure-ccm.selector" . }}
   template:
     metadata:
       labels:
@@ -18,13 +20,19 @@ spec:
         {{- with .Values.podLabels }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
+      annotations: {{ .Values.podAnnotations | default dict | toJson }}
     spec:
       serviceAccountName: {{ .Release.Name }}
-      priorityClassName: system-cluster-critical
-      # The pod network may depend on the routes that it makes.
+      priorityClassName: {{ dig "priorityClassName" "system-cluster-critical" .Values.AsMap | quote }}
+      # The pod network may depend on the routes that the controller manager makes.
       hostNetwork: true
       nodeSelector: {{ toJson .Values.nodeSelector }}
       tolerations: {{ toJson .Values.tolerations }}
+      affinity: {{ .Values.affinity | default dict | toJson }}
+      topologySpreadConstraints:
+        {{- range .Values.topologySpreadConstraints }}
+        - {{ merge (deepCopy .) (dict "labelSelector" (dict "matchLabels" (include "azure-ccm.selector" $ | fromJson))) | toJson }}
+        {{- end }}
       imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
       containers:
         - name: cloud-controller-manager
@@ -43,8 +51,8 @@ spec:
             {{- else }}
             - --cloud-config={{ .Values.cloudConfig.hostPath }}
             {{- end }}
-            - {{ printf "--cluster-cidr=%s" .Values.clusterCIDR | quote }}
-            - --allocate-node-cidrs={{ and (ne .Values.clusterCIDR "") .Values.allocateNodeCIDRs }}
+            - {{ printf "--cluster-cidr=%s" (.Values.clusterCIDR | default "") | quote }}
+            - --allocate-node-cidrs={{ and (not (empty .Values.clusterCIDR)) .Values.allocateNodeCIDRs }}
             - --configure-cloud-routes={{ include "azure-ccm.routes" . }}
             - --leader-elect=true
             - --secure-port={{ .Values.securePort }}
@@ -64,7 +72,19 @@ spec:
             {{- range .Values.extraArgs }}
             - {{ quote . }}
             {{- end }}
-          env: {{ toJson .Values.extraEnv }}
+          env:
+            {{- if $workloadIdentity.enabled }}
+            - {name: AZURE_FEDERATED_TOKEN_FILE, value: {{ $tokenFolder }}/azure-identity-token}
+            {{- with $workloadIdentity.clientId }}
+            - {name: AZURE_CLIENT_ID, value: {{ quote . }}}
+            {{- end }}
+            {{- with $workloadIdentity.tenantId }}
+            - {name: AZURE_TENANT_ID, value: {{ quote . }}}
+            {{- end }}
+            {{- end }}
+            {{- with .Values.extraEnv }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
           ports:
             - {name: https, containerPort: {{ .Values.securePort }}}
           livenessProbe:
@@ -88,6 +108,9 @@ spec:
             {{- if .Values.autoscaler.enabled }}
             - {name: autoscaler, mountPath: /autoscaler, readOnly: true}
             {{- end }}
+            {{- if $workloadIdentity.enabled }}
+            - {name: azure-identity-token, mountPath: {{ $tokenFolder }}, readOnly: true}
+            {{- end }}
             {{- with .Values.extraVolumeMounts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
@@ -99,6 +122,15 @@ spec:
         {{- if .Values.autoscaler.enabled }}
         - name: autoscaler
           secret: {secretName: {{ required "set autoscaler.tlsSecretName" .Values.autoscaler.tlsSecretName }}}
+        {{- end }}
+        {{- if $workloadIdentity.enabled }}
+        - name: azure-identity-token
+          projected:
+            sources:
+              - serviceAccountToken:
+                  path: azure-identity-token
+                  audience: {{ $workloadIdentity.audience | default "api://AzureADTokenExchange" | quote }}
+                  expirationSeconds: 3600
         {{- end }}
         {{- with .Values.extraVolumes }}
         {{- toYaml . | nindent 8 }}

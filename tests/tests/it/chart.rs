@@ -1,11 +1,11 @@
-//! The Helm chart: what it renders is accepted by the API server, and is enough to work with.
+//! The Helm chart: what it renders is accepted by the API server and is enough to work with, and wrong values are refused.
 
-use std::process::Command;
+use std::{fs, path::Path, process::Command};
 
 use anyhow::Result;
 use azure_ccm_tests::{
-    Cluster,
-    objects::{self, NODES, SERVICES, is_initialised, is_routed, text},
+    Cluster, Program,
+    objects::{self, NODES, SERVICES, is_initialised, is_routed, items, text},
     until,
 };
 use base64::{Engine, prelude::BASE64_STANDARD};
@@ -13,78 +13,231 @@ use serde_json::{Value, json};
 
 use crate::https::fetch;
 
-fn helm(cluster: &Cluster, words: &str) -> Result<String> {
-    let mut command = Command::new(xtask::programs::tool("helm", "kubernetes-helm")?);
-    command.args(words.split_whitespace()).current_dir(xtask::root()).env_clear().env("HOME", cluster.folder());
-    xtask::output(command.env("KUBECONFIG", cluster.kubeconfig("admin", cluster.port())?))
+const CHART: &str = "deploy/azure-ccm --namespace kube-system --set image.repository=registry.example/azure-ccm";
+
+fn helm_command(home: &Path, arguments: &str) -> Result<Command> {
+    let mut command = Command::new(xtask::programs::helm()?);
+    command.args(arguments.split_whitespace()).current_dir(xtask::root()).env_clear().env("HOME", home);
+    Ok(command)
 }
 
-/// A workload's arguments, and a token of its ServiceAccount.
-async fn workload(cluster: &Cluster, path: &str) -> Result<(Vec<String>, String)> {
-    let pod =
-        cluster.api.get(&format!("/apis/apps/v1/namespaces/kube-system/{path}")).await?["spec"]["template"]["spec"]
-            .take();
-    assert_eq!(pod["containers"][0]["securityContext"]["readOnlyRootFilesystem"], true);
-    let account = format!("/api/v1/namespaces/kube-system/serviceaccounts/{}/token", text(&pod["serviceAccountName"]));
-    let token = cluster.api.create(&account, &json!({"spec": {}})).await?["status"]["token"].take();
-    let arguments = pod["containers"][0]["args"]
-        .as_array()
-        .into_iter()
-        .flatten()
-        .map(|argument: &Value| text(argument).replace("$(NODE_NAME)", "solo"));
-    Ok((arguments.collect(), text(&token).to_owned()))
+/// Runs Helm against `cluster`.
+fn helm(cluster: &Cluster, arguments: &str) -> Result<String> {
+    let kubeconfig = cluster.kubeconfig("admin", cluster.port())?;
+    xtask::output(helm_command(cluster.folder(), arguments)?.env("KUBECONFIG", kubeconfig))
+}
+
+/// The objects that the chart renders with `values`. No cluster is asked.
+fn render(values: &Value) -> Result<Vec<Value>> {
+    let home = tempfile::tempdir()?;
+    let values_path = home.path().join("values.json");
+    fs::write(&values_path, values.to_string())?;
+    let mut command = helm_command(home.path(), &format!("template azure-ccm {CHART} --values"))?;
+    Ok(serde_saphyr::from_multiple(&xtask::output(command.arg(values_path))?)?)
+}
+
+fn refusal(values: &Value) -> String {
+    render(values).unwrap_err().to_string()
+}
+
+fn find<'a>(objects: &'a [Value], kind: &str) -> Option<&'a Value> {
+    objects.iter().find(|object| object["kind"] == kind)
+}
+
+fn pod_template(objects: &[Value]) -> &Value {
+    &find(objects, "Deployment").unwrap()["spec"]["template"]
+}
+
+fn selects(selector: &Value, object: &Value) -> bool {
+    selector.as_object().unwrap().iter().all(|(key, value)| object["metadata"]["labels"][key] == *value)
+}
+
+fn read(path: &str) -> String {
+    fs::read_to_string(xtask::root().join(path)).unwrap()
+}
+
+/// Starts `program` as the workload at `path` would be: with its arguments, and with a token of its ServiceAccount.
+async fn start_workload(cluster: &Cluster, path: &str, program: &Path, extra_flags: &[&str]) -> Result<Program> {
+    let workload = cluster.api.get(&format!("/apis/apps/v1/namespaces/kube-system/{path}")).await?;
+    let pod = &workload["spec"]["template"]["spec"];
+    let container = &pod["containers"][0];
+    assert_eq!(container["securityContext"]["readOnlyRootFilesystem"], true);
+
+    let token_path = format!("/api/v1/namespaces/kube-system/serviceaccounts/{}/token", text(&pod["serviceAccountName"]));
+    let token_request = cluster.api.create(&token_path, &json!({"spec": {}})).await?;
+    let arguments: Vec<_> =
+        items(&container["args"]).iter().map(|argument| text(argument).replace("$(NODE_NAME)", "solo")).collect();
+    let flags: Vec<_> = arguments.iter().map(String::as_str).chain(extra_flags.iter().copied()).collect();
+    cluster.launch(program, text(&token_request["status"]["token"]), &flags)
 }
 
 #[tokio::test]
-async fn the_chart_installs_and_its_accounts_suffice() -> Result<()> {
+async fn the_chart_installs_and_its_accounts_have_enough_rights() -> Result<()> {
     let cluster = Cluster::start().await?;
     let Cluster { api, sim, .. } = &cluster;
-    let values = "deploy/azure-ccm --namespace kube-system --set image.repository=registry.example/azure-ccm";
-    helm(&cluster, &format!("lint --strict {values}"))?;
-    assert!(helm(&cluster, &format!("template {values}"))?.contains("--cloud-config=/etc/kubernetes/azure.json"));
-    let scaling =
-        "--set autoscaler.enabled=true --set autoscaler.tlsSecretName=grpc --set autoscaler.nodes={0:5:workers}";
-    let rendered = helm(&cluster, &format!("install scaling {values} {scaling} --dry-run=server"))?;
-    assert!(rendered.contains("--autoscaler-nodes=0:5:workers") && rendered.contains("clusterIP: None"));
-    helm(
-        &cluster,
-        &format!(
-            "install azure-ccm {values} --set cloudConfig.secretName=azure --set clusterCIDR=10.244.0.0/16 --set nodeManager.enabled=true"
-        ),
-    )?;
+    helm(&cluster, &format!("lint --strict {CHART}"))?;
+    let optional_parts = "--set autoscaler.enabled=true,autoscaler.tlsSecretName=grpc,autoscaler.nodes={0:5:workers}
+        --set workloadIdentity.enabled=true,monitoring.dashboard.enabled=true";
+    helm(&cluster, &format!("install optional {CHART} {optional_parts}"))?;
+    let autoscaler = api.get("/api/v1/namespaces/kube-system/services/optional-autoscaler").await?;
+    assert_eq!(autoscaler["spec"]["clusterIP"], "None");
+
+    let values = "--set cloudConfig.secretName=azure,clusterCIDR=10.244.0.0/16,nodeManager.enabled=true";
+    helm(&cluster, &format!("install azure-ccm {CHART} {values}"))?;
     let data = json!({"cloud-config": BASE64_STANDARD.encode(cluster.config.to_string())});
     api.create("/api/v1/namespaces/kube-system/secrets", &json!({"metadata": {"name": "azure"}, "data": data})).await?;
 
-    let (vm, port) = (sim.add_vm("solo", "solo"), Cluster::free_port()?);
-    let (mut arguments, token) = workload(&cluster, "deployments/azure-ccm").await?;
-    arguments.extend([format!("--secure-port={port}"), "--bind-address=127.0.0.1".into()]);
-    let manager = cluster.launch(&cluster.binary, &token, &arguments.iter().map(String::as_str).collect::<Vec<_>>())?;
-    let (mut arguments, token) = workload(&cluster, "daemonsets/azure-ccm-node-manager").await?;
+    let port = Cluster::free_port()?;
+    let serving_flags = [&format!("--secure-port={port}"), "--bind-address=127.0.0.1"];
+    let manager = start_workload(&cluster, "deployments/azure-ccm", &cluster.binary, &serving_flags).await?;
+    let vm = sim.add_vm("solo", "solo");
     let metadata = sim.serve_metadata(&vm).await?;
-    arguments.push(format!("--instance-metadata-endpoint={}", metadata.url));
-    let node_manager = cluster.launch(
+    let node_manager = start_workload(
+        &cluster,
+        "daemonsets/azure-ccm-node-manager",
         &cluster.binary.with_file_name("cloud-node-manager"),
-        &token,
-        &arguments.iter().map(String::as_str).collect::<Vec<_>>(),
-    )?;
+        &[&format!("--instance-metadata-endpoint={}", metadata.url)],
+    )
+    .await?;
 
     api.create(NODES, &objects::new_node("solo")).await?;
     api.create(SERVICES, &objects::service("web", &[])).await?;
     let is_working = async || {
-        Ok(api.node("solo").await.is_ok_and(|node| is_initialised(&node) && is_routed(&node))
-            && api.address("web").await?.is_some())
+        let node = api.node("solo").await?;
+        Ok(is_initialised(&node) && is_routed(&node) && api.address("web").await?.is_some())
     };
     until("initialised, routed and served", is_working).await.map_err(|error| error.context(manager.log()))?;
     assert_eq!(fetch(port, "/metrics", "admin").await?.0, 200);
+
     api.delete(&format!("{SERVICES}/web")).await?;
     sim.delete_vm(&vm);
     api.set_ready("solo", "Unknown").await?;
-    until("both are gone", async || Ok(api.list(SERVICES).await?.len() + api.list(NODES).await?.len() == 0)).await?;
-    assert!(
-        ![manager.log(), node_manager.log()].concat().contains("forbidden"),
-        "{}{}",
-        manager.log(),
-        node_manager.log()
-    );
+    until("both are gone", async || Ok(api.list(SERVICES).await?.is_empty() && api.list(NODES).await?.is_empty())).await?;
+    let logs = manager.log() + &node_manager.log();
+    assert!(!logs.contains("forbidden"), "{logs}");
+    Ok(())
+}
+
+#[test]
+fn upstreams_values_are_refused_with_ours_named() {
+    let message = refusal(&json!({
+        "infra": {"clusterName": "prod"},
+        "cloudControllerManager": {"cloudConfigSecretName": "azure", "profiling": "true"},
+        "cloudNodeManager": {"enabled": false},
+    }));
+    for line in [
+        "infra.clusterName: use clusterName",
+        "cloudControllerManager.cloudConfigSecretName: use cloudConfig.secretName",
+        "cloudControllerManager.profiling: this chart has no such value",
+        "cloudNodeManager.enabled: use nodeManager.enabled",
+    ] {
+        assert!(message.contains(line), "{message}");
+    }
+}
+
+#[test]
+fn a_mistyped_value_is_refused_by_name() {
+    assert!(refusal(&json!({"clustername": "prod"})).contains("clustername"));
+    assert!(refusal(&json!({"cloudConfig": {"secret": "azure"}})).contains("secret"));
+    assert!(refusal(&json!({"monitoring": {"serviceMonitor": {"enable": true}}})).contains("enable"));
+    // A template would take any text as true.
+    assert!(refusal(&json!({"configureCloudRoutes": "false"})).contains("configureCloudRoutes"));
+    assert!(refusal(&json!({"image": {"digest": "latest"}})).contains("digest"));
+}
+
+#[test]
+fn the_pods_take_their_digest_annotations_priority_and_workload_identity() -> Result<()> {
+    let digest = format!("sha256:{}", "ab".repeat(32));
+    let objects = render(&json!({
+        "image": {"tag": "1", "digest": digest},
+        "podAnnotations": {"team": "platform"},
+        "priorityClassName": "important",
+        "workloadIdentity": {"enabled": true, "clientId": "client"},
+        "extraEnv": [{"name": "NO_PROXY", "value": "localhost"}],
+    }))?;
+    let pod = pod_template(&objects);
+    let container = &pod["spec"]["containers"][0];
+    assert_eq!(container["image"], format!("registry.example/azure-ccm:1@{digest}"));
+    assert_eq!(pod["metadata"]["annotations"]["team"], "platform");
+    assert_eq!(pod["spec"]["priorityClassName"], "important");
+
+    let named = |list: &Value, name: &str| items(list).iter().find(|item| item["name"] == name).unwrap().clone();
+    let mount = named(&container["volumeMounts"], "azure-identity-token");
+    let volume = named(&pod["spec"]["volumes"], "azure-identity-token");
+    let token = &volume["projected"]["sources"][0]["serviceAccountToken"];
+    assert_eq!(token["audience"], "api://AzureADTokenExchange");
+    let token_file = format!("{}/{}", text(&mount["mountPath"]), text(&token["path"]));
+    assert_eq!(named(&container["env"], "AZURE_FEDERATED_TOKEN_FILE")["value"], token_file);
+    assert_eq!(named(&container["env"], "AZURE_CLIENT_ID")["value"], "client");
+    assert_eq!(named(&container["env"], "NO_PROXY")["value"], "localhost");
+    Ok(())
+}
+
+#[test]
+fn replicas_are_spread_and_protected_unless_there_is_only_one() -> Result<()> {
+    let objects = render(&json!({}))?;
+    let pod = pod_template(&objects);
+    assert!(selects(&pod["spec"]["topologySpreadConstraints"][0]["labelSelector"]["matchLabels"], pod));
+    assert!(selects(&find(&objects, "PodDisruptionBudget").unwrap()["spec"]["selector"]["matchLabels"], pod));
+    assert!(find(&render(&json!({"replicas": 1}))?, "PodDisruptionBudget").is_none());
+    Ok(())
+}
+
+#[test]
+fn the_monitoring_objects_reach_the_pods_and_hold_the_alerts_and_the_dashboard() -> Result<()> {
+    let on = json!({"enabled": true});
+    let objects = render(&json!({"monitoring": {"serviceMonitor": on, "prometheusRule": on, "dashboard": on}}))?;
+    let pod = pod_template(&objects);
+    let service = find(&objects, "Service").unwrap();
+    let monitor = &find(&objects, "ServiceMonitor").unwrap()["spec"];
+    assert!(selects(&monitor["selector"]["matchLabels"], service));
+    assert!(selects(&service["spec"]["selector"], pod));
+    assert_eq!(monitor["endpoints"][0]["port"], service["spec"]["ports"][0]["name"]);
+    assert_eq!(service["spec"]["ports"][0]["targetPort"], pod["spec"]["containers"][0]["ports"][0]["name"]);
+
+    let alerts: Value = serde_saphyr::from_str(&read("deploy/monitoring/alerts.yaml"))?;
+    assert_eq!(find(&objects, "PrometheusRule").unwrap()["spec"], alerts);
+    assert_eq!(find(&objects, "ConfigMap").unwrap()["data"]["azure-ccm.json"], read("deploy/monitoring/dashboard.json"));
+    Ok(())
+}
+
+/// `helm upgrade --reuse-values` renders a new chart with the old chart's defaults. A null removes a default likewise.
+#[test]
+fn an_upgrade_that_reuses_an_older_charts_values_renders() -> Result<()> {
+    let objects = render(&json!({
+        "image": {"digest": null},
+        "workloadIdentity": null,
+        "podDisruptionBudget": null,
+        "topologySpreadConstraints": null,
+        "affinity": null,
+        "priorityClassName": null,
+        "podAnnotations": null,
+        "monitoring": null,
+        "autoscaler": {"enabled": true, "tlsSecretName": "grpc", "nodes": ["0:20:workers"]},
+    }))?;
+    let pod = &pod_template(&objects)["spec"];
+    assert_eq!(pod["priorityClassName"], "system-cluster-critical");
+    for argument in ["--cloud-config=/etc/kubernetes/azure.json", "--autoscaler-nodes=0:20:workers"] {
+        assert!(items(&pod["containers"][0]["args"]).contains(&json!(argument)));
+    }
+    Ok(())
+}
+
+/// The values in the manual's recipes, whether in a `HelmChartProxy` of Cluster API or a `HelmChart` of RKE2 and k3s.
+#[test]
+fn the_recipes_values_are_accepted() -> Result<()> {
+    let page = read("docs/installers.md");
+    let mut recipes = 0;
+    for block in page.split("```yaml\n").skip(1) {
+        let (yaml, _) = block.split_once("```").unwrap();
+        let object: Value = serde_saphyr::from_str(yaml)?;
+        for key in ["valuesTemplate", "valuesContent"] {
+            if let Some(values) = object["spec"][key].as_str() {
+                render(&serde_saphyr::from_str(values)?)?;
+                recipes += 1;
+            }
+        }
+    }
+    assert_eq!(recipes, 2);
     Ok(())
 }

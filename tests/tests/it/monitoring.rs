@@ -6,24 +6,35 @@ use anyhow::Result;
 use azure_ccm_arm_sim::network_id;
 use azure_ccm_tests::{
     Cluster,
-    objects::{self, NODES, SERVICES, text},
+    objects::{self, NODES, SERVICES, items, text},
     until,
 };
 use serde_json::{Value, json};
 
 use crate::https::fetch;
 
-fn file(name: &str) -> Result<String> {
-    Ok(fs::read_to_string(xtask::root().join(name))?)
+const PROMQL_FUNCTIONS: [&str; 2] = ["avg_over_time", "histogram_quantile"];
+/// Metrics that may have no series until something has gone wrong.
+const ONLY_AFTER_A_FAULT: [&str; 2] = ["azure_ccm_cluster_identity_mismatch", "azure_ccm_guard_refusals_total"];
+/// Some of upstream's names go against Prometheus' conventions, and dashboards depend on them.
+const UPSTREAM_PREFIXES: [&str; 3] = ["arm_request_", "cloudprovider_azure_", "provider_reconcile_"];
+
+fn read(path: &str) -> Result<String> {
+    Ok(fs::read_to_string(xtask::root().join(path))?)
+}
+
+fn alert_rules() -> Result<Vec<Value>> {
+    let alerts: Value = serde_saphyr::from_str(&read("deploy/monitoring/alerts.yaml")?)?;
+    Ok(items(&alerts["groups"][0]["rules"]).to_vec())
 }
 
 fn dashboard_queries() -> Result<Vec<String>> {
-    let dashboard: Value = serde_json::from_str(&file("deploy/monitoring/dashboard.json")?)?;
-    let targets = dashboard["panels"].as_array().unwrap().iter().flat_map(|panel| panel["targets"].as_array().unwrap());
+    let dashboard: Value = serde_json::from_str(&read("deploy/monitoring/dashboard.json")?)?;
+    let targets = items(&dashboard["panels"]).iter().flat_map(|panel| items(&panel["targets"]));
     Ok(targets.map(|target| text(&target["expr"]).to_owned()).collect())
 }
 
-/// Of a leader that has served a Service and frozen another.
+/// The metrics of a leader that has served one Service and frozen another.
 async fn live_metrics() -> Result<String> {
     let cluster = Cluster::start().await?;
     let Cluster { api, sim, .. } = &cluster;
@@ -36,60 +47,71 @@ async fn live_metrics() -> Result<String> {
         &format!("--secure-port={port}"),
         "--authorization-always-allow-paths=/metrics",
     ])?;
+    let expected = ["{standing=\"served\"} 1", "{standing=\"frozen\"} 1", "azure_ccm_budget_remaining{"];
     let mut metrics = String::new();
-    until("the metrics tell of it", async || {
-        metrics = fetch(port, "/metrics", "").await?.1;
-        Ok(["{standing=\"served\"} 1", "{standing=\"frozen\"} 1", "azure_ccm_budget_remaining{"]
-            .iter()
-            .all(|words| metrics.contains(words)))
+    until("the metrics show both Services", async || {
+        (_, metrics) = fetch(port, "/metrics", "").await?;
+        Ok(expected.iter().all(|series| metrics.contains(series)))
     })
     .await?;
-    assert!(!sim.get(&network_id("loadBalancers", "kubernetes")).is_null() && !metrics.contains("solo"));
+    assert!(!sim.get(&network_id("loadBalancers", "kubernetes")).is_null());
+    assert!(!metrics.contains("solo"), "a label has a Node's name");
     Ok(metrics)
 }
 
 #[tokio::test]
-async fn every_metric_that_they_name_exists_and_every_alert_has_a_runbook_entry() -> Result<()> {
-    let (alerts, manual, metrics) =
-        (file("deploy/monitoring/alerts.yaml")?, file("docs/operations.md")?, live_metrics().await?);
-    let after =
-        |key: &str| alerts.lines().filter_map(|line| Some(line.split_once(key)?.1.to_owned())).collect::<Vec<_>>();
-    let queries = [after("expr: "), dashboard_queries()?].concat();
+async fn every_metric_that_the_alerts_and_the_dashboard_query_exists() -> Result<()> {
+    let mut queries = dashboard_queries()?;
+    queries.extend(alert_rules()?.iter().map(|rule| text(&rule["expr"]).to_owned()));
     let words = queries.iter().flat_map(|query| query.split(|c: char| !c.is_alphanumeric() && c != '_'));
-    let named: BTreeSet<_> =
-        words.filter(|word| word.contains('_') && !["histogram_quantile", "avg_over_time"].contains(word)).collect();
-    let served: BTreeSet<_> = metrics.lines().filter_map(|line| line.split(['{', ' ']).next()).collect();
-    assert!(named.len() > 10);
-    assert_eq!(named.difference(&served).collect::<Vec<_>>(), [&""; 0]);
-    assert!(after("- alert: ").iter().all(|alert| manual.contains(&format!("| `{alert}` |"))));
+    let queried: BTreeSet<_> = words.filter(|word| word.contains('_') && !PROMQL_FUNCTIONS.contains(word)).collect();
+    assert!(queried.len() > 10);
+
+    let metrics = live_metrics().await?;
+    let mut known: BTreeSet<_> = metrics.lines().filter_map(|line| line.split(['{', ' ']).next()).collect();
+    known.extend(ONLY_AFTER_A_FAULT);
+    assert_eq!(queried.difference(&known).collect::<Vec<_>>(), [&""; 0]);
     Ok(())
+}
+
+#[test]
+fn every_alert_has_a_runbook_entry() -> Result<()> {
+    let manual = read("docs/operations.md")?;
+    let rules = alert_rules()?;
+    assert!(!rules.is_empty());
+    for rule in rules {
+        let name = text(&rule["alert"]);
+        assert!(manual.contains(&format!("| `{name}` |")), "{name} has no entry");
+    }
+    Ok(())
+}
+
+fn promtool(arguments: &str) -> Command {
+    let mut command = Command::new("promtool");
+    command.args(arguments.split(' ')).current_dir(xtask::root().join("deploy/monitoring"));
+    command
 }
 
 #[tokio::test]
 #[ignore = "needs promtool; .ci/run installs it and runs this"]
 async fn promtool_accepts_the_metrics_the_alerts_and_the_dashboards_queries() -> Result<()> {
-    let promtool = |words: &str| {
-        let mut command = Command::new("promtool");
-        command.args(words.split(' ')).current_dir(xtask::root().join("deploy/monitoring"));
-        command
-    };
     xtask::output(&mut promtool("test rules alerts.test.yaml"))?;
+
+    // promtool checks a query only as part of a rule.
     let folder = tempfile::tempdir()?;
-    let rules: Value = dashboard_queries()?
-        .iter()
-        .enumerate()
-        .map(|(at, query)| json!({"record": format!("panel:{at}"), "expr": query}))
-        .collect();
-    fs::write(folder.path().join("rules"), json!({"groups": [{"name": "dashboard", "rules": rules}]}).to_string())?;
-    xtask::output(promtool("check rules").arg(folder.path().join("rules")))?;
-    fs::write(folder.path().join("metrics"), live_metrics().await?)?;
-    let checked = promtool("check metrics").stdin(fs::File::open(folder.path().join("metrics"))?).output()?;
-    // Some of upstream's names go against Prometheus' conventions, and dashboards depend on them.
-    let is_upstreams = |line: &&str| {
-        ["arm_request_", "cloudprovider_azure_", "provider_reconcile_"].iter().any(|prefix| line.starts_with(prefix))
-    };
+    let rules_path = folder.path().join("rules");
+    let as_rule = |(index, query)| json!({"record": format!("panel:{index}"), "expr": query});
+    let rules: Value = dashboard_queries()?.iter().enumerate().map(as_rule).collect();
+    fs::write(&rules_path, json!({"groups": [{"name": "dashboard", "rules": rules}]}).to_string())?;
+    xtask::output(promtool("check rules").arg(rules_path))?;
+
+    let metrics_path = folder.path().join("metrics");
+    fs::write(&metrics_path, live_metrics().await?)?;
+    let checked = promtool("check metrics").stdin(fs::File::open(metrics_path)?).output()?;
     let complaints = String::from_utf8([checked.stdout, checked.stderr].concat())?;
-    assert_eq!(complaints.lines().filter(|line| !is_upstreams(line)).collect::<Vec<_>>(), [""; 0]);
+    let is_about_ours = |line: &&str| !UPSTREAM_PREFIXES.iter().any(|prefix| line.starts_with(prefix));
+    assert_eq!(complaints.lines().filter(is_about_ours).collect::<Vec<_>>(), [""; 0]);
+    // promtool exits with 3 when it has only complaints about style.
     assert!(matches!(checked.status.code(), Some(0 | 3)));
     Ok(())
 }
