@@ -3,6 +3,7 @@
 
 mod api;
 mod cluster;
+mod container;
 mod control_plane;
 pub mod objects;
 mod program;
@@ -12,29 +13,34 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use tokio::time::{Instant, sleep};
 
-pub use crate::{api::Api, cluster::Cluster, program::Program};
+pub use crate::{api::Api, cluster::Cluster, container::Container, program::Program};
 
-/// Far more than anything takes. It ends a test that would hang, and is no measure of speed.
-const PATIENCE: Duration = Duration::from_secs(90);
+/// Far longer than anything takes. This ends a test that would hang, and is no measure of speed.
+const MAX_WAIT: Duration = Duration::from_secs(90);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
-/// Waits until `holds`, and gives how long that took.
-pub async fn until(what: &str, holds: impl AsyncFnMut() -> Result<bool>) -> Result<Duration> {
-    within(PATIENCE, Duration::from_millis(100), what, holds).await
+/// Polls `condition` until it is true, and returns how long that took. An error counts as false. `what` names the
+/// condition in the error for a timeout.
+pub async fn until(what: &str, condition: impl AsyncFnMut() -> Result<bool>) -> Result<Duration> {
+    within(MAX_WAIT, POLL_INTERVAL, what, condition).await
 }
 
-/// The same, with a limit and an interval of one's own.
+/// Like [`until`], with the caller's own time limit and polling interval.
 pub async fn within(
     limit: Duration,
     interval: Duration,
     what: &str,
-    mut holds: impl AsyncFnMut() -> Result<bool>,
+    mut condition: impl AsyncFnMut() -> Result<bool>,
 ) -> Result<Duration> {
-    let began = Instant::now();
+    let started = Instant::now();
     loop {
-        match holds().await {
-            Ok(true) => return Ok(began.elapsed()),
-            last if began.elapsed() > limit => bail!("{what}: not within {limit:?}; last {last:?}"),
-            _ => sleep(interval).await,
+        let outcome = condition().await;
+        if matches!(outcome, Ok(true)) {
+            return Ok(started.elapsed());
         }
+        if started.elapsed() > limit {
+            bail!("{what}: not within {limit:?}; last {outcome:?}");
+        }
+        sleep(interval).await;
     }
 }

@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Context, Result, bail};
 use tokio::process::{Child, Command};
 
-/// A running program. It is killed when this is dropped.
+/// A running program, whose standard output and error go to one file. Dropping this kills the program.
 #[derive(Debug)]
 pub struct Program {
     child: Child,
@@ -25,35 +25,34 @@ pub(crate) fn free_port() -> Result<u16> {
 impl Program {
     pub(crate) fn start(command: &mut Command, log: &Path) -> Result<Self> {
         let file = File::create(log)?;
-        let child = command.stdin(Stdio::null()).stdout(file.try_clone()?).stderr(file).kill_on_drop(true).spawn();
-        Ok(Self {
-            child: child.with_context(|| format!("cannot start {}", command.as_std().get_program().display()))?,
-            log: log.to_owned(),
-        })
+        command.stdin(Stdio::null()).stdout(file.try_clone()?).stderr(file).kill_on_drop(true);
+        let program = command.as_std().get_program().display().to_string();
+        let child = command.spawn().with_context(|| format!("cannot start {program}"))?;
+        Ok(Self { child, log: log.to_owned() })
     }
 
-    /// All that it has printed.
+    /// All that the program has printed so far.
     pub fn log(&self) -> String {
         String::from_utf8_lossy(&std::fs::read(&self.log).unwrap_or_default()).into_owned()
     }
 
-    /// Where that is kept.
+    /// The file that the program prints to.
     pub fn log_path(&self) -> &Path {
         &self.log
     }
 
-    /// How it ended, if it has.
+    /// The program's exit status, or `None` while it runs.
     pub fn ended(&mut self) -> Result<Option<ExitStatus>> {
         Ok(self.child.try_wait()?)
     }
 
-    /// Sends it a signal, such as `TERM`.
+    /// Sends the program a signal, such as `TERM`.
     pub fn signal(&self, name: &str) -> Result<()> {
-        let id = self.child.id().context("it has ended")?;
+        let id = self.child.id().context("the program has ended")?;
         xtask::run(std::process::Command::new("sh").args(["-c", &format!("kill -{name} {id}")]))
     }
 
-    /// Runs `work`, unless this program ends first.
+    /// Awaits `work`. Fails with the program's log if the program ends first.
     pub async fn outlives<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
         tokio::select! {
             outcome = work => outcome,
@@ -61,19 +60,20 @@ impl Program {
         }
     }
 
-    /// The processor time that it has used, where the system tells.
+    /// The CPU time that the program has used. `None` on systems other than Linux.
     pub fn cpu(&self) -> Option<Duration> {
         let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.child.id()?)).ok()?;
-        let user_and_system = stat.rsplit_once(')')?.1.split_whitespace().skip(11).take(2);
-        // Linux reports it in hundredths of a second, whatever its own tick is.
+        let (_, fields_after_name) = stat.rsplit_once(')')?;
+        let user_and_system = fields_after_name.split_whitespace().skip(11).take(2);
+        // Linux reports CPU time in hundredths of a second, whatever its own tick is.
         user_and_system.map(|ticks| Some(Duration::from_millis(10) * ticks.parse().ok()?)).sum()
     }
 
-    /// The most memory that it has held, in MiB, where the system tells.
+    /// The program's peak resident memory, in MiB. `None` on systems other than Linux.
     pub fn peak_mib(&self) -> Option<u64> {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id()?)).ok()?;
-        let kib: u64 =
-            status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?.trim().trim_end_matches(" kB").parse().ok()?;
+        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
+        let kib: u64 = peak.trim().trim_end_matches(" kB").parse().ok()?;
         Some(kib.div_ceil(1024))
     }
 }

@@ -1,10 +1,17 @@
-//! `cargo xtask`: set-up, tests, the demo and release builds.
+//! `cargo xtask`: set-up, tests, the demo and releases.
 
-use std::process::{Command, Stdio};
+use std::{
+    path::PathBuf,
+    process::{Command, Stdio},
+};
 
 use anyhow::Result;
-use clap::Parser;
-use xtask::{cargo, package, programs, run};
+use clap::{Args, Parser};
+use xtask::{
+    cargo,
+    products::{self, PRODUCTS},
+    programs, run,
+};
 
 /// Builds, tests and packages azure-ccm
 #[derive(Parser)]
@@ -21,69 +28,104 @@ enum Task {
         /// Run only tests whose names contain this
         filter: Option<String>,
     },
-    /// Build the two programs for release
+    /// Build the programs for release
     Build,
     /// Count an idle hour's requests, and time clusters of up to 5,000 Nodes and 600 Services; --help lists its options
-    #[command(disable_help_flag = true)]
-    Bench {
-        #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
-        options: Vec<String>,
-    },
+    Bench(Forwarded),
     /// Run the controllers through faults on a paused clock, and check their promises; --help lists its options
-    #[command(disable_help_flag = true)]
-    Simulate {
-        #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
-        options: Vec<String>,
-    },
+    Simulate(Forwarded),
     /// Write the reference pages that are made from the code
     Docs,
     /// Make a tarball of static programs, with checksums and an SBOM
-    Dist,
+    Dist(Forwarded),
     /// Make an OCI image archive; no Docker daemon is needed
-    Image,
-    /// Check the licences and versions of dependencies, and the GitHub workflow
+    Image(Forwarded),
+    /// Push the image and the chart to a registry; --help lists its options
+    Publish(Forwarded),
+    /// Publish to a registry on loopback, pull the image back, and run the demo with it under crun
+    TryRelease(Forwarded),
+    /// Check the licences and versions of dependencies, and the GitHub workflows
     Audit,
+}
+
+/// Options that another program parses, `--help` among them.
+#[derive(Args)]
+#[command(disable_help_flag = true)]
+struct Forwarded {
+    #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
+    options: Vec<String>,
 }
 
 fn main() -> Result<()> {
     match Task::parse() {
-        Task::Demo { keep } => {
-            programs::control_plane()?;
-            eprintln!("Building. The first time takes a few minutes.");
-            run(&mut cargo("build --locked --workspace --bins"))?;
-            run_to_the_end(Command::new(xtask::target().join("debug/demo")).args(keep.then_some("--keep")))
-        }
+        Task::Demo { keep } => demo(keep),
         Task::Test { filter } => test(filter),
         Task::Build => {
-            build()?;
-            package::PROGRAMS
-                .iter()
-                .for_each(|name| println!("{}", xtask::target().join("release").join(name).display()));
+            let folder = build_products()?;
+            for product in PRODUCTS {
+                println!("{}", folder.join(product.name).display());
+            }
             Ok(())
         }
-        Task::Bench { options } => {
-            programs::control_plane()?;
-            build()?;
-            let mut bench = harness("bench")?;
-            if options.is_empty() {
-                run(&mut harness("idle-hour")?)?;
-            }
-            run_to_the_end(bench.env("AZURE_CCM_PROGRAMS", xtask::target().join("release")).args(options))
-        }
-        Task::Simulate { options } => run_to_the_end(harness("simulate")?.args(options)),
+        Task::Bench(Forwarded { options }) => bench(&options),
+        Task::Simulate(Forwarded { options }) => exec(harness("simulate")?.args(options)),
         Task::Docs => run(cargo("test --locked --workspace --test it reference::").env("WRITE_DOCS", "1")),
-        Task::Dist => package::tarball().map(|path| println!("{}", path.display())),
-        Task::Image => package::image().map(|path| println!("{}", path.display())),
-        Task::Audit => {
-            let deny = programs::tool("cargo-deny", "cargo-deny")?;
-            run(Command::new(deny).args(["--locked", "check", "licenses", "bans"]).current_dir(xtask::root()))?;
-            run(Command::new(programs::tool("actionlint", "actionlint")?).current_dir(xtask::root()))
-        }
+        Task::Dist(forwarded) => release("dist", forwarded),
+        Task::Image(forwarded) => release("image", forwarded),
+        Task::Publish(forwarded) => release("publish", forwarded),
+        Task::TryRelease(forwarded) => release("try-release", forwarded),
+        Task::Audit => audit(),
     }
 }
 
-fn build() -> Result<()> {
-    run(&mut cargo("build --locked --release --package azure-ccm --package azure-ccm-node-manager"))
+fn demo(keep: bool) -> Result<()> {
+    programs::control_plane()?;
+    eprintln!("Building. The first time takes a few minutes.");
+    run(&mut cargo("build --locked --workspace --bins"))?;
+    exec(Command::new(xtask::target().join("debug/demo")).args(keep.then_some("--keep")))
+}
+
+fn test(filter: Option<String>) -> Result<()> {
+    programs::control_plane()?;
+    programs::helm()?;
+    let nextest_version = cargo("nextest --version").stdout(Stdio::null()).stderr(Stdio::null()).status();
+    if nextest_version.is_ok_and(|status| status.success()) {
+        run(cargo("nextest run --locked --workspace --no-fail-fast").args(&filter))?;
+        run(cargo("test --locked --workspace --doc").args(&filter))?;
+    } else {
+        run(cargo("test --locked --workspace --no-fail-fast").args(&filter))?;
+    }
+    if cfg!(target_os = "linux") {
+        run(cargo("test --locked --package xtask --features release --test it").args(&filter))?;
+    }
+    Ok(())
+}
+
+fn bench(options: &[String]) -> Result<()> {
+    programs::control_plane()?;
+    let products = build_products()?;
+    let mut bench = harness("bench")?;
+    if options.is_empty() {
+        run(&mut harness("idle-hour")?)?;
+    }
+    exec(bench.env("AZURE_CCM_PROGRAMS", products).args(options))
+}
+
+fn release(task: &str, Forwarded { options }: Forwarded) -> Result<()> {
+    exec(cargo("run --quiet --locked --package xtask --features release --bin release --").arg(task).args(options))
+}
+
+fn audit() -> Result<()> {
+    let deny = programs::tool("cargo-deny", "cargo-deny")?;
+    run(Command::new(deny).args(["--locked", "check", "licenses", "bans"]).current_dir(xtask::root()))?;
+    let actionlint = programs::tool("actionlint", "actionlint")?;
+    run(Command::new(actionlint).current_dir(xtask::root()))
+}
+
+/// Builds the shipped programs for release, and returns the folder that has them.
+fn build_products() -> Result<PathBuf> {
+    run(cargo("build --locked --release").args(products::package_arguments()))?;
+    Ok(xtask::target().join("release"))
 }
 
 /// Builds a program that measures or tests the product. It is built apart, so that its features do not reach what is measured.
@@ -93,24 +135,8 @@ fn harness(name: &str) -> Result<Command> {
     Ok(Command::new(xtask::target().join("simulation").join(name)))
 }
 
-fn test(filter: Option<String>) -> Result<()> {
-    programs::control_plane()?;
-    programs::tool("helm", "kubernetes-helm")?;
-    let has_nextest = cargo("nextest --version")
-        .stdout(Stdio::null())
-        .stderr(Stdio::null())
-        .status()
-        .is_ok_and(|status| status.success());
-    if has_nextest {
-        run(cargo("nextest run --locked --workspace --no-fail-fast").args(&filter))?;
-        run(cargo("test --locked --workspace --doc").args(&filter))
-    } else {
-        run(cargo("test --locked --workspace --no-fail-fast").args(&filter))
-    }
-}
-
-/// Takes this process's place where it can, so that Ctrl-C reaches only a program that cleans up after itself.
-fn run_to_the_end(command: &mut Command) -> Result<()> {
+/// Replaces this process with `command` where the system can, so that Ctrl-C reaches only a program that cleans up after itself.
+fn exec(command: &mut Command) -> Result<()> {
     #[cfg(unix)]
     return Err(std::os::unix::process::CommandExt::exec(command).into());
     #[cfg(not(unix))]

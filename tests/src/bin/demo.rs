@@ -1,19 +1,19 @@
 //! A mixed cluster, live: Nodes join, Services are served, Azure throttles, a VM is deleted, and only its Node goes.
 
-use std::time::Duration;
+use std::{fmt::Display, path::PathBuf, time::Duration};
 
 use anyhow::{Result, ensure};
 use azure_ccm_arm_sim::{Mode, Vm, network_id};
 use azure_ccm_tests::{
-    Cluster, Program,
-    objects::{self, NODES, SERVICES, text},
+    Cluster, Container, Program,
+    objects::{self, NODES, SERVICES, items, text},
     until,
 };
 use clap::Parser;
 use tokio::time::{Instant, sleep};
 
 const FLAGS: &[&str] = &["--allocate-node-cidrs", "--configure-cloud-routes=true", "--cluster-cidr=10.244.0.0/16"];
-const THROTTLING: Duration = Duration::from_secs(15);
+const THROTTLING_TIME: Duration = Duration::from_secs(15);
 
 /// Shows the controller manager at work on a simulated Azure
 #[derive(Parser)]
@@ -21,11 +21,14 @@ struct Options {
     /// Leave it running until Ctrl-C, and print a kubeconfig
     #[arg(long)]
     keep: bool,
+    /// Run the controller manager from the image that is unpacked in this runtime bundle. Needs crun, and root
+    #[arg(long, value_name = "FOLDER")]
+    bundle: Option<PathBuf>,
 }
 
 struct Demo {
     cluster: Cluster,
-    began: Instant,
+    started: Instant,
 }
 
 #[tokio::main]
@@ -41,28 +44,49 @@ async fn main() -> Result<()> {
 
 async fn show(options: Options) -> Result<()> {
     println!("Starting etcd, kube-apiserver and a simulated Azure, all on loopback.");
-    let demo = Demo { cluster: Cluster::start().await?, began: Instant::now() };
-    let manager = demo.cluster.controller_manager(FLAGS)?;
+    let mut cluster = Cluster::start().await?;
+    cluster.container = options.bundle.as_deref().map(Container::from_bundle).transpose()?;
+    let demo = Demo { cluster, started: Instant::now() };
+    let mut manager = demo.cluster.controller_manager(FLAGS)?;
     let story = async {
-        let vms = demo.nodes().await?;
-        demo.services().await?;
-        demo.plan().await?;
-        demo.throttling(&vms).await
+        let vms = demo.join_nodes().await?;
+        demo.create_services().await?;
+        demo.show_plan().await?;
+        demo.delete_vm_while_throttled(&vms).await
     };
-    story.await.inspect_err(|_| eprintln!("The controller manager's log:\n{}", manager.log()))?;
-    demo.counts();
+    if let Err(error) = manager.outlives(story).await {
+        eprintln!("The controller manager's log:\n{}", manager.log());
+        return Err(error);
+    }
+    demo.print_request_counts();
+    if let Some(container) = &demo.cluster.container {
+        container.check_restrictions()?;
+        println!("\nThe controller manager runs under crun: not as root, with no capabilities, on a read-only image.");
+    }
     if options.keep {
-        demo.keep(&manager).await?;
+        demo.keep_running(&manager).await?;
     }
     Ok(())
 }
 
 impl Demo {
-    fn say(&self, words: impl std::fmt::Display) {
-        println!("{:5.1} s  {words}", self.began.elapsed().as_secs_f64());
+    /// Prints one line of the story, with the time since the start.
+    fn say(&self, line: impl Display) {
+        println!("{:5.1} s  {line}", self.started.elapsed().as_secs_f64());
     }
 
-    async fn nodes(&self) -> Result<Vec<Vm>> {
+    /// Waits for an event with this reason about the object `name`, and returns it as `reason: message`.
+    async fn wait_for_event(&self, name: &str, reason: &str) -> Result<String> {
+        let mut found = None;
+        until(&format!("{name} has the event {reason}"), async || {
+            found = self.cluster.api.events(name).await?.into_iter().find(|event| event.starts_with(reason));
+            Ok(found.is_some())
+        })
+        .await?;
+        Ok(found.unwrap_or_default())
+    }
+
+    async fn join_nodes(&self) -> Result<Vec<Vm>> {
         let Cluster { api, sim, .. } = &self.cluster;
         println!("\nNodes join from a Uniform set, a Flexible set, an availability set and a standalone VM.");
         let parents = [
@@ -70,8 +94,8 @@ impl Demo {
             sim.add_scale_set("flex", Mode::Flexible),
             sim.add_availability_set("avset"),
         ];
-        let vms: Vec<_> =
-            parents.iter().flat_map(|parent| sim.grow(parent, 2)).chain([sim.add_vm("solo", "solo")]).collect();
+        let mut vms: Vec<_> = parents.iter().flat_map(|parent| sim.grow(parent, 2)).collect();
+        vms.push(sim.add_vm("solo", "solo"));
         api.create_all(NODES, vms.iter().map(|vm| objects::new_node(&vm.node_name))).await?;
         for vm in &vms {
             until("a Node is initialised", async || Ok(objects::is_initialised(&api.node(&vm.node_name).await?)))
@@ -85,9 +109,8 @@ impl Demo {
             ));
         }
         until("the Nodes are routed", async || Ok(api.list(NODES).await?.iter().all(objects::is_routed))).await?;
-        for route in
-            sim.get(&network_id("routeTables", "routes"))["properties"]["routes"].as_array().into_iter().flatten()
-        {
+        let route_table = sim.get(&network_id("routeTables", "routes"));
+        for route in items(&route_table["properties"]["routes"]) {
             let route = &route["properties"];
             self.say(format_args!(
                 "{:15} is routed to {}",
@@ -98,7 +121,7 @@ impl Demo {
         Ok(vms)
     }
 
-    async fn services(&self) -> Result<()> {
+    async fn create_services(&self) -> Result<()> {
         let api = &self.cluster.api;
         println!("\nThree Services are made: one public, one internal, and one with a mistake.");
         let services = [
@@ -107,13 +130,8 @@ impl Demo {
             ("mistaken", &[("azure-load-balancer-tcp-idle-timeout", "soon")]),
         ];
         api.create_all(SERVICES, services.map(|(name, annotations)| objects::service(name, annotations))).await?;
-        let warning = async || {
-            anyhow::Ok(
-                api.events("mistaken").await?.into_iter().find(|event| event.starts_with("SyncLoadBalancerFailed")),
-            )
-        };
-        until("the mistake is reported", async || Ok(warning().await?.is_some())).await?;
-        self.say(format_args!("{:15} {}", "mistaken", warning().await?.unwrap_or_default()));
+        let warning = self.wait_for_event("mistaken", "SyncLoadBalancerFailed").await?;
+        self.say(format_args!("{:15} {warning}", "mistaken"));
         for name in ["database", "web"] {
             until("a Service is served", async || Ok(api.address(name).await?.is_some())).await?;
             self.say(format_args!("{name:15} is served at {}", api.address(name).await?.unwrap_or_default()));
@@ -125,7 +143,7 @@ impl Demo {
         Ok(())
     }
 
-    async fn plan(&self) -> Result<()> {
+    async fn show_plan(&self) -> Result<()> {
         let sim = &self.cluster.sim;
         until("all is settled", async || Ok(self.cluster.run("plan", FLAGS).await?.0 == 0)).await?;
         println!(
@@ -137,20 +155,24 @@ impl Demo {
         sim.edit(&network_id("networkSecurityGroups", "nsg"), |group| {
             group["properties"]["securityRules"] = serde_json::json!([])
         });
-        self.cluster.run("plan", FLAGS).await?.1.lines().for_each(|line| println!("    {line}"));
+        let (_, plan) = self.cluster.run("plan", FLAGS).await?;
+        for line in plan.lines() {
+            println!("    {line}");
+        }
         Ok(())
     }
 
-    async fn throttling(&self, vms: &[Vm]) -> Result<()> {
+    async fn delete_vm_while_throttled(&self, vms: &[Vm]) -> Result<()> {
         let Cluster { api, sim, .. } = &self.cluster;
-        let (dead, silent) = (&vms[2], [&vms[0], &vms[2], &vms[4]]);
+        let not_ready = [&vms[0], &vms[2], &vms[4]];
+        let dead = not_ready[1];
         println!(
             "\nAnother client uses up the subscription's reads for {} s. Three Nodes go NotReady, and the VM of one is deleted.",
-            THROTTLING.as_secs()
+            THROTTLING_TIME.as_secs()
         );
-        sim.exhaust("reads", THROTTLING);
+        sim.exhaust("reads", THROTTLING_TIME);
         sim.delete_vm(dead);
-        for vm in silent {
+        for vm in not_ready {
             api.set_ready(&vm.node_name, "Unknown").await?;
             self.say(format_args!(
                 "{:15} is NotReady; its VM {}",
@@ -162,30 +184,24 @@ impl Demo {
         until("Azure throttles", async || Ok(throttled() > 0)).await?;
         self.say("Azure answers 429. That proves nothing, so every Node stays, and nothing is sent until Retry-After");
         until("the dead Node is deleted", async || Ok(!api.node_names().await?.contains(&dead.node_name))).await?;
-        until("the deletion is reported", async || {
-            Ok(api.events(&dead.node_name).await?.iter().any(|event| event.starts_with("DeletingNode")))
-        })
-        .await?;
-        api.events(&dead.node_name)
-            .await?
-            .iter()
-            .filter(|event| event.starts_with("DeletingNode"))
-            .for_each(|event| self.say(event));
+        self.say(self.wait_for_event(&dead.node_name, "DeletingNode").await?);
         sleep(Duration::from_secs(3)).await;
-        let left = api.node_names().await?;
-        ensure!(left.len() == vms.len() - 1, "a live Node was deleted: {left:?}");
-        self.say(format_args!("the other {} Nodes are still there: {}", left.len(), left.join(", ")));
+        let remaining = api.node_names().await?;
+        ensure!(remaining.len() == vms.len() - 1, "a live Node was deleted: {remaining:?}");
+        self.say(format_args!("the other {} Nodes are still there: {}", remaining.len(), remaining.join(", ")));
         Ok(())
     }
 
-    fn counts(&self) {
+    fn print_request_counts(&self) {
         println!("\nRequests to Azure:");
         let counts = self.cluster.sim.counts();
-        counts.iter().for_each(|((kind, status), count)| println!("{count:5}  {status}  {kind}"));
+        for ((kind, status), count) in &counts {
+            println!("{count:5}  {status}  {kind}");
+        }
         println!("{:5}  in all", counts.values().sum::<usize>());
     }
 
-    async fn keep(&self, manager: &Program) -> Result<()> {
+    async fn keep_running(&self, manager: &Program) -> Result<()> {
         println!(
             "\nIt runs until Ctrl-C. The controller manager logs to {}. In another terminal:\n",
             manager.log_path().display()

@@ -29,8 +29,9 @@ fn registry(sim: &Sim) -> Registry {
     Registry::new(inventory.clone(), azure_ccm_connect::built_in_kinds(&Default::default(), &inventory))
 }
 
-fn report(what: &str, sim: &Sim) {
-    let calls: Vec<_> = sim.take_calls().into_iter().filter(|call| call.path.contains("Microsoft.Compute")).collect();
+fn print_compute_requests(what: &str, sim: &Sim) {
+    let mut calls = sim.take_calls();
+    calls.retain(|call| call.path.contains("Microsoft.Compute"));
     let lists = calls
         .iter()
         .filter(|call| ["virtualmachines", "virtualmachinescalesets"].contains(&call.shape.as_str()))
@@ -45,59 +46,59 @@ async fn main() -> Result<()> {
     disks().await
 }
 
-/// From a cold start, with the autoscaler's loop every 10 s.
+/// Asks what cluster-autoscaler's loop asks, every 10 s for an hour from a cold start.
 async fn autoscaler(sets: usize) -> Result<()> {
     let sim = Sim::new();
-    (0..sets).for_each(|at| drop(sim.grow(&sim.add_scale_set(&format!("set{at}"), Mode::Uniform), 5)));
-    let named = (0..sets).map(|at| format!("0:10:set{at}").parse()).collect::<Result<_, _>>()?;
+    for index in 0..sets {
+        sim.grow(&sim.add_scale_set(&format!("set{index}"), Mode::Uniform), 5);
+    }
+    let node_groups = (0..sets).map(|index| format!("0:10:set{index}").parse()).collect::<Result<_, _>>()?;
     let provider = Autoscaler::new(
-        Settings::new(GroupId::new(SUBSCRIPTION, GROUP), Discovery::new(named, Vec::new())),
+        Settings::new(GroupId::new(SUBSCRIPTION, GROUP), Discovery::new(node_groups, Vec::new())),
         registry(&sim),
         Arc::new(NoNodes),
     );
-    let loops = async {
+    let autoscaler_loop = async {
         for _ in 0..360 {
             sleep(Duration::from_secs(10)).await;
             provider.refresh(Request::new(RefreshRequest {})).await?;
-            for NodeGroup { id, .. } in
-                provider.node_groups(Request::new(NodeGroupsRequest {})).await?.into_inner().node_groups
-            {
-                let size = provider
-                    .node_group_target_size(Request::new(NodeGroupTargetSizeRequest { id: id.clone() }))
-                    .await?
-                    .into_inner()
-                    .target_size;
-                let instances =
-                    provider.node_group_nodes(Request::new(NodeGroupNodesRequest { id })).await?.into_inner().instances;
-                ensure!(size == 5 && instances.len() == 5, "the answers are wrong");
+            let groups = provider.node_groups(Request::new(NodeGroupsRequest {})).await?.into_inner();
+            for NodeGroup { id, .. } in groups.node_groups {
+                let size_request = Request::new(NodeGroupTargetSizeRequest { id: id.clone() });
+                let size = provider.node_group_target_size(size_request).await?.into_inner().target_size;
+                let nodes = provider.node_group_nodes(Request::new(NodeGroupNodesRequest { id })).await?.into_inner();
+                ensure!(size == 5 && nodes.instances.len() == 5, "the answers are wrong");
             }
         }
         Ok(())
     };
     tokio::select! {
         () = provider.watch() => {}
-        outcome = loops => outcome?,
+        outcome = autoscaler_loop => outcome?,
     }
-    report(&format!("the autoscaler on {sets} Uniform sets"), &sim);
+    print_compute_requests(&format!("the autoscaler on {sets} Uniform sets"), &sim);
     Ok(())
 }
 
+/// Attaches 100 disks, and then has a new process check each of them every minute for an hour.
 async fn disks() -> Result<()> {
     let sim = Sim::new();
-    let (attacher, mut pairs) = (Disks::new(registry(&sim)), Vec::new());
-    for vm in (0..5).flat_map(|at| sim.grow(&sim.add_scale_set(&format!("set{at}"), Mode::Uniform), 20)) {
-        let (machine, disk) = (vm.provider_id().parse()?, sim.add_disk(&vm.node_name).parse()?);
+    let attacher = Disks::new(registry(&sim));
+    let mut attachments = Vec::new();
+    for vm in (0..5).flat_map(|index| sim.grow(&sim.add_scale_set(&format!("set{index}"), Mode::Uniform), 20)) {
+        let machine = vm.provider_id().parse()?;
+        let disk = sim.add_disk(&vm.node_name).parse()?;
         attacher.attach(&machine, &disk, Default::default()).await?;
-        pairs.push((machine, disk));
+        attachments.push((machine, disk));
     }
     sim.take_calls();
     let checker = Disks::new(registry(&sim));
     for _ in 0..60 {
-        for (machine, disk) in &pairs {
+        for (machine, disk) in &attachments {
             ensure!(checker.attachment(machine, disk).await? == Attachment::Attached(0), "the answers are wrong");
         }
         sleep(Duration::from_mins(1)).await;
     }
-    report("100 disks on 100 nodes of 5 sets, each checked every minute", &sim);
+    print_compute_requests("100 disks on 100 nodes of 5 sets, each checked every minute", &sim);
     Ok(())
 }

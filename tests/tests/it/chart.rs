@@ -63,7 +63,8 @@ async fn start_workload(cluster: &Cluster, path: &str, program: &Path, extra_fla
     let container = &pod["containers"][0];
     assert_eq!(container["securityContext"]["readOnlyRootFilesystem"], true);
 
-    let token_path = format!("/api/v1/namespaces/kube-system/serviceaccounts/{}/token", text(&pod["serviceAccountName"]));
+    let token_path =
+        format!("/api/v1/namespaces/kube-system/serviceaccounts/{}/token", text(&pod["serviceAccountName"]));
     let token_request = cluster.api.create(&token_path, &json!({"spec": {}})).await?;
     let arguments: Vec<_> =
         items(&container["args"]).iter().map(|argument| text(argument).replace("$(NODE_NAME)", "solo")).collect();
@@ -112,7 +113,8 @@ async fn the_chart_installs_and_its_accounts_have_enough_rights() -> Result<()> 
     api.delete(&format!("{SERVICES}/web")).await?;
     sim.delete_vm(&vm);
     api.set_ready("solo", "Unknown").await?;
-    until("both are gone", async || Ok(api.list(SERVICES).await?.is_empty() && api.list(NODES).await?.is_empty())).await?;
+    until("both are gone", async || Ok(api.list(SERVICES).await?.is_empty() && api.list(NODES).await?.is_empty()))
+        .await?;
     let logs = manager.log() + &node_manager.log();
     assert!(!logs.contains("forbidden"), "{logs}");
     Ok(())
@@ -197,7 +199,10 @@ fn the_monitoring_objects_reach_the_pods_and_hold_the_alerts_and_the_dashboard()
 
     let alerts: Value = serde_saphyr::from_str(&read("deploy/monitoring/alerts.yaml"))?;
     assert_eq!(find(&objects, "PrometheusRule").unwrap()["spec"], alerts);
-    assert_eq!(find(&objects, "ConfigMap").unwrap()["data"]["azure-ccm.json"], read("deploy/monitoring/dashboard.json"));
+    assert_eq!(
+        find(&objects, "ConfigMap").unwrap()["data"]["azure-ccm.json"],
+        read("deploy/monitoring/dashboard.json")
+    );
     Ok(())
 }
 

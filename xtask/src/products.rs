@@ -1,0 +1,32 @@
+//! The programs that are shipped.
+
+/// One shipped program.
+#[derive(Clone, Copy, Debug)]
+pub struct Product {
+    /// The name of the executable.
+    pub name: &'static str,
+    /// The Cargo package that builds the executable.
+    pub package: &'static str,
+    /// Where the program runs.
+    pub runs_in: RunsIn,
+}
+
+/// Where a program runs, which decides how it is shipped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RunsIn {
+    /// In a pod, so the image has it.
+    Container,
+    /// Directly on a node, so a release has it as a file of its own.
+    Host,
+}
+
+/// Every shipped program. The tarball has all of them.
+pub const PRODUCTS: &[Product] = &[
+    Product { name: "cloud-controller-manager", package: "azure-ccm", runs_in: RunsIn::Container },
+    Product { name: "cloud-node-manager", package: "azure-ccm-node-manager", runs_in: RunsIn::Container },
+];
+
+/// Cargo's arguments that select the packages of [`PRODUCTS`].
+pub fn package_arguments() -> Vec<String> {
+    PRODUCTS.iter().map(|product| format!("--package={}", product.package)).collect()
+}
