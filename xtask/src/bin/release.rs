@@ -4,7 +4,7 @@ use std::{path::PathBuf, process::Command};
 
 use anyhow::{Result, ensure};
 use clap::{Args, Parser};
-use xtask::release::{self, Destination, Origin, Profile, VERSION};
+use xtask::release::{self, Destination, Origin, Profile, Runtime, VERSION};
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
@@ -16,7 +16,13 @@ enum Task {
     /// Push the image archives as one image, with SBOMs and provenance, and push the chart. Prints the image's digest
     Publish(Publish),
     /// Publish to a registry on loopback, pull the image back, and run the demo with it under crun. Needs root
-    TryRelease(Build),
+    TryRelease {
+        #[command(flatten)]
+        build: Build,
+        /// Run the image's controller manager as an ordinary process, where crun cannot run. No container is started
+        #[arg(long)]
+        no_container: bool,
+    },
 }
 
 #[derive(Args)]
@@ -58,7 +64,10 @@ fn main() -> Result<()> {
         Task::Dist(build) => print_paths(&release::write_tarball(build.profile())?),
         Task::Image(build) => print_paths(&release::write_image(build.profile())?),
         Task::Publish(options) => publish(options)?,
-        Task::TryRelease(build) => release::try_release(build.profile())?,
+        Task::TryRelease { build, no_container } => {
+            let runtime = if no_container { Runtime::None } else { Runtime::Crun };
+            release::try_release(build.profile(), runtime)?;
+        }
     }
     Ok(())
 }

@@ -28,7 +28,7 @@ pub use self::{
     publish::{Destination, Published, publish},
     registry::LocalRegistry,
     sbom::sbom,
-    trial::try_release,
+    trial::{Runtime, try_release},
 };
 use crate::{
     archive::{Archive, gzip, sha256},

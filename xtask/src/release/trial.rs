@@ -7,11 +7,22 @@ use anyhow::{Result, ensure};
 use super::{LocalRegistry, Origin, Profile, VERSION, host_architecture, publish, write_image};
 use crate::{cargo, output, programs, run, target};
 
+/// How the controller manager of the pulled image is started.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Runtime {
+    /// In a container, by `crun`.
+    Crun,
+    /// As an ordinary process, from the unpacked image. This tries the programs, and not the image around them.
+    None,
+}
+
 /// Publishes this machine's image and the chart to a local registry, and runs the demo with the image that is pulled back.
-pub fn try_release(profile: Profile) -> Result<()> {
+pub fn try_release(profile: Profile, runtime: Runtime) -> Result<()> {
     let skopeo = programs::system_tool("skopeo")?;
     let umoci = programs::system_tool("umoci")?;
-    programs::system_tool("crun")?;
+    if runtime == Runtime::Crun {
+        programs::system_tool("crun")?;
+    }
     programs::control_plane()?;
     let registry = LocalRegistry::start()?;
     write_image(profile)?;
@@ -53,5 +64,10 @@ pub fn try_release(profile: Profile) -> Result<()> {
     println!("The image is pulled back by its digest, and unpacked.");
 
     run(&mut cargo("build --locked --package azure-ccm-tests --bin demo"))?;
-    run(Command::new(target().join("debug/demo")).arg("--bundle").arg(bundle))
+    let mut demo = Command::new(target().join("debug/demo"));
+    match runtime {
+        Runtime::Crun => demo.arg("--bundle").arg(bundle),
+        Runtime::None => demo.env("AZURE_CCM_PROGRAMS", bundle.join("rootfs/usr/local/bin")),
+    };
+    run(&mut demo)
 }
