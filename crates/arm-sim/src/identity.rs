@@ -7,10 +7,7 @@ use http::Request;
 use serde_json::json;
 use tokio::time::Instant;
 
-use crate::{
-    Call, Sim, State,
-    wire::{Answer, form},
-};
+use crate::{Call, Sim, State, answer::Answer, call::parse_form};
 
 #[derive(Default)]
 pub(crate) struct Identity {
@@ -22,11 +19,11 @@ pub(crate) struct Identity {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct SignIn {
-    /// Its path.
+    /// The URL's path.
     pub path: String,
-    /// Its form or query.
+    /// The fields of the request's form or query.
     pub fields: HashMap<String, String>,
-    /// The token that it got.
+    /// The token that was issued, unless the request was refused.
     pub token: Option<String>,
 }
 
@@ -52,7 +49,8 @@ impl State {
     }
 
     /// Answers a call that is not to a subscription.
-    pub(crate) fn answer_identity(&mut self, request: &Request<Bytes>, call: &Call, origin: &str) -> Answer {
+    pub(crate) fn answer_identity(&mut self, request: &Request<Bytes>, call: &Call) -> Answer {
+        let origin = &call.origin;
         if call.path == "/metadata/endpoints" {
             let authentication =
                 json!({"loginEndpoint": origin, "audiences": ["https://management.core.windows.net/"]});
@@ -75,7 +73,7 @@ impl State {
                 None => Answer::json(400, &json!({"error": "invalid_request"})),
             };
         }
-        let fields = form(request.body());
+        let fields = parse_form(request.body());
         let presented = fields.get("client_secret").or(fields.get("client_assertion")).cloned().unwrap_or_default();
         let accepted = self.knobs.accepted_credentials.as_ref().is_none_or(|accepted| accepted.contains(&presented));
         match self.sign_in(call, fields, accepted && !presented.is_empty()) {
@@ -91,7 +89,9 @@ impl State {
 
     fn sign_in(&mut self, call: &Call, fields: HashMap<String, String>, accepted: bool) -> Option<String> {
         let token = accepted.then(|| format!("{}{}", Sim::TOKEN_PREFIX, self.identity.sign_ins.len()));
-        self.identity.expiries.extend(token.clone().map(|token| (token, call.at + self.knobs.token_lifetime)));
+        if let Some(token) = &token {
+            self.identity.expiries.insert(token.clone(), call.at + self.knobs.token_lifetime);
+        }
         self.identity.sign_ins.push(SignIn { path: call.path.clone(), fields, token: token.clone() });
         token
     }

@@ -13,11 +13,11 @@ use tokio_rustls::TlsAcceptor;
 
 use crate::{ConnectionLost, Sim, Vm};
 
-/// A listening server. Dropping it closes the port and its connections.
+/// A listening server. Dropping the server closes its port and its connections.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Server {
-    /// Its URL, without a path.
+    /// The server's URL, without a path.
     pub url: String,
     /// The certificate that clients must trust, in PEM; empty for plain HTTP.
     pub ca: String,
@@ -34,7 +34,8 @@ impl Sim {
 
     /// Serves one VM's instance metadata over HTTP.
     pub async fn serve_metadata(&self, vm: &Vm) -> io::Result<Server> {
-        let (sim, vm) = (self.clone(), vm.clone());
+        let sim = self.clone();
+        let vm = vm.clone();
         let answer =
             move |request| std::future::ready(Ok(sim.state.lock().answer_metadata(&vm, &request).into_response()));
         listen(String::new(), None, answer).await
@@ -75,7 +76,8 @@ where
         let mut connections = JoinSet::new();
         while let Ok((stream, _)) = listener.accept().await {
             while connections.try_join_next().is_some() {}
-            let (tls, service) = (tls.clone(), service.clone());
+            let tls = tls.clone();
+            let service = service.clone();
             connections.spawn(async move {
                 stream.set_nodelay(true).ok()?;
                 let http = http1::Builder::new();

@@ -5,14 +5,18 @@ use std::{
     time::Duration,
 };
 
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::time::Instant;
 
-use crate::{LOCATION, json::text};
+use crate::{
+    LOCATION,
+    json::{children_mut, set_default, text},
+};
 
-/// The arrays whose items have ids of their own, and their parent's ETag.
-const CHILDREN: [&str; 10] = [
+/// The arrays of a network resource whose items have ids of their own, and their parent's ETag and provisioning state.
+pub(crate) const CHILD_COLLECTIONS: [&str; 11] = [
     "backendAddressPools",
+    "defaultSecurityRules",
     "frontendIPConfigurations",
     "inboundNatPools",
     "inboundNatRules",
@@ -26,18 +30,14 @@ const CHILDREN: [&str; 10] = [
 
 #[derive(Default)]
 pub(crate) struct Store {
-    documents: BTreeMap<String, (Value, Instant)>,
-    hidden: HashSet<String>,
-    versions: u64,
+    entries: BTreeMap<String, Entry>,
+    hidden_from_lists: HashSet<String>,
+    counter: u64,
 }
 
-pub(crate) fn items_mut<'a>(value: &'a mut Value, pointer: &str) -> &'a mut [Value] {
-    value.pointer_mut(pointer).and_then(Value::as_array_mut).map_or(&mut [], Vec::as_mut_slice)
-}
-
-/// The id of a document or a reference, in lower case.
-pub(crate) fn key(value: &Value) -> String {
-    text(&value["id"]).to_lowercase()
+struct Entry {
+    document: Value,
+    created_at: Instant,
 }
 
 pub(crate) fn last_segment(id: &str) -> &str {
@@ -49,59 +49,96 @@ pub(crate) fn parent_id(id: &str) -> &str {
     id.rsplitn(3, '/').last().unwrap_or_default()
 }
 
+/// The id of the resource that lies directly in the group, and is or holds the resource `id`.
+pub(crate) fn top_level_id(id: &str) -> &str {
+    id.match_indices('/').nth(8).map_or(id, |(end, _)| &id[..end])
+}
+
+pub(crate) fn is_network(id: &str) -> bool {
+    id.split('/').nth(6).is_some_and(|provider| provider.eq_ignore_ascii_case("Microsoft.Network"))
+}
+
+/// For the [shape](crate::Call::shape) of a child that is stored within its parent's document, or of a list of such
+/// children: the name of their array.
+pub(crate) fn embedded_collection(shape: &str) -> Option<&'static str> {
+    let (_, below_parent) = shape.split_once("/*/")?;
+    let name = below_parent.trim_end_matches("/*");
+    CHILD_COLLECTIONS.into_iter().chain(["privateEndpointConnections"]).find(|known| known.eq_ignore_ascii_case(name))
+}
+
 impl Store {
     pub(crate) fn get(&self, id: &str) -> Option<&Value> {
-        self.documents.get(&id.to_lowercase()).map(|(document, _)| document)
+        self.entries.get(&id.to_lowercase()).map(|entry| &entry.document)
     }
 
+    /// A number that has not been given before.
     pub(crate) fn next_number(&mut self) -> u64 {
-        self.versions += 1;
-        self.versions
+        self.counter += 1;
+        self.counter
     }
 
-    pub(crate) fn put(&mut self, id: &str, mut document: Value, state: &str) {
+    /// Stores a document unchanged.
+    pub(crate) fn insert(&mut self, id: &str, document: Value) {
+        let key = id.to_lowercase();
+        let created_at = self.entries.get(&key).map_or_else(Instant::now, |entry| entry.created_at);
+        self.entries.insert(key, Entry { document, created_at });
+    }
+
+    /// Stores a document, with its id, name and location, a new ETag, and this provisioning state.
+    pub(crate) fn put(&mut self, id: &str, mut document: Value, provisioning_state: &str) {
         document["id"] = id.into();
-        document["properties"]["provisioningState"] = state.into();
-        if document["name"].is_null() {
-            document["name"] = last_segment(id).into();
+        document["properties"]["provisioningState"] = provisioning_state.into();
+        set_default(&mut document, "name", last_segment(id));
+        if !id.contains("/subnets/") {
+            set_default(&mut document, "location", LOCATION);
         }
-        if document["location"].is_null() && !id.contains("/subnets/") {
-            document["location"] = LOCATION.into();
-        }
-        let created = self.documents.get(&id.to_lowercase()).map_or_else(Instant::now, |(_, created)| *created);
-        self.documents.insert(id.to_lowercase(), (document, created));
+        self.insert(id, document);
+        self.touch(id);
+    }
+
+    /// Gives a document a new ETag.
+    pub(crate) fn touch(&mut self, id: &str) {
         self.edit(id, |_| {});
     }
 
+    /// Changes a document, if there is one, and gives it a new ETag.
     pub(crate) fn edit(&mut self, id: &str, change: impl FnOnce(&mut Value)) {
         let version = self.next_number();
-        let Some((document, _)) = self.documents.get_mut(&id.to_lowercase()) else { return };
+        let Some(Entry { document, .. }) = self.entries.get_mut(&id.to_lowercase()) else { return };
         change(document);
         let id = text(&document["id"]).to_owned();
-        let etag =
-            if id.contains("/Microsoft.Network/") { format!("W/\"{version:08x}\"") } else { format!("\"{version}\"") };
-        for collection in CHILDREN {
-            for child in items_mut(document, &format!("/properties/{collection}")) {
+        let etag = if is_network(&id) { format!("W/\"{version:08x}\"") } else { format!("\"{version}\"") };
+        let provisioning_state = document["properties"]["provisioningState"].clone();
+        for collection in CHILD_COLLECTIONS {
+            for child in children_mut(document, collection) {
                 child["id"] = format!("{id}/{collection}/{}", text(&child["name"])).into();
-                child["etag"] = json!(etag);
+                child["etag"] = etag.as_str().into();
+                child["properties"]["provisioningState"] = provisioning_state.clone();
             }
         }
         document["etag"] = etag.into();
     }
 
+    /// Removes a document, and those beneath its id.
     pub(crate) fn remove(&mut self, id: &str) {
         let beneath: Vec<_> = self.beneath(id).map(|(key, _)| key.clone()).collect();
         for key in beneath.into_iter().chain([id.to_lowercase()]) {
-            self.documents.remove(&key);
+            self.entries.remove(&key);
         }
     }
 
     pub(crate) fn hide(&mut self, id: &str, hidden: bool) {
         if hidden {
-            self.hidden.insert(id.to_lowercase());
+            self.hidden_from_lists.insert(id.to_lowercase());
         } else {
-            self.hidden.remove(&id.to_lowercase());
+            self.hidden_from_lists.remove(&id.to_lowercase());
         }
+    }
+
+    /// Whether a list shows this resource, when lists leave out what is younger than `lag`.
+    pub(crate) fn is_listed(&self, key: &str, lag: Duration) -> bool {
+        let is_old_enough = self.entries.get(key).is_some_and(|entry| entry.created_at.elapsed() >= lag);
+        is_old_enough && !self.hidden_from_lists.contains(key)
     }
 
     /// What a list shows of the collections named `collection` beneath `scope`.
@@ -111,20 +148,19 @@ impl Store {
         collection: &'a str,
         lag: Duration,
     ) -> impl Iterator<Item = &'a Value> {
-        let shown = move |key: &str, created: &Instant| {
-            is_in(key, collection) && !self.hidden.contains(key) && created.elapsed() >= lag
-        };
-        self.beneath(scope).filter(move |(key, (_, created))| shown(key, created)).map(|(_, (document, _))| document)
+        let listed = self.beneath(scope).filter(move |(key, _)| is_in(key, collection) && self.is_listed(key, lag));
+        listed.map(|(_, entry)| &entry.document)
     }
 
+    /// Every document in a collection of this name, wherever the collection lies.
     pub(crate) fn of_type<'a>(&'a self, collection: &'a str) -> impl Iterator<Item = &'a Value> {
-        self.documents.iter().filter(move |(key, _)| is_in(key, collection)).map(|(_, (document, _))| document)
+        self.entries.iter().filter(move |(key, _)| is_in(key, collection)).map(|(_, entry)| &entry.document)
     }
 
-    fn beneath<'a>(&'a self, id: &str) -> impl Iterator<Item = (&'a String, &'a (Value, Instant))> + use<'a> {
+    fn beneath<'a>(&'a self, id: &str) -> impl Iterator<Item = (&'a String, &'a Entry)> + use<'a> {
         let id = id.to_lowercase();
         // '0' is the character after '/'.
-        self.documents.range(format!("{id}/")..format!("{id}0"))
+        self.entries.range(format!("{id}/")..format!("{id}0"))
     }
 }
 

@@ -135,7 +135,7 @@ impl World {
             "HighCostGetVMScaleSet",
             "GetVMScaleSetVM",
             "GetOperation",
-            "UpdateVMScaleSetVM",
+            "VMScaleSetVMActions",
         ];
         let limit = limits[self.dice.usize(..limits.len())];
         self.note_fault("outsider: spends the quota");

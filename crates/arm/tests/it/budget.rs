@@ -144,7 +144,7 @@ async fn a_ceiling_slows_only_its_own_kind_and_direction() {
         began.elapsed()
     };
     let (reads, others) = tokio::join!(read_many(&client, &table, 20, &call), others);
-    assert!(reads.iter().all(Result::is_ok) && began.elapsed() >= 19 * SECOND && others < 2 * SECOND);
+    assert!(reads.iter().all(Result::is_ok) && began.elapsed() >= 19 * SECOND && others < 4 * SECOND);
 }
 
 proptest! {

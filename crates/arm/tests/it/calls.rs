@@ -88,6 +88,7 @@ async fn an_operation_reports_its_own_outcome_and_not_that_of_a_poll() {
     sim.inject(move |_| faults.pop());
     assert!(operation.finish().await.is_ok());
 
+    sim.configure(|knobs| knobs.collision = azure_ccm_arm_sim::Collision::Supersedes);
     let (displaced, later) = (write().await, write().await);
     assert!(matches!(displaced.finish().await, Err(Error::Busy { .. })));
     assert!(later.finish().await.is_ok());

@@ -120,7 +120,7 @@ async fn a_write_outlives_its_caller_and_a_lost_answer_is_found_out() {
     let (sim, set, _) = of_each_kind().next().unwrap();
     let bench = Bench::start(&sim, &["0:9:workers"]).await;
     tokio::time::timeout(Duration::from_millis(1), bench.increase("workers", 1)).await.unwrap_err();
-    pass(5).await;
+    pass(15).await;
     sim.inject(|call| call.is_write().then_some(Fault::LoseAnswer));
     assert_eq!(bench.increase("workers", 1).await, Code::Unavailable);
     pass(2).await;

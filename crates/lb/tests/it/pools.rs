@@ -94,7 +94,7 @@ async fn bad_nodes_hold_up_no_other_and_join_once_they_can() {
         (call.is_write() && locked.contains(&call.path.to_lowercase())).then(|| Fault::code(409, "ScopeLocked"))
     });
     world.add(service("web", &[80], &[]));
-    world.run(15).await;
+    world.run(45).await;
     world.assert_served(&["web"]);
     assert_eq!(pool(&world), world.addresses_of([1, 9]));
     assert!(

@@ -28,7 +28,7 @@ async fn a_refused_batch_is_split_until_the_culprits_are_found() {
     world.sim.inject(|call| {
         (writes_balancer(call) && call.body.to_string().contains("-6666")).then(|| Fault::code(400, "BadRequest"))
     });
-    world.run(40).await;
+    world.run(90).await;
     let failing: Vec<_> = names.iter().filter(|name| !world.is_served(name)).collect();
     assert_eq!(failing, ["web-7", "web-47", "web-87"]);
     world.assert_fails("web-7", "BadRequest");

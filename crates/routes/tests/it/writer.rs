@@ -45,7 +45,8 @@ async fn a_missing_table_is_made_in_one_write_and_a_settled_one_is_not_written()
 async fn a_route_added_after_our_read_survives_our_write() {
     let (sim, mut writer) = start();
     writer.sync(&nodes(1)).await.unwrap();
-    let theirs = json!({"name": "firewall", "properties": {"addressPrefix": "0.0.0.0/0", "hasBgpOverride": true}});
+    let properties = json!({"addressPrefix": "0.0.0.0/0", "hasBgpOverride": true, "provisioningState": "Succeeded"});
+    let theirs = json!({"name": "firewall", "properties": properties});
     sim.edit(&id(), |table| table["properties"]["routes"].as_array_mut().unwrap().push(theirs.clone()));
     writer.sync(&nodes(2)).await.unwrap();
     assert_eq!((routes(&sim).len(), &routes(&sim)[1]["properties"]), (3, &theirs["properties"]));
@@ -54,7 +55,7 @@ async fn a_route_added_after_our_read_survives_our_write() {
 #[tokio::test(start_paused = true)]
 async fn a_full_table_routes_the_nodes_that_fit_and_is_not_tried_again() {
     let (sim, mut writer) = start();
-    sim.configure(|knobs| knobs.most_routes = 77);
+    sim.configure(|knobs| knobs.max_routes = 77);
     let synced = writer.sync(&nodes(100)).await.unwrap();
     assert_eq!((routes(&sim).len(), synced.unrouted.len()), (77, 23));
     assert!(synced.unrouted.values().all(|obstacle| obstacle.to_string().contains("RouteCountLimitReached")));

@@ -6,26 +6,26 @@ use serde_json::{Value, json};
 
 use crate::{
     Call, Fault, State, Vm,
-    json::{items, text},
-    store::key,
-    wire::Answer,
+    answer::Answer,
+    json::{items, lower_id, text},
 };
 
 impl State {
     /// An injector sees these calls with the policy `Metadata`, and may answer with [`Fault::Raw`].
     pub(crate) fn answer_metadata(&mut self, vm: &Vm, request: &Request<Bytes>) -> Answer {
-        let call = Call { policy: "Metadata", ..Call::new(request) };
+        let mut call = Call::new(request);
+        call.policy = "Metadata";
         if !call.header("metadata").is_some_and(|value| value.eq_ignore_ascii_case("true"))
             || !call.query.contains_key("api-version")
         {
             return Answer::json(400, &json!({"error": "Bad request. A required header or parameter is missing."}));
         }
-        if let Some(Fault::Raw(status, _, body)) = self.injector.as_mut().and_then(|injector| injector(&call)) {
+        if let Some(Fault::Raw(status, _, body)) = self.faults.injected(&call) {
             return Answer { status, headers: Vec::new(), body };
         }
         match (call.path.as_str(), self.store.get(&vm.id)) {
             ("/metadata/instance", Some(document)) => Answer::json(200, &self.describe(vm, document)),
-            ("/metadata/identity/oauth2/token", _) => self.answer_identity(request, &call, ""),
+            ("/metadata/identity/oauth2/token", _) => self.answer_identity(request, &call),
             _ => Answer::json(404, &json!({"error": "Not found."})),
         }
     }
@@ -33,11 +33,12 @@ impl State {
     fn describe(&self, vm: &Vm, document: &Value) -> Value {
         let nic = self.store.get(&vm.nic).unwrap_or(&Value::Null);
         let family = |version: &str| {
-            let configurations = items(&nic["properties"]["ipConfigurations"]).iter().map(|found| &found["properties"]);
+            let configurations =
+                items(&nic["properties"]["ipConfigurations"]).iter().map(|configuration| &configuration["properties"]);
             let addresses = configurations.filter(|found| found["privateIPAddressVersion"] == version).map(|found| {
                 let public = self
                     .store
-                    .get(&key(&found["publicIPAddress"]))
+                    .get(&lower_id(&found["publicIPAddress"]))
                     .map_or("", |ip| text(&ip["properties"]["ipAddress"]));
                 json!({"privateIpAddress": found["privateIPAddress"], "publicIpAddress": public})
             });
