@@ -1,0 +1,101 @@
+//! The names and tags that say whose an Azure resource is. They are upstream's, and are stated here a second time on
+//! purpose: the guard shares no code with the planner.
+
+use azure_ccm_arm::{Name, Resource, network::PublicIp};
+
+use super::Service;
+
+const PREFIX_LENGTH: usize = 32;
+/// Generated names are cut here, to leave room for `-IPv6`.
+const MAX_BASE_LENGTH: usize = 75;
+const SHARED_PROBE: &str = "cluster-service-shared-health-probe";
+const NSG_RULE_PREFIX: &str = "k8s-azure-lb";
+
+/// Each tag's key comes before the one that older releases of upstream wrote.
+const SERVICES_TAG: [&str; 2] = ["k8s-azure-service", "service"];
+const CLUSTER_TAG: [&str; 2] = ["k8s-azure-cluster-name", "kubernetes-cluster-name"];
+pub(super) const DNS_LABEL_TAG: [&str; 2] = ["k8s-azure-dns-label-service", "kubernetes-dns-label-service"];
+pub(super) const LINK_OWNER_TAG: [&str; 1] = ["k8s-azure-owner-service"];
+
+/// What the names of a Service's frontends, rules and probes begin with.
+pub(crate) fn name_prefix(uid: &str) -> Name {
+    let digits = uid.chars().filter(|character| *character != '-');
+    std::iter::once('a').chain(digits).take(PREFIX_LENGTH).collect::<String>().into()
+}
+
+/// The prefix of a name that was generated for a Service, of this cluster or not.
+pub(crate) fn prefix_in(name: &Name) -> Option<Name> {
+    let head = name.as_str().get(..PREFIX_LENGTH)?;
+    looks_like_prefix(head).then(|| head.into())
+}
+
+fn looks_like_prefix(text: &str) -> bool {
+    text.starts_with(['a', 'A']) && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+pub(super) fn is_named_after(name: &Name, service: &Service) -> bool {
+    name.starts_with(name_prefix(&service.uid).as_str())
+}
+
+pub(super) fn is_generated_probe(name: &Name) -> bool {
+    *name == SHARED_PROBE || prefix_in(name).is_some()
+}
+
+/// The rules that Services share, and those that upstream named after one Service until 2024.
+pub(super) fn is_generated_nsg_rule(name: &Name) -> bool {
+    name.starts_with(NSG_RULE_PREFIX) || prefix_in(name).is_some()
+}
+
+pub(super) fn is_cluster_pool(name: &Name, cluster: &Name) -> bool {
+    name == cluster || *name == *format!("{cluster}-IPv6")
+}
+
+/// Whether this is the name of the pool that a Service has to itself while its traffic policy is `Local`.
+pub(super) fn is_local_pool(name: &Name, service: &Service) -> bool {
+    let Some((namespace, _)) = service.name.as_str().split_once('/') else { return false };
+    if !name.starts_with(namespace) {
+        return false;
+    }
+    let base = service.name.as_str().replace('/', "-");
+    *name == *base || *name == *format!("{base}-ipv6")
+}
+
+/// The Service's prefix in the name of a generated public IP. After a long cluster name, only its start is left.
+fn prefix_in_public_ip<'p>(public_ip: &'p PublicIp, cluster: &Name) -> Option<&'p str> {
+    let head = format!("{cluster}-");
+    let head = &head[..head.floor_char_boundary(MAX_BASE_LENGTH)];
+    if !public_ip.name.starts_with(head) {
+        return None;
+    }
+    let end = MAX_BASE_LENGTH.min(head.len() + PREFIX_LENGTH);
+    let prefix = public_ip.name.as_str().get(head.len()..end)?;
+    (prefix.is_empty() || looks_like_prefix(prefix)).then_some(prefix)
+}
+
+pub(super) fn has_generated_name(public_ip: &PublicIp, cluster: &Name) -> bool {
+    prefix_in_public_ip(public_ip, cluster).is_some()
+}
+
+pub(super) fn was_made_for(public_ip: &PublicIp, cluster: &Name, service: &Service) -> bool {
+    prefix_in_public_ip(public_ip, cluster).is_some_and(|prefix| name_prefix(&service.uid).starts_with(prefix))
+}
+
+pub(super) fn tag<'r, P>(resource: &'r Resource<P>, keys: &[&str]) -> Option<&'r str> {
+    keys.iter().filter_map(|key| resource.tag(key)).map(str::trim).find(|value| !value.is_empty())
+}
+
+pub(super) fn cluster_tag<P>(resource: &Resource<P>) -> Option<&str> {
+    tag(resource, &CLUSTER_TAG)
+}
+
+/// The Services that a public IP's tags name, unless its tags name another cluster.
+pub(super) fn tagged_services<'p>(public_ip: &'p PublicIp, cluster: &Name) -> impl Iterator<Item = &'p str> + use<'p> {
+    let is_foreign = cluster_tag(public_ip).is_some_and(|tagged| *cluster != *tagged);
+    let list = if is_foreign { None } else { tag(public_ip, &SERVICES_TAG) };
+    // `service` is a common key among users' own tags, so only `namespace/name` counts.
+    list.unwrap_or_default().split(',').map(str::trim).filter(|name| name.contains('/'))
+}
+
+pub(super) fn is_tagged_for(public_ip: &PublicIp, cluster: &Name, service: &Service) -> bool {
+    tagged_services(public_ip, cluster).any(|name| service.name == *name)
+}
