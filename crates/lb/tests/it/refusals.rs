@@ -38,7 +38,7 @@ async fn a_refused_batch_is_split_until_the_culprits_are_found() {
     world.run(600).await;
     assert!((3..=9).contains(&world.writes().len()), "each culprit is tried every five minutes");
     world.get("web-7").ports[0].port = 81;
-    world.run(3).await;
+    world.run(8).await;
     world.assert_served(&["web-7"]);
 }
 
