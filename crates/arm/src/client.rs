@@ -1,22 +1,23 @@
-//! The verbs.
+//! The client: get, list, put, patch, delete and post, for any resource.
 
-use std::{collections::HashMap, fmt, sync::Arc, time::Duration};
+use std::{borrow::Cow, collections::HashMap, fmt, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::Method;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use serde_json::value::RawValue;
+use serde_json::{Value, value::RawValue};
 use url::Url;
 
 use crate::{
     ApiProfile, Budget, Call, Ceiling, Cloud, Credential, Error, Kind, Missing, Observer, Operation, Precondition,
-    Result, Retry, SecondTenant, Target, Transport, WriteGate,
+    ResourceId, Result, Retry, SecondTenant, Target, Transport, WriteGate,
     cloud::with_segments,
+    diff,
     pipeline::{Outgoing, Pipeline},
     route::Route,
 };
 
-/// Ends a list whose links go round in a circle.
+/// Ends a list whose `nextLink`s form a cycle.
 const MAX_PAGES: usize = 5000;
 
 /// How a [`Client`] is set up.
@@ -43,11 +44,11 @@ pub struct Settings {
     pub user_agent: String,
     /// A subscription in another tenant.
     pub second_tenant: Option<SecondTenant>,
-    /// What may forbid writes.
+    /// Asked before each write, which it can forbid.
     pub write_gate: Option<Arc<dyn WriteGate>>,
-    /// What hears of every request.
+    /// Told of every request, for metrics.
     pub observer: Option<Arc<dyn Observer>>,
-    /// With one, no write is sent: it is recorded there.
+    /// If set, writes are recorded here and not sent.
     pub dry_run: Option<crate::DryRun>,
 }
 
@@ -86,8 +87,24 @@ struct Page<'a> {
     next_link: Option<String>,
 }
 
+/// The content of a write.
+struct Write {
+    body: String,
+    precondition: Precondition,
+    /// The fields that change, for the audit log, if they are known.
+    fields: Option<String>,
+}
+
+impl Write {
+    /// A write whose body has only the fields that it sets.
+    fn partial(body: &impl Serialize, precondition: Precondition) -> Result<Self> {
+        let body = encode(body)?;
+        Ok(Self { fields: Some(diff::summary(diff::NULL, &body)), body, precondition })
+    }
+}
+
 impl Client {
-    /// A client. It makes no request until it is used.
+    /// Makes a client. No request is sent until the first call.
     pub fn new(settings: Settings) -> Self {
         Self { pipeline: Arc::new(Pipeline::new(settings)) }
     }
@@ -96,8 +113,8 @@ impl Client {
     pub async fn get<T: DeserializeOwned>(&self, target: impl Into<Target>, call: &Call) -> Result<T> {
         let target = target.into();
         let Some(dry_run) = &self.pipeline.settings.dry_run else { return self.fetch(target, call).await };
-        if let Some(rehearsed) = dry_run.answer(&target.path) {
-            return parse(&encode(&rehearsed?)?);
+        if let Some(recorded) = dry_run.answer(&target.path) {
+            return parse_text(&recorded?.to_string());
         }
         let path = target.path.clone();
         dry_run.note_read(path, self.fetch(target, call).await)
@@ -122,15 +139,24 @@ impl Client {
         &self,
         target: impl Into<Target>,
         call: &Call,
-        keep: impl FnMut(T) -> Option<U>,
+        mut keep: impl FnMut(T) -> Option<U>,
     ) -> Result<Vec<U>> {
         let target = target.into();
+        let Some(dry_run) = &self.pipeline.settings.dry_run else { return self.pages(target, call, keep).await };
         let path = target.path.clone();
-        let listed = self.pages(target, call, keep).await;
-        match &self.pipeline.settings.dry_run {
-            Some(dry_run) => dry_run.note_read(path, listed),
-            None => listed,
+        let written = dry_run.answers_within(&path);
+        if written.is_empty() {
+            return dry_run.note_read(path, self.pages(target, call, keep).await);
         }
+        let is_unwritten =
+            |item: &Value| ResourceId::deserialize(&item["id"]).is_ok_and(|id| !written.contains_key(&id));
+        let mut items = dry_run.note_read(path, self.pages(target, call, Some::<Value>).await)?;
+        items.retain(is_unwritten);
+        let mut kept = Vec::new();
+        for item in items.iter().chain(written.values().flatten()) {
+            kept.extend(keep(parse_text(&item.to_string())?));
+        }
+        Ok(kept)
     }
 
     async fn pages<T: DeserializeOwned, U>(
@@ -143,9 +169,10 @@ impl Client {
         let mut kept = Vec::new();
         for _ in 0..MAX_PAGES {
             let response = self.pipeline.send(Outgoing::read(&route, &url, call)).await?;
-            let page: Page<'_> = parse(response.body())?;
+            let text = decode(response.body())?;
+            let page: Page<'_> = parse_text(&text)?;
             for item in page.value.unwrap_or_default() {
-                kept.extend(keep(parse(item.get().as_bytes())?));
+                kept.extend(keep(parse_text(item.get())?));
             }
             match page.next_link.filter(|link| !link.is_empty()) {
                 None => return Ok(kept),
@@ -166,7 +193,23 @@ impl Client {
         precondition: Precondition,
         call: &Call,
     ) -> Result<Operation> {
-        self.write(Method::PUT, target.into(), encode(body)?, precondition, call).await
+        let body = encode(body)?;
+        let fields = (precondition == Precondition::Absent).then(|| diff::summary(diff::NULL, &body));
+        self.write(Method::PUT, target.into(), Write { body, precondition, fields }, call).await
+    }
+
+    /// Replaces a resource that was read as `before`. This is [`Client::put`], with the fields that change in the audit log.
+    pub async fn replace<T: Serialize>(
+        &self,
+        target: impl Into<Target>,
+        before: &T,
+        after: &T,
+        precondition: Precondition,
+        call: &Call,
+    ) -> Result<Operation> {
+        let body = encode(after)?;
+        let fields = Some(diff::summary(&encode(before)?, &body));
+        self.write(Method::PUT, target.into(), Write { body, precondition, fields }, call).await
     }
 
     /// Changes a resource by JSON merge patch.
@@ -177,7 +220,7 @@ impl Client {
         precondition: Precondition,
         call: &Call,
     ) -> Result<Operation> {
-        self.write(Method::PATCH, target.into(), encode(body)?, precondition, call).await
+        self.write(Method::PATCH, target.into(), Write::partial(body, precondition)?, call).await
     }
 
     /// Deletes a resource. Azure accepts the deletion of one that does not exist.
@@ -187,23 +230,21 @@ impl Client {
         precondition: Precondition,
         call: &Call,
     ) -> Result<Operation> {
-        self.write(Method::DELETE, target.into(), Bytes::new(), precondition, call).await
+        self.write(Method::DELETE, target.into(), Write { body: String::new(), precondition, fields: None }, call).await
     }
 
     /// Calls an action, which is the last segment of `target`.
     pub async fn post(&self, target: impl Into<Target>, body: &impl Serialize, call: &Call) -> Result<Operation> {
-        self.write(Method::POST, target.into(), encode(body)?, Precondition::None, call).await
+        self.write(Method::POST, target.into(), Write::partial(body, Precondition::None)?, call).await
     }
 
     /// Runs an action that answers at once, with a body.
     pub async fn ask<T: DeserializeOwned>(&self, target: impl Into<Target>, call: &Call) -> Result<T> {
         let (route, url) = self.locate(Method::POST, target.into()).await?;
-        let outgoing =
-            Outgoing { route: &route, url: &url, body: Bytes::new(), precondition: Precondition::None, call };
-        parse(self.pipeline.send(outgoing).await?.body())
+        parse(self.pipeline.send(Outgoing::read(&route, &url, call)).await?.body())
     }
 
-    /// Which API versions it speaks.
+    /// The API versions that this client asks for.
     pub fn profile(&self) -> crate::ApiProfile {
         self.pipeline.settings.profile
     }
@@ -212,18 +253,21 @@ impl Client {
         &self,
         method: Method,
         target: Target,
-        body: Bytes,
-        precondition: Precondition,
+        Write { body, precondition, fields }: Write,
         call: &Call,
     ) -> Result<Operation> {
         let (route, url) = self.locate(method, target).await?;
         let response = match &self.pipeline.settings.dry_run {
             Some(dry_run) => {
-                let read = async |id: crate::ResourceId| self.fetch(id.into(), call).await;
-                Box::pin(dry_run.write(&route, &body, call, read)).await?;
+                let read = async |id: ResourceId| self.fetch(id.into(), call).await;
+                Box::pin(dry_run.write(&route, body.as_bytes(), call, read)).await?;
                 http::Response::new(Bytes::new())
             }
-            None => self.pipeline.send(Outgoing { route: &route, url: &url, body, precondition, call }).await?,
+            None => {
+                self.pipeline
+                    .send(Outgoing { route: &route, url: &url, body: body.into(), precondition, fields, call })
+                    .await?
+            }
         };
         Ok(Operation::new(Arc::clone(&self.pipeline), route, url, call.clone(), &response))
     }
@@ -251,13 +295,22 @@ impl fmt::Debug for Client {
     }
 }
 
-fn encode(body: &impl Serialize) -> Result<Bytes> {
-    serde_json::to_vec(body).map(Bytes::from).map_err(|error| Error::Invalid(error.to_string().into()))
+fn encode(body: &impl Serialize) -> Result<String> {
+    serde_json::to_string(body).map_err(|error| Error::Invalid(error.to_string().into()))
 }
 
-/// The error gives the place alone: serde would quote the value, and documents can hold secrets.
-pub(crate) fn parse<'a, T: Deserialize<'a>>(body: &'a [u8]) -> Result<T> {
-    serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body)).map_err(|error| {
+fn decode(body: &[u8]) -> Result<Cow<'_, str>> {
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(body);
+    if is_malformed { Err(Error::Malformed("not text".into())) } else { Ok(text) }
+}
+
+pub(crate) fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
+    parse_text(&decode(body)?)
+}
+
+/// The error gives only the position: serde's own message would quote the value, and documents can hold secrets.
+fn parse_text<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T> {
+    serde_json::from_str(text).map_err(|error| {
         let what = if error.is_data() { "a field of an unexpected type" } else { "not JSON" };
         Error::Malformed(format!("{what} at line {}, column {}", error.line(), error.column()).into())
     })

@@ -12,13 +12,13 @@ use crate::{Error, Result, Transport};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Cloud {
-    /// One whose endpoints are known.
+    /// A cloud whose endpoints are known.
     Known(Endpoints),
-    /// One that describes itself at `<url>/metadata/endpoints`. It is asked at the first call, and until it answers.
+    /// A cloud that describes itself at `<url>/metadata/endpoints`. It is asked at the first call, and until it answers.
     Described {
-        /// Its ARM.
+        /// The URL of the cloud's ARM.
         url: String,
-        /// The entry to take; the first if `None`.
+        /// The cloud to take from the description; the first if `None`.
         name: Option<String>,
     },
 }
@@ -71,8 +71,8 @@ impl Endpoints {
             active_directory_endpoint: String,
             token_audience: Option<String>,
         }
-        let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
-        let file: File = serde_json::from_slice(json).map_err(|error| Error::Invalid(error.to_string().into()))?;
+        let (text, _, _) = encoding_rs::UTF_8.decode(json);
+        let file: File = serde_json::from_str(&text).map_err(|error| Error::Invalid(error.to_string().into()))?;
         let audience = file.token_audience.as_ref().unwrap_or(&file.resource_manager_endpoint);
         Self::new(&file.resource_manager_endpoint, &file.active_directory_endpoint, audience)
     }
@@ -87,7 +87,7 @@ impl Endpoints {
     }
 }
 
-/// Tokens and secrets go only where they cannot be overheard.
+/// Parses a URL to which tokens or secrets will be sent: HTTPS, or HTTP on loopback.
 pub(crate) fn secure_url(text: &str) -> Result<Url> {
     let is_loopback = |url: &Url| match url.host() {
         Some(Host::Ipv4(ip)) => ip.is_loopback(),
@@ -143,10 +143,11 @@ pub(crate) async fn discover(transport: &Transport, url: &str, name: Option<&str
         Descriptions::One(one) => vec![one],
     };
     // Azure calls itself AzureCloud where configs say AzurePublicCloud, and so on.
-    let stem = |name: &str| name.to_ascii_lowercase().replace("public", "").replace("cloud", "");
-    let named = described.iter().find(|cloud| name.is_none_or(|name| stem(name) == stem(&cloud.name)));
-    let Some(cloud) = named.or(described.first().filter(|_| described.len() == 1)) else {
-        return Err(Error::Invalid(format!("{address} describes no cloud named {name:?}").into()));
+    let normalise = |name: &str| name.to_ascii_lowercase().replace("public", "").replace("cloud", "");
+    let named = described.iter().find(|cloud| name.is_none_or(|name| normalise(name) == normalise(&cloud.name)));
+    let cloud = match (named, described.as_slice()) {
+        (Some(cloud), _) | (None, [cloud]) => cloud,
+        _ => return Err(Error::Invalid(format!("{address} describes no cloud named {name:?}").into())),
     };
     let resource_manager = cloud.resource_manager.as_deref().filter(|given| !given.is_empty()).unwrap_or(url);
     let audience = cloud.authentication.audiences.first().map_or(resource_manager, String::as_str);

@@ -22,21 +22,21 @@ pub enum Error {
     /// Another operation holds the resource, or displaced ours. Wait, read, then plan again.
     #[error("{fault}")]
     Busy {
-        /// What Azure said.
+        /// Azure's error.
         fault: Arc<Fault>,
         /// How long Azure asked us to wait.
         retry_after: Option<Duration>,
     },
-    /// Azure said, with a code that we know, that something does not exist. It can be wrong, above all about what is
-    /// new.
+    /// Azure said, with a code that we know, that something does not exist. Azure can be wrong, above all about a
+    /// new resource.
     #[error("{fault}")]
     NotFound {
         /// What is missing.
         missing: Missing,
-        /// What Azure said.
+        /// Azure's error.
         fault: Arc<Fault>,
     },
-    /// The resource is not as it was read. Read it, then plan again.
+    /// The resource has changed since it was read. Read it again, then plan again.
     #[error("{0}")]
     Changed(Arc<Fault>),
     /// The identity may not do this. Azure's message names the action that it lacks.
@@ -76,7 +76,7 @@ pub enum Missing {
     Resource,
     /// The resource group. A mistyped name looks the same.
     Group,
-    /// The subscription, as far as this identity can see. It says nothing about any resource.
+    /// The subscription, as far as this identity can see. This says nothing about any resource.
     Subscription,
 }
 
@@ -102,7 +102,7 @@ impl Error {
         }
     }
 
-    /// The least time to wait before trying again.
+    /// The shortest time to wait before trying again.
     pub fn min_wait(&self) -> Duration {
         match self {
             Self::Throttled { until } => until.saturating_duration_since(Instant::now()),

@@ -10,7 +10,7 @@ pub trait WriteGate: Send + Sync {
     fn enter(&self) -> Option<Box<dyn Send>>;
 }
 
-/// Hears of every request.
+/// Is told of every request, for metrics.
 pub trait Observer: Send + Sync {
     /// A request has ended. Each attempt counts.
     fn exchanged(&self, exchange: &Exchange<'_>);
@@ -20,7 +20,7 @@ pub trait Observer: Send + Sync {
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Exchange<'a> {
-    /// The subscription.
+    /// The subscription that the request went to.
     pub subscription: &'a str,
     /// The resource group; empty for calls that have none.
     pub group: &'a str,

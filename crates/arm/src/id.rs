@@ -19,13 +19,13 @@ macro_rules! kinds {
             const ALL: &[Self] = &[$(Self::$kind,)*];
 
             /// The provider, and the type with those of its parents.
-            fn address(self) -> (&'static str, &'static str) {
+            fn provider_and_types(self) -> (&'static str, &'static str) {
                 match self {
                     $(Self::$kind => ($provider, $types),)*
                 }
             }
 
-            /// Its name in logs and metrics.
+            /// The kind's name in logs and metrics.
             pub fn as_str(self) -> &'static str {
                 match self {
                     $(Self::$kind => stringify!($kind),)*
@@ -59,7 +59,7 @@ kinds! {
 /// A resource group in a subscription.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct GroupId {
-    /// The subscription.
+    /// The ID of the subscription that has the group.
     pub subscription: Name,
     /// The group's name.
     pub name: Name,
@@ -71,13 +71,13 @@ impl GroupId {
         Self { subscription: subscription.into(), name: name.into() }
     }
 
-    /// All its top-level resources of a kind.
+    /// The collection of the group's top-level resources of a kind.
     pub fn collection(&self, kind: Kind) -> ResourceId {
-        let (provider, types) = kind.address();
+        let (provider, types) = kind.provider_and_types();
         ResourceId::unchecked(format!("{self}/providers/{provider}/{types}"))
     }
 
-    /// One of its top-level resources.
+    /// One of the group's top-level resources.
     pub fn resource(&self, kind: Kind, name: impl fmt::Display) -> ResourceId {
         self.collection(kind).join(name)
     }
@@ -91,7 +91,7 @@ impl fmt::Display for GroupId {
 
 /// The path of a resource or a collection. It keeps its spelling, and compares without case.
 ///
-/// One that Azure sent is kept as it came, well-formed or not, so that it can be written back; the client checks each
+/// An id that Azure sent is kept as it came, well-formed or not, so that it can be written back; the client checks each
 /// before it makes a URL of it.
 #[derive(Clone, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Deserialize, Serialize)]
 #[serde(transparent)]
@@ -146,12 +146,12 @@ impl ResourceId {
         rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('/')) && self.0.starts_with(ancestor.as_str())
     }
 
-    /// The subscription.
+    /// The subscription in the path, if it has one.
     pub fn subscription(&self) -> Option<Name> {
         self.value_at(0, "subscriptions").map(Name::from)
     }
 
-    /// The resource group.
+    /// The resource group in the path, if it has one.
     pub fn group(&self) -> Option<GroupId> {
         Some(GroupId::new(self.subscription()?, self.value_at(2, "resourceGroups")?))
     }
@@ -161,8 +161,8 @@ impl ResourceId {
         let (provider, rest) = self.split_at_provider()?;
         let types = rest.iter().step_by(2).copied().collect::<Vec<_>>().join("/");
         Kind::ALL.iter().copied().find(|kind| {
-            let address = kind.address();
-            address.0.eq_ignore_ascii_case(provider) && address.1.eq_ignore_ascii_case(&types)
+            let (its_provider, its_types) = kind.provider_and_types();
+            its_provider.eq_ignore_ascii_case(provider) && its_types.eq_ignore_ascii_case(&types)
         })
     }
 
@@ -176,7 +176,7 @@ impl ResourceId {
         self.as_str().strip_prefix('/').unwrap_or_default().split('/')
     }
 
-    /// Whether a URL made of it reaches this path and no other.
+    /// Whether a URL made of this id reaches this path and no other.
     pub(crate) fn is_addressable(&self) -> bool {
         let plain = |segment: &str| !matches!(segment, "" | "." | "..") && !segment.contains(char::is_control);
         self.subscription().is_some() && self.segments().all(plain)

@@ -25,6 +25,7 @@ mod client;
 mod cloud;
 pub mod compute;
 pub mod deployments;
+pub mod diff;
 pub mod disks;
 mod dry_run;
 mod error;
@@ -44,7 +45,7 @@ mod tagging;
 mod transport;
 
 pub use crate::{
-    auth::{Credential, ManagedIdentity, MetadataSource, Principal, Proof, SecondTenant, VaultSecret},
+    auth::{ClientCredential, Credential, ManagedIdentity, MetadataSource, Principal, SecondTenant, VaultSecret},
     budget::{Budget, Ceiling, Gauge, Rate},
     call::{Call, Cause, Precondition, Priority, Target},
     client::{Client, Settings},

@@ -8,8 +8,11 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
+use unicase::UniCase;
 
-/// The name of a subscription, group, resource, size or error. It keeps its spelling, and compares, sorts and hashes without case.
+/// The name of a subscription, group, resource, size or error.
+///
+/// A name keeps its spelling, and compares, sorts and hashes without case.
 #[derive(Clone, Default, Deserialize, Serialize)]
 #[serde(transparent)]
 pub struct Name(Arc<str>);
@@ -20,31 +23,24 @@ impl Name {
         &self.0
     }
 
-    /// Whether it begins with `prefix`, in any case.
+    /// Whether the name begins with `prefix`, in any case.
     pub fn starts_with(&self, prefix: &str) -> bool {
         self.0.get(..prefix.len()).is_some_and(|head| compare(head, prefix).is_eq())
     }
 }
 
+/// Orders two texts without regard to case.
 pub(crate) fn compare(left: &str, right: &str) -> Ordering {
-    // Ids mostly share a long, equally spelt head.
+    // This is hot, and resource ids mostly share a long prefix that is spelt alike: skip that eight bytes at a time.
     let words = left.as_bytes().as_chunks::<8>().0.iter().zip(right.as_bytes().as_chunks::<8>().0);
-    let head = left.floor_char_boundary(8 * words.take_while(|(a, b)| a == b).count());
-    let (left, right) = (&left[head..], &right[head..]);
-    for (a, b) in left.bytes().zip(right.bytes()) {
-        if !(a | b).is_ascii() {
-            return left.chars().flat_map(char::to_lowercase).cmp(right.chars().flat_map(char::to_lowercase));
-        }
-        if !a.eq_ignore_ascii_case(&b) {
-            return a.to_ascii_lowercase().cmp(&b.to_ascii_lowercase());
-        }
-    }
-    left.len().cmp(&right.len())
+    let shared = left.floor_char_boundary(8 * words.take_while(|(a, b)| a == b).count());
+    UniCase::new(&left[shared..]).cmp(&UniCase::new(&right[shared..]))
 }
 
 impl Hash for Name {
+    /// `UniCase` feeds a hasher one byte at a time, which is slow for ids of 200 bytes, so this feeds it blocks.
     fn hash<H: Hasher>(&self, state: &mut H) {
-        let folded = (!self.0.is_ascii()).then(|| self.0.chars().flat_map(char::to_lowercase).collect::<String>());
+        let folded = (!self.0.is_ascii()).then(|| UniCase::unicode(self.as_str()).to_folded_case());
         let mut buffer = [0; 64];
         for chunk in folded.as_deref().unwrap_or(&self.0).as_bytes().chunks(buffer.len()) {
             let lower = &mut buffer[..chunk.len()];
@@ -52,7 +48,7 @@ impl Hash for Name {
             lower.make_ascii_lowercase();
             state.write(lower);
         }
-        // No text has this byte, so the hashes of fields in a row stay apart.
+        // No UTF-8 text has this byte, so ("ab", "c") and ("a", "bc") hash differently.
         state.write_u8(0xff);
     }
 }

@@ -9,14 +9,17 @@ use tokio::{sync::OnceCell, time::Instant};
 use url::Url;
 
 use crate::{
-    Call, Cloud, Endpoints, Error, Exchange, Precondition, Result, Settings,
+    Call, Cloud, Endpoints, Error, Exchange, Fault, Precondition, Result, Settings,
     auth::{Authorization, Authorizer},
+    budget::Permit,
     cloud, reply,
     route::Route,
 };
 
 /// ARM gives a provider 60 s.
 const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(65);
+const MIN_READ_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a failure to discover the endpoints is the answer to further calls.
 const DISCOVERY_PAUSE: Duration = Duration::from_secs(2);
 
 pub(crate) struct Pipeline {
@@ -31,28 +34,30 @@ pub(crate) struct Outgoing<'a> {
     pub(crate) url: &'a Url,
     pub(crate) body: Bytes,
     pub(crate) precondition: Precondition,
+    /// The fields that a write changes, for the audit log.
+    pub(crate) fields: Option<String>,
     pub(crate) call: &'a Call,
 }
 
 impl<'a> Outgoing<'a> {
     pub(crate) fn read(route: &'a Route, url: &'a Url, call: &'a Call) -> Self {
-        Self { route, url, body: Bytes::new(), precondition: Precondition::None, call }
+        Self { route, url, body: Bytes::new(), precondition: Precondition::None, fields: None, call }
     }
 }
 
 /// A failed attempt, and whether another may follow.
-enum Setback {
+enum FailedAttempt {
     Final(Error),
-    /// After a backoff, and no sooner than the wait given.
-    Transient(Error, Duration),
-    /// At once: the budget does the waiting, or the token has been given up.
-    Again(Error),
+    /// With the shortest pause that Azure asks for.
+    RetryAfterBackoff(Error, Duration),
+    /// After a 429 the budget does the waiting, and after a 401 a new token is fetched.
+    RetryAtOnce(Error),
 }
 
-impl From<Error> for Setback {
+impl From<Error> for FailedAttempt {
     fn from(error: Error) -> Self {
         match error {
-            Error::SignIn(_) | Error::Unavailable(_) => Self::Transient(error, Duration::ZERO),
+            Error::SignIn(_) | Error::Unavailable(_) => Self::RetryAfterBackoff(error, Duration::ZERO),
             _ => Self::Final(error),
         }
     }
@@ -81,7 +86,7 @@ impl Pipeline {
         self.discovered.get_or_try_init(discover).await
     }
 
-    /// A link from an answer, if it may be given our token.
+    /// Parses a link from an answer. Only one on ARM's own origin may be given our token.
     pub(crate) async fn trusted(&self, link: &str) -> Result<Url> {
         let origin = self.endpoints().await?.resource_manager.origin();
         let url = Url::parse(link).ok().filter(|url| url.origin() == origin);
@@ -99,10 +104,10 @@ impl Pipeline {
         loop {
             let (error, pause) = match Box::pin(self.attempt(&request, deadline)).await {
                 Ok(response) => return Ok(response),
-                Err(Setback::Final(error)) => return Err(error),
-                Err(Setback::Transient(error, least)) => (error, policy.delay(retry).max(least)),
-                Err(Setback::Again(error @ Error::SignIn(_))) if retry > 0 => return Err(error),
-                Err(Setback::Again(error)) => (error, Duration::ZERO),
+                Err(FailedAttempt::Final(error)) => return Err(error),
+                Err(FailedAttempt::RetryAfterBackoff(error, min_pause)) => (error, policy.delay(retry).max(min_pause)),
+                Err(FailedAttempt::RetryAtOnce(error @ Error::SignIn(_))) if retry > 0 => return Err(error),
+                Err(FailedAttempt::RetryAtOnce(error)) => (error, Duration::ZERO),
             };
             if !request.call.retries || retry >= policy.retries || Instant::now() + pause >= deadline {
                 return Err(error);
@@ -121,10 +126,10 @@ impl Pipeline {
             .unwrap_or_else(|_| Err(Error::SignIn("no token in time".into())))
     }
 
-    async fn attempt(&self, request: &Outgoing<'_>, deadline: Instant) -> Result<Response<Bytes>, Setback> {
+    async fn attempt(&self, request: &Outgoing<'_>, deadline: Instant) -> Result<Response<Bytes>, FailedAttempt> {
         let Outgoing { route, call, .. } = *request;
         let settings = &self.settings;
-        // Also before the budget, so that a slow sign-in does not come between admission and sending.
+        // The token is fetched before the wait for the budget too, so that a slow sign-in does not come between admission and sending.
         self.authorize(route, deadline).await?;
 
         let arrived = Instant::now();
@@ -150,17 +155,23 @@ impl Pipeline {
 
         // The token may have lapsed in the queue, and a 429 may come while another is fetched.
         let authorization = self.authorize(route, deadline).await?;
-        if let Some(until) = permit.withdrawn_until() {
+        if let Some(until) = permit.closed_until() {
             observe(&exchange);
-            return Err(Setback::Again(Error::Throttled { until }));
+            return Err(FailedAttempt::RetryAtOnce(Error::Throttled { until }));
         }
         let message = self.build(request, &authorization)?;
-        let gate = settings.write_gate.as_ref().filter(|_| route.is_write());
-        let _entered = gate.map(|gate| gate.enter().ok_or(Error::Fenced)).transpose()?;
+        let _write_under_way = match &settings.write_gate {
+            Some(gate) if route.is_write() => Some(gate.enter().ok_or(Error::Fenced)?),
+            _ => None,
+        };
         let sent = Instant::now();
         // A write that is sent gets its full time, however late: cutting it short would only hide its outcome.
-        let left = deadline.saturating_duration_since(sent).clamp(Duration::from_secs(5), ATTEMPT_TIMEOUT);
-        let answer = settings.transport.send(message, if route.is_write() { ATTEMPT_TIMEOUT } else { left }).await;
+        let timeout = if route.is_write() {
+            ATTEMPT_TIMEOUT
+        } else {
+            deadline.saturating_duration_since(sent).clamp(MIN_READ_TIMEOUT, ATTEMPT_TIMEOUT)
+        };
+        let answer = settings.transport.send(message, timeout).await;
 
         let response = answer.as_ref().ok();
         let fault = response.filter(|response| !response.status().is_success()).map(reply::fault);
@@ -171,27 +182,44 @@ impl Pipeline {
         observe(&exchange);
         log(request, &exchange, response.map(Response::headers));
 
-        let response = answer.map_err(|silence| match route.is_write() && silence.maybe_received {
-            true => Error::UnknownOutcome(silence.reason.into()),
-            false => Error::Unavailable(silence.reason.into()),
+        let response = answer.map_err(|error| {
+            if route.is_write() && error.maybe_received {
+                Error::UnknownOutcome(error.reason.into())
+            } else {
+                Error::Unavailable(error.reason.into())
+            }
         })?;
+        self.classify(route, response, fault, permit, &authorization)
+    }
+
+    /// Tells the budget and the token cache what an answer says, and decides whether to try again.
+    fn classify(
+        &self,
+        route: &Route,
+        response: Response<Bytes>,
+        fault: Option<Fault>,
+        permit: Permit,
+        authorization: &Authorization,
+    ) -> Result<Response<Bytes>, FailedAttempt> {
         let headers = response.headers();
         if let Some(fault) = fault.as_ref().filter(|fault| reply::is_throttling(fault)) {
-            return Err(Setback::Again(Error::Throttled { until: permit.throttled(route, headers, fault) }));
+            return Err(FailedAttempt::RetryAtOnce(Error::Throttled {
+                until: permit.throttled(route, headers, fault),
+            }));
         }
-        permit.passed(route, headers);
+        permit.answered(route, headers);
         let Some(fault) = fault else { return Ok(response) };
         Err(match fault.status {
-            408 | 500.. if route.is_write() => Setback::Final(Error::UnknownOutcome(fault.to_string().into())),
+            408 | 500.. if route.is_write() => FailedAttempt::Final(Error::UnknownOutcome(fault.to_string().into())),
             408 | 500.. => {
-                let least = reply::retry_after(headers).unwrap_or_default();
-                Setback::Transient(Error::Unavailable(fault.to_string().into()), least)
+                let min_pause = reply::retry_after(headers).unwrap_or_default();
+                FailedAttempt::RetryAfterBackoff(Error::Unavailable(fault.to_string().into()), min_pause)
             }
             401 => {
                 self.authorizer.reject(&authorization.primary);
-                Setback::Again(reply::refusal(fault, headers))
+                FailedAttempt::RetryAtOnce(reply::refusal(fault, headers))
             }
-            _ => Setback::Final(reply::refusal(fault, headers)),
+            _ => FailedAttempt::Final(reply::refusal(fault, headers)),
         })
     }
 
@@ -202,7 +230,7 @@ impl Pipeline {
             .header(header::AUTHORIZATION, &authorization.primary)
             .header(header::USER_AGENT, &self.settings.user_agent)
             .header(header::ACCEPT, "application/json")
-            // New each time: with a reused id, a write has been seen to succeed and change nothing.
+            // The id is new for each attempt: with a reused id, a write has been seen to succeed and change nothing.
             .header("x-ms-client-request-id", uuid::Uuid::new_v4().to_string());
         if let Some(auxiliary) = &authorization.auxiliary {
             message = message.header("x-ms-authorization-auxiliary", auxiliary);
@@ -228,8 +256,9 @@ fn log(request: &Outgoing<'_>, exchange: &Exchange<'_>, headers: Option<&HeaderM
     let correlation_id = headers.and_then(|headers| reply::header(headers, "x-ms-correlation-request-id"));
     if request.route.is_write() {
         let method = request.route.method.as_str();
-        let cause = request.call.cause.as_deref().map(tracing::field::display);
-        tracing::info!(target: "audit", method, resource, cause, status, code, correlation_id, "Sent a write to Azure");
+        let cause = request.call.cause.as_deref().map(ToString::to_string);
+        let fields = request.fields.as_deref();
+        tracing::info!(target: "audit", method, resource, cause, fields, status, code, correlation_id, "Sent a write to Azure");
     } else {
         tracing::debug!(verb, resource, status, code, correlation_id, "Read from Azure");
     }

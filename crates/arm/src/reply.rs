@@ -1,6 +1,7 @@
 //! Reading Azure's answers: errors, kinds of 429, and `Retry-After`.
 
 use std::{
+    collections::VecDeque,
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -14,6 +15,7 @@ use crate::{Error, Fault, Missing};
 /// No wait that Azure is known to ask for comes near this; a garbled header must not stop us for good.
 const MAX_WAIT: Duration = Duration::from_hours(1);
 const MAX_MESSAGE: usize = 2000;
+const MAX_ERROR_PARTS: usize = 32;
 
 pub(crate) fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     headers.get(name)?.to_str().ok().map(str::trim)
@@ -26,13 +28,13 @@ pub(crate) fn retry_after(headers: &HeaderMap) -> Option<Duration> {
         Some(Duration::try_from_secs_f64(count * unit).unwrap_or(MAX_WAIT))
     };
     let date = |name| httpdate::parse_http_date(header(headers, name)?).ok();
-    // Against the server's own date if there is one, so that our clock need not be right.
+    // A date is measured against the server's own date if there is one, so that our clock need not be right.
     let until_date = || date("retry-after")?.duration_since(date("date").unwrap_or_else(SystemTime::now)).ok();
     let wait = number("retry-after-ms", 0.001).or_else(|| number("x-ms-retry-after-ms", 0.001));
     wait.or_else(|| number("retry-after", 1.0)).or_else(until_date).map(|wait| wait.min(MAX_WAIT))
 }
 
-/// The error in an answer's body, with or without its wrapper. Any body will do.
+/// The error in an answer's body, with or without its wrapper. A body that is not JSON gives a fault with only a status.
 pub(crate) fn fault(response: &Response<Bytes>) -> Fault {
     let body: Value = serde_json::from_slice(response.body()).unwrap_or_default();
     let error = body.get("error").filter(|error| error.is_object()).unwrap_or(&body);
@@ -42,17 +44,19 @@ pub(crate) fn fault(response: &Response<Bytes>) -> Fault {
         correlation_id: header(response.headers(), "x-ms-correlation-request-id").map(str::to_owned),
         ..Fault::default()
     };
-    let mut parts = vec![error];
-    let mut next = 0;
-    while let Some(&part) = parts.get(next).filter(|_| next < 32) {
-        fault.detail_codes.extend(part["code"].as_str().filter(|_| next > 0).map(Into::into));
+    // Breadth first, over the error, its details and its inner errors.
+    let mut parts = VecDeque::from([error]);
+    for position in 0..MAX_ERROR_PARTS {
+        let Some(part) = parts.pop_front() else { break };
+        if position > 0 {
+            fault.detail_codes.extend(part["code"].as_str().map(Into::into));
+        }
         fault.targets.extend(part["target"].as_str().map(Into::into));
         if let Some(message) = part["message"].as_str().filter(|message| !fault.message.contains(message)) {
             fault.message = format!("{} {message}", fault.message).trim().chars().take(MAX_MESSAGE).collect();
         }
         parts.extend(part["details"].as_array().into_iter().flatten());
         parts.extend(part.get("innererror").or(part.get("innerError")));
-        next += 1;
     }
     fault
 }
@@ -97,7 +101,7 @@ pub(crate) fn refusal(fault: Fault, headers: &HeaderMap) -> Error {
         (..300, _) => Error::Failed(fault),
         (404, Some(missing)) => Error::NotFound { missing, fault },
         (412, _) => Error::Changed(fault),
-        // It says nothing of the identity's rights, and callers that lack a right do without what it is for.
+        // A 401 is not `Forbidden`: callers take that for a missing right, and stop using the feature that needs it.
         (401, _) => Error::SignIn(format!("Azure does not take the token: {fault}").into()),
         (403, _) => Error::Forbidden(fault),
         _ => Error::Refused(fault),

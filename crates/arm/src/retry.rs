@@ -2,14 +2,16 @@
 
 use std::time::Duration;
 
-/// Jittered exponential backoff.
+use azure_ccm_backoff::Backoff;
+
+/// How often a failed request is repeated, and with what exponential backoff.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Retry {
     /// Attempts after the first.
     pub retries: u32,
-    /// The first delay.
+    /// The delay before the first retry.
     pub first_delay: Duration,
-    /// The factor by which it grows.
+    /// The factor by which each delay exceeds the last.
     pub exponent: f64,
     /// The share of a delay that may be added at random.
     pub jitter: f64,
@@ -22,12 +24,12 @@ impl Default for Retry {
 }
 
 impl Retry {
-    const MAX_SECONDS: f64 = 60.0;
+    const MAX_DELAY: Duration = Duration::from_mins(1);
+    const MAX_JITTER: f64 = 4.0;
 
     /// The delay before retry number `retry`, counted from 0: at most a minute, plus jitter.
     pub(crate) fn delay(&self, retry: u32) -> Duration {
-        let grown = self.first_delay.as_secs_f64() * self.exponent.max(1.0).powf(retry.into());
-        let jittered = grown.min(Self::MAX_SECONDS) * (1.0 + self.jitter.clamp(0.0, 4.0) * fastrand::f64());
-        Duration::try_from_secs_f64(jittered).unwrap_or(self.first_delay)
+        let backoff = Backoff::new(self.first_delay, Self::MAX_DELAY);
+        backoff.factor(self.exponent).jitter(self.jitter.min(Self::MAX_JITTER)).delay(retry)
     }
 }

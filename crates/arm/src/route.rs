@@ -28,19 +28,28 @@ impl Route {
         let is_network = is_scale_set_network || provider.eq_ignore_ascii_case("Microsoft.Network");
 
         // A last segment without a name after it is a collection, or else an action or view of what precedes it.
-        let is_open = rest.len() % 2 == 1;
-        let before = path.as_str().rsplit_once('/').map(|(before, _)| ResourceId::unchecked(before.into()));
-        let is_list = is_open && method == Method::GET && path.name() != "instanceView";
-        let subject = if is_open && !is_list { before.clone().unwrap_or_default() } else { path.clone() };
-        let kind = match is_scale_set_network {
-            true if has_type("publicIPAddresses") => Some(Kind::PublicIPAddress),
-            true => Some(Kind::Interface),
-            false => subject.kind().or_else(|| subject.parent()?.kind()),
+        let ends_unnamed = rest.len() % 2 == 1;
+        let is_list = ends_unnamed && method == Method::GET && path.name() != "instanceView";
+        let action = (ends_unnamed && !is_list).then(|| path.name());
+        let (above, _) = path.as_str().rsplit_once('/').unwrap_or_default();
+        let above = ResourceId::unchecked(above.into());
+        let subject = if action.is_some() { &above } else { path };
+        let kind = if !is_scale_set_network {
+            subject.kind().or_else(|| subject.parent()?.kind())
+        } else if has_type("publicIPAddresses") {
+            Some(Kind::PublicIPAddress)
+        } else {
+            Some(Kind::Interface)
         };
-        let policy = Policy::of(&method, kind, is_network, is_list, is_open.then(|| path.name()));
-        let resource = match is_list {
-            true => before.filter(|_| kind == Some(Kind::VirtualMachineScaleSetVM)),
-            false => Some(subject),
+        let policy =
+            if is_network { Policy::of_network(&method) } else { Policy::of(&method, kind, is_list, action.as_ref()) };
+        let resource = match kind {
+            // A list of instances counts against their scale set.
+            Some(Kind::VirtualMachineScaleSetVM) if is_list => Some(above),
+            // Actions on a scale set, such as deleting instances, count only against the subscription.
+            Some(Kind::VirtualMachineScaleSet) if method == Method::POST => None,
+            _ if is_list => None,
+            _ => Some(subject.clone()),
         };
         let verb = match method {
             Method::GET if is_list => "list",
@@ -68,7 +77,7 @@ impl Route {
     pub(crate) fn poll(&self, poll_path: &str) -> Self {
         let policy = match self.policy {
             _ if self.is_network => Policy::NetworkRead,
-            Policy::Unlisted(kind, _) => Policy::Unlisted(kind, false),
+            Policy::Unlisted { kind, .. } => Policy::Unlisted { kind, writes: false },
             _ => Policy::Operation,
         };
         let resource = Some(ResourceId::unchecked(poll_path.into()));
@@ -88,7 +97,8 @@ impl Route {
             Some(Kind::VirtualMachine) => ("2025-04-01", "2017-12-01"),
             Some(Kind::Disk) => ("2025-01-02", "2019-07-01"),
             Some(Kind::Deployment) => ("2021-04-01", "2018-05-01"),
-            Some(Kind::FileShare) => ("2024-01-01", "2019-06-01"),
+            // The newest version that Storage has in every cloud.
+            Some(Kind::FileShare) => ("2023-05-01", "2019-06-01"),
             _ => ("2025-04-01", "2019-07-01"),
         };
         if profile == ApiProfile::Stack { stack } else { current }

@@ -8,8 +8,8 @@ use tower::{BoxError, Service, ServiceExt, service_fn, util::BoxCloneSyncService
 
 use crate::{Error, Result};
 
-/// Azure's own limit is 8 MB.
-const LARGEST_ANSWER: usize = 32 << 20;
+/// Azure's own limit on an answer is 8 MB.
+const MAX_ANSWER_SIZE: usize = 32 << 20;
 
 type Sender = BoxCloneSyncService<Request<Bytes>, Response<Bytes>, BoxError>;
 
@@ -20,10 +20,10 @@ pub struct Transport {
     direct: Sender,
 }
 
-/// Why no answer came.
+/// Why a request got no answer.
 #[derive(Debug, thiserror::Error)]
 #[error("{reason}")]
-pub(crate) struct Silence {
+pub(crate) struct TransportError {
     pub(crate) reason: String,
     /// False if the request cannot have reached the other side.
     pub(crate) maybe_received: bool,
@@ -59,7 +59,11 @@ impl Transport {
         Self { proxied: sender.clone(), direct: sender }
     }
 
-    pub(crate) async fn send(&self, request: Request<Bytes>, timeout: Duration) -> Result<Response<Bytes>, Silence> {
+    pub(crate) async fn send(
+        &self,
+        request: Request<Bytes>,
+        timeout: Duration,
+    ) -> Result<Response<Bytes>, TransportError> {
         send(&self.proxied, request, timeout).await
     }
 
@@ -67,7 +71,7 @@ impl Transport {
         &self,
         request: Request<Bytes>,
         timeout: Duration,
-    ) -> Result<Response<Bytes>, Silence> {
+    ) -> Result<Response<Bytes>, TransportError> {
         send(&self.direct, request, timeout).await
     }
 }
@@ -78,14 +82,14 @@ impl fmt::Debug for Transport {
     }
 }
 
-async fn send(sender: &Sender, request: Request<Bytes>, timeout: Duration) -> Result<Response<Bytes>, Silence> {
+async fn send(sender: &Sender, request: Request<Bytes>, timeout: Duration) -> Result<Response<Bytes>, TransportError> {
     match tokio::time::timeout(timeout, sender.clone().oneshot(request)).await {
         Ok(Ok(response)) => Ok(response),
         Ok(Err(error)) => {
             let unsent = error.downcast_ref::<reqwest::Error>().is_some_and(reqwest::Error::is_connect);
-            Err(Silence { reason: describe(error.as_ref()), maybe_received: !unsent })
+            Err(TransportError { reason: describe(error.as_ref()), maybe_received: !unsent })
         }
-        Err(_) => Err(Silence { reason: format!("no answer in {} s", timeout.as_secs()), maybe_received: true }),
+        Err(_) => Err(TransportError { reason: format!("no answer in {} s", timeout.as_secs()), maybe_received: true }),
     }
 }
 
@@ -93,9 +97,9 @@ async fn fetch(client: reqwest::Client, request: Request<Bytes>) -> Result<Respo
     // Poll URLs are signed, so no error may carry one.
     let request = reqwest::Request::try_from(request).map_err(reqwest::Error::without_url)?;
     let mut answer = client.execute(request).await.map_err(reqwest::Error::without_url)?;
-    let mut body = Vec::with_capacity(answer.content_length().map_or(0, |length| LARGEST_ANSWER.min(length as usize)));
+    let mut body = Vec::with_capacity(answer.content_length().map_or(0, |length| MAX_ANSWER_SIZE.min(length as usize)));
     while let Some(chunk) = answer.chunk().await.map_err(reqwest::Error::without_url)? {
-        if body.len() + chunk.len() > LARGEST_ANSWER {
+        if body.len() + chunk.len() > MAX_ANSWER_SIZE {
             return Err("the answer is too large".into());
         }
         body.extend_from_slice(&chunk);

@@ -3,8 +3,8 @@
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use azure_ccm_arm::{
-    ApiProfile, Ceiling, Cloud, Credential, Endpoints, Kind, ManagedIdentity, MetadataSource, Principal, Proof, Rate,
-    Retry, SecondTenant, Settings, Tagging, Transport, VaultSecret, WriteGate,
+    ApiProfile, Ceiling, ClientCredential, Cloud, Credential, Endpoints, Kind, ManagedIdentity, MetadataSource,
+    Principal, Rate, Retry, SecondTenant, Settings, Tagging, Transport, VaultSecret, WriteGate,
 };
 use azure_ccm_component::fence::Fence;
 use azure_ccm_config::{self as config, CloudName, Config, Environment};
@@ -112,18 +112,18 @@ fn cloud(cloud: &config::Cloud) -> Result<Cloud, SettingsError> {
 
 fn credential(identity: &config::Identity, environment: Environment<'_>, metadata: &str) -> Credential {
     let variable = |name| environment(name).filter(|value| !value.is_empty());
-    let application = |proof, authority| {
+    let application = |credential, authority| {
         let (tenant, client_id) =
             (identity.tenant_id.clone().unwrap_or_default(), identity.client_id.clone().unwrap_or_default());
-        Credential::Application(Principal { tenant, client_id, proof, authority })
+        Credential::Application(Principal { tenant, client_id, credential, authority })
     };
     match identity.credential() {
         Some(config::Credential::Workload { token_file }) => {
-            application(Proof::TokenFile(token_file.into()), variable("AZURE_AUTHORITY_HOST"))
+            application(ClientCredential::TokenFile(token_file.into()), variable("AZURE_AUTHORITY_HOST"))
         }
-        Some(config::Credential::Secret(secret)) => application(Proof::Secret(secret.clone()), None),
+        Some(config::Credential::Secret(secret)) => application(ClientCredential::Secret(secret.clone()), None),
         Some(config::Credential::Certificate { path, password }) => {
-            application(Proof::Certificate { path: path.into(), password: password.cloned() }, None)
+            application(ClientCredential::Certificate { path: path.into(), password: password.cloned() }, None)
         }
         Some(config::Credential::Managed(which)) => {
             let which = match which {

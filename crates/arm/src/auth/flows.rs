@@ -12,11 +12,14 @@ use secrecy::ExposeSecret;
 use serde_json::Value;
 use url::{Url, form_urlencoded};
 
-use super::{Credential, ManagedIdentity, MetadataSource, Principal, Proof, VaultSecret, certificate, holder::Token};
+use super::{
+    ClientCredential, Credential, ManagedIdentity, MetadataSource, Principal, VaultSecret, certificate,
+    token_cache::Token,
+};
 use crate::{
     Endpoints, Error, Result, Transport,
     cloud::{secure_url, with_segments},
-    transport::Silence,
+    transport::TransportError,
 };
 
 const TIMEOUT: Duration = Duration::from_secs(15);
@@ -27,6 +30,15 @@ const ASSERTION_TYPE: &str = "urn:ietf:params:oauth:client-assertion-type:jwt-be
 pub(super) struct Flows<'a> {
     pub(super) endpoints: &'a Endpoints,
     pub(super) transport: &'a Transport,
+}
+
+/// What differs between the two endpoints that give out the tokens of managed identities.
+struct IdentityProtocol<'a> {
+    url: Url,
+    api_version: &'static str,
+    resource_id_parameter: &'static str,
+    header_name: &'static str,
+    header_value: &'a str,
 }
 
 pub(super) fn failed(why: impl Display) -> Error {
@@ -40,18 +52,20 @@ pub(super) fn unix_time() -> u64 {
 impl Flows<'_> {
     pub(super) async fn sign_in(&self, credential: &Credential, tenant: Option<&str>, audience: &str) -> Result<Token> {
         let answer = match credential {
-            Credential::Application(app) => self.as_application(app, tenant.unwrap_or(&app.tenant), audience).await?,
-            Credential::Managed(identity, source) => self.as_machine(identity, source, audience).await?,
-            Credential::AzureCli => super::cli::token(tenant, audience).await?,
+            Credential::Application(app) => {
+                self.as_service_principal(app, tenant.unwrap_or(&app.tenant), audience).await?
+            }
+            Credential::Managed(identity, source) => self.as_managed_identity(identity, source, audience).await?,
+            Credential::AzureCli => super::azure_cli::token(tenant, audience).await?,
             Credential::None => return Err(failed("no credential is configured")),
         };
-        let by_clock = seconds(&answer["expires_on"]).and_then(|at| at.checked_sub(unix_time()));
-        let by_count = seconds(&answer["expires_in"]);
+        let until_expires_on = seconds(&answer["expires_on"]).and_then(|at| at.checked_sub(unix_time()));
+        let expires_in = seconds(&answer["expires_in"]);
         // The metadata service hands out cached tokens with their original `expires_in`.
-        token(answer["access_token"].as_str(), by_clock.into_iter().chain(by_count).min())
+        token(answer["access_token"].as_str(), until_expires_on.into_iter().chain(expires_in).min())
     }
 
-    async fn as_application(&self, app: &Principal, tenant: &str, audience: &str) -> Result<Value> {
+    async fn as_service_principal(&self, app: &Principal, tenant: &str, audience: &str) -> Result<Value> {
         let authority = app.authority.as_deref().map_or_else(|| Ok(self.endpoints.authority.clone()), secure_url)?;
         // Azure Stack gives a login endpoint that already ends in /adfs.
         let in_authority = authority.path().trim_end_matches('/').to_ascii_lowercase().ends_with("/adfs");
@@ -60,52 +74,63 @@ impl Flows<'_> {
             (false, true) => with_segments(&authority, ["adfs", "oauth2", "token"]),
             (false, false) => with_segments(&authority, [tenant, "oauth2", "v2.0", "token"]),
         };
-        let (field, presented) = match &app.proof {
-            Proof::Secret(secret) => ("client_secret", secret.expose_secret().to_owned()),
-            Proof::TokenFile(path) => ("client_assertion", String::from_utf8_lossy(&read(path).await?).trim().into()),
-            Proof::Certificate { path, password } => {
+        let presented = match &app.credential {
+            ClientCredential::Secret(secret) => secret.expose_secret().to_owned(),
+            ClientCredential::TokenFile(path) => String::from_utf8_lossy(&read(path).await?).trim().into(),
+            ClientCredential::Certificate { path, password } => {
                 let password = password.as_ref().map_or("", ExposeSecret::expose_secret);
                 let signed = certificate::assertion(&read(path).await?, password, &app.client_id, url.as_str());
-                ("client_assertion", signed.map_err(|why| failed(format_args!("{}: {why}", path.display())))?)
+                signed.map_err(|why| failed(format_args!("{}: {why}", path.display())))?
             }
         };
         let scope = format!("{audience}/.default");
-        let fields = [
-            ("grant_type", "client_credentials"),
-            ("client_id", &app.client_id),
-            ("scope", &scope),
-            (field, &presented),
-        ];
-        let kind = (field == "client_assertion").then_some(("client_assertion_type", ASSERTION_TYPE));
-        let form = form_urlencoded::Serializer::new(String::new()).extend_pairs(fields).extend_pairs(kind).finish();
+        let mut fields = vec![("grant_type", "client_credentials"), ("client_id", &app.client_id), ("scope", &scope)];
+        match app.credential {
+            ClientCredential::Secret(_) => fields.push(("client_secret", &presented)),
+            _ => fields.extend([("client_assertion", &*presented), ("client_assertion_type", ASSERTION_TYPE)]),
+        }
+        let form = form_urlencoded::Serializer::new(String::new()).extend_pairs(fields).finish();
         let request = Request::post(url.as_str()).header(header::CONTENT_TYPE, "application/x-www-form-urlencoded");
         let answer = self.transport.send(request.body(form.into()).map_err(failed)?, TIMEOUT).await;
-        accepted(&url, answer, &presented)
+        success_body(&url, answer, &presented)
     }
 
-    async fn as_machine(&self, identity: &ManagedIdentity, source: &MetadataSource, audience: &str) -> Result<Value> {
-        let (mut url, version, by_resource, (name, value)) = match source {
-            MetadataSource::Instance(base) => {
-                let url =
-                    with_segments(&Url::parse(base).map_err(failed)?, ["metadata", "identity", "oauth2", "token"]);
-                (url, "2018-02-01", "msi_res_id", ("Metadata", "true"))
-            }
-            MetadataSource::Endpoint { url, header } => {
-                let url = Url::parse(url).map_err(|why| failed(format_args!("IDENTITY_ENDPOINT: {why}")))?;
-                (url, "2019-08-01", "mi_res_id", ("X-IDENTITY-HEADER", header.expose_secret()))
-            }
+    async fn as_managed_identity(
+        &self,
+        identity: &ManagedIdentity,
+        source: &MetadataSource,
+        audience: &str,
+    ) -> Result<Value> {
+        let mut protocol = match source {
+            MetadataSource::Instance(base) => IdentityProtocol {
+                url: with_segments(&Url::parse(base).map_err(failed)?, ["metadata", "identity", "oauth2", "token"]),
+                api_version: "2018-02-01",
+                resource_id_parameter: "msi_res_id",
+                header_name: "Metadata",
+                header_value: "true",
+            },
+            MetadataSource::Endpoint { url, header } => IdentityProtocol {
+                url: Url::parse(url).map_err(|why| failed(format_args!("IDENTITY_ENDPOINT: {why}")))?,
+                api_version: "2019-08-01",
+                resource_id_parameter: "mi_res_id",
+                header_name: "X-IDENTITY-HEADER",
+                header_value: header.expose_secret(),
+            },
         };
         let selector = match identity {
             ManagedIdentity::System => None,
             ManagedIdentity::ClientId(id) => Some(("client_id", id)),
-            ManagedIdentity::ResourceId(id) => Some((by_resource, id)),
+            ManagedIdentity::ResourceId(id) => Some((protocol.resource_id_parameter, id)),
         };
-        url.query_pairs_mut()
-            .append_pair("api-version", version)
+        protocol
+            .url
+            .query_pairs_mut()
+            .append_pair("api-version", protocol.api_version)
             .append_pair("resource", audience)
             .extend_pairs(selector);
-        let request = Request::get(url.as_str()).header(name, value).body(Bytes::new()).map_err(failed)?;
-        accepted(&url, self.transport.send_direct(request, TIMEOUT).await, value)
+        let request = Request::get(protocol.url.as_str()).header(protocol.header_name, protocol.header_value);
+        let request = request.body(Bytes::new()).map_err(failed)?;
+        success_body(&protocol.url, self.transport.send_direct(request, TIMEOUT).await, protocol.header_value)
     }
 
     /// The token in a secret, which is either bare or in the JSON of a token answer.
@@ -119,7 +144,7 @@ impl Flows<'_> {
             with_segments(&secure_url(&format!("https://{}.{domain}", secret.vault))?, ["secrets", &secret.secret]);
         url.set_query(Some("api-version=7.4"));
         let request = Request::get(url.as_str()).header(header::AUTHORIZATION, own.header).body(Bytes::new());
-        let answer = accepted(&url, self.transport.send(request.map_err(failed)?, TIMEOUT).await, "")?;
+        let answer = success_body(&url, self.transport.send(request.map_err(failed)?, TIMEOUT).await, "")?;
 
         let value = answer["value"].as_str();
         let wrapped: Value = value.and_then(|value| serde_json::from_str(value).ok()).unwrap_or_default();
@@ -137,16 +162,16 @@ fn seconds(value: &Value) -> Option<u64> {
 }
 
 fn token(text: Option<&str>, seconds_left: Option<u64>) -> Result<Token> {
-    let header =
-        text.filter(|text| !text.is_empty()).and_then(|text| HeaderValue::try_from(format!("Bearer {text}")).ok());
-    let mut header = header.ok_or_else(|| failed("the answer holds no token"))?;
+    let no_token = || failed("the answer holds no token");
+    let text = text.filter(|text| !text.is_empty()).ok_or_else(no_token)?;
+    let mut header = HeaderValue::try_from(format!("Bearer {text}")).map_err(|_| no_token())?;
     header.set_sensitive(true);
     let lifetime = seconds_left.map_or(ASSUMED_LIFETIME, |seconds| Duration::from_secs(seconds.clamp(5, 86_400)));
     Ok(Token { header, lifetime })
 }
 
 /// The body of a successful answer. The reason for any other is given without `secret`, should the server echo it.
-fn accepted(url: &Url, answer: Result<Response<Bytes>, Silence>, secret: &str) -> Result<Value> {
+fn success_body(url: &Url, answer: Result<Response<Bytes>, TransportError>, secret: &str) -> Result<Value> {
     let host = url.host_str().unwrap_or_default();
     let answer = answer.map_err(|why| failed(format_args!("{host}: {why}")))?;
     let body: Value = serde_json::from_slice(answer.body()).unwrap_or_default();

@@ -2,17 +2,17 @@
 //!
 //! Files are read anew at each sign-in, so a rotated certificate or token needs no restart.
 
+mod azure_cli;
 mod certificate;
-mod cli;
 mod flows;
-mod holder;
+mod token_cache;
 
 use std::path::PathBuf;
 
 use http::HeaderValue;
 use secrecy::SecretString;
 
-use self::holder::Holder;
+use self::token_cache::TokenCache;
 use crate::{Endpoints, Error, Name, Result, Transport, route::Route};
 
 /// Who signs in, and how.
@@ -25,27 +25,27 @@ pub enum Credential {
     Managed(ManagedIdentity, MetadataSource),
     /// Whoever is signed in to the Azure CLI.
     AzureCli,
-    /// Nobody: every call fails, and says so.
+    /// No credential: every call fails with [`Error::SignIn`].
     None,
 }
 
-/// An application.
+/// A service principal: an application that signs in with a credential of its own.
 #[derive(Clone, Debug)]
 pub struct Principal {
-    /// Its tenant; `adfs` for AD FS.
+    /// The home tenant; `adfs` for AD FS.
     pub tenant: String,
-    /// Its client ID.
+    /// The application's client ID.
     pub client_id: String,
-    /// How it shows who it is.
-    pub proof: Proof,
+    /// What the application presents to sign in.
+    pub credential: ClientCredential,
     /// A login host other than the cloud's.
     pub authority: Option<String>,
 }
 
-/// How an application shows who it is.
+/// What an application presents to sign in.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub enum Proof {
+pub enum ClientCredential {
     /// A client secret.
     Secret(SecretString),
     /// A certificate with its RSA key.
@@ -63,11 +63,11 @@ pub enum Proof {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum ManagedIdentity {
-    /// The system-assigned one.
+    /// The system-assigned identity.
     System,
-    /// A user-assigned one, by client ID.
+    /// A user-assigned identity, by client ID.
     ClientId(String),
-    /// A user-assigned one, by resource ID.
+    /// A user-assigned identity, by resource ID.
     ResourceId(String),
 }
 
@@ -79,9 +79,9 @@ pub enum MetadataSource {
     Instance(String),
     /// The endpoint of `IDENTITY_ENDPOINT` and `IDENTITY_HEADER`.
     Endpoint {
-        /// Its URL.
+        /// The endpoint's URL.
         url: String,
-        /// The secret that it wants in `X-IDENTITY-HEADER`.
+        /// The secret that the endpoint expects in `X-IDENTITY-HEADER`.
         header: SecretString,
     },
 }
@@ -109,6 +109,7 @@ pub struct VaultSecret {
     pub secret: String,
 }
 
+/// The tokens of one request.
 pub(crate) struct Authorization {
     pub(crate) primary: HeaderValue,
     pub(crate) auxiliary: Option<HeaderValue>,
@@ -116,27 +117,27 @@ pub(crate) struct Authorization {
 
 pub(crate) struct Authorizer {
     credential: Credential,
-    home: Holder,
-    second: Option<(SecondTenant, Holder)>,
+    home: TokenCache,
+    second: Option<(SecondTenant, TokenCache)>,
 }
 
 impl Authorizer {
     pub(crate) fn new(credential: Credential, second: Option<SecondTenant>) -> Self {
-        Self { credential, home: Holder::default(), second: second.map(|second| (second, Holder::default())) }
+        Self { credential, home: TokenCache::default(), second: second.map(|second| (second, TokenCache::default())) }
     }
 
     pub(crate) async fn authorize(
         &self,
         route: &Route,
         endpoints: &Endpoints,
-        via: &Transport,
+        transport: &Transport,
     ) -> Result<Authorization> {
-        let flows = flows::Flows { endpoints, transport: via };
+        let flows = flows::Flows { endpoints, transport };
         let home = self.home.token(flows.sign_in(&self.credential, None, &endpoints.audience));
-        let Some((second, holder)) = &self.second else {
+        let Some((second, second_tokens)) = &self.second else {
             return Ok(Authorization { primary: home.await?, auxiliary: None });
         };
-        let foreign = holder.token(async {
+        let foreign = second_tokens.token(async {
             match (&self.credential, &second.vault) {
                 (Credential::Managed(..), Some(vault)) => flows.read_vault(&self.credential, vault).await,
                 (Credential::Managed(..), None) => Err(Error::SignIn("a managed identity cannot cross tenants".into())),
@@ -153,6 +154,8 @@ impl Authorizer {
     /// ARM did not accept `token`.
     pub(crate) fn reject(&self, token: &HeaderValue) {
         self.home.reject(token);
-        self.second.iter().for_each(|(_, holder)| holder.reject(token));
+        if let Some((_, second_tokens)) = &self.second {
+            second_tokens.reject(token);
+        }
     }
 }

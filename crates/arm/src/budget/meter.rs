@@ -5,12 +5,13 @@ use std::{collections::VecDeque, time::Duration};
 use tokio::time::Instant;
 
 const MAX_WAIT: Duration = Duration::from_hours(1);
-/// Azure counts from the arrival of a request, and we from its departure.
+/// Allows for the time that a request travels: Azure counts from its arrival, and we from its departure.
 const TRANSIT: Duration = Duration::from_secs(2);
 
 #[derive(Debug)]
 pub(super) enum Meter {
     Unlimited,
+    /// A token bucket that is refilled steadily.
     Tokens {
         level: f64,
         size: f64,
@@ -49,11 +50,15 @@ impl Meter {
     pub(super) fn wait(&self, reserve: f64, now: Instant) -> Duration {
         match self {
             Self::Unlimited => Duration::ZERO,
-            Self::Tokens { level, size, per_second } => match size.min(1.0 + (reserve * size).floor()) - level {
-                ..1e-9 => Duration::ZERO,
-                lack => Duration::try_from_secs_f64(lack / per_second)
-                    .map_or(MAX_WAIT, |wait| wait.clamp(Duration::from_millis(1), MAX_WAIT)),
-            },
+            Self::Tokens { level, size, per_second } => {
+                let needed = size.min(1.0 + (reserve * size).floor());
+                let lacking = needed - level;
+                if lacking < 1e-9 {
+                    return Duration::ZERO;
+                }
+                let wait = Duration::try_from_secs_f64(lacking / per_second).unwrap_or(MAX_WAIT);
+                wait.clamp(Duration::from_millis(1), MAX_WAIT)
+            }
             Self::Steps { returns, size, .. } => {
                 let allowed = size - (reserve * *size as f64) as usize;
                 nth_last(returns, allowed).map_or(Duration::ZERO, |at| at.saturating_duration_since(now))
@@ -67,7 +72,9 @@ impl Meter {
             Self::Tokens { level, .. } => *level -= 1.0,
             Self::Steps { returns, refill, period, .. } => {
                 let arrival = now + TRANSIT;
-                returns.push_back(nth_last(returns, *refill).map_or(arrival, |ahead| ahead.max(arrival)) + *period);
+                // Only `refill` tokens return in one period, so this one queues behind the batch before it.
+                let period_start = nth_last(returns, *refill).map_or(arrival, |previous| previous.max(arrival));
+                returns.push_back(period_start + *period);
             }
         }
     }
@@ -94,7 +101,7 @@ impl Meter {
 
     /// Follows the remainder of a window whose allowance is known only by the largest remainder seen.
     pub(super) fn follow_window(&mut self, remaining: f64, uncounted: f64, minutes: u32) {
-        /// The least allowance that such a window has been seen with, per minute.
+        /// The smallest allowance that such a window has been seen with, per minute.
         const MIN_RATE: f64 = 30.0;
         if matches!(self, Self::Unlimited) {
             *self = Self::tokens(MIN_RATE * f64::from(minutes), 0.0);

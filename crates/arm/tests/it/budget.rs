@@ -222,3 +222,35 @@ async fn a_bucket_that_reports_more_than_is_documented_is_used() {
     read_many(&Client::new(settings), &vm, 100, &normal()).await.into_iter().collect::<Result<Vec<_>>>().unwrap();
     assert!(began.elapsed() < 5 * SECOND, "{:?}", began.elapsed());
 }
+
+#[tokio::test(start_paused = true)]
+async fn each_of_computes_policies_for_vm_writes_closes_alone() {
+    let (sim, client) = start();
+    let vm = id(&sim.add_vm("vm", "vm").id);
+    let detail = json!({"code": "TooManyRequests", "target": "AttachDetachVMDisksResource"});
+    let body = json!({"error": {"code": "OperationNotAllowed", "details": [detail]}}).to_string();
+    sim.inject(move |call| {
+        Some(if call.path.ends_with("attachDetachDataDisks") {
+            Fault::Raw(429, vec![("retry-after", "600".into())], body.clone())
+        } else {
+            Fault::Raw(200, Vec::new(), "{}".into())
+        })
+    });
+    let call = normal().max_queue_wait(SECOND);
+    let attach = client.post(vm.join("attachDetachDataDisks"), &json!({}), &call).await;
+    assert!(matches!(attach, Err(Error::Throttled { .. })));
+    assert!(client.patch(&vm, &json!({}), Precondition::None, &call).await.is_ok());
+    assert!(client.put(&vm, &json!({}), Precondition::None, &call).await.is_ok());
+}
+
+#[tokio::test(start_paused = true)]
+async fn deletions_of_instances_do_not_draw_on_their_scale_sets_bucket() {
+    let (sim, client) = start();
+    let set = id(&sim.add_scale_set("pool", Mode::Uniform));
+    sim.inject(|_| Some(Fault::Raw(200, Vec::new(), "{}".into())));
+    let call = normal().max_queue_wait(SECOND);
+    for _ in 0..30 {
+        assert!(client.post(set.join("delete"), &json!({"instanceIds": ["0"]}), &call).await.is_ok());
+    }
+    assert!(client.patch(&set, &json!({}), Precondition::None, &call).await.is_ok());
+}

@@ -2,8 +2,10 @@
 #![allow(clippy::unwrap_used)]
 
 mod add_ons;
+mod audit;
 mod budget;
 mod calls;
+mod dry_run;
 mod models;
 mod sign_in;
 

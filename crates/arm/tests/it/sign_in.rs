@@ -1,6 +1,6 @@
 use std::{path::Path, time::Duration};
 
-use azure_ccm_arm::{Client, Credential, Error, Precondition, Principal, Proof, SecondTenant, VaultSecret};
+use azure_ccm_arm::{Client, ClientCredential, Credential, Error, Precondition, Principal, SecondTenant, VaultSecret};
 use azure_ccm_arm_sim::{GROUP, SUBSCRIPTION, Sim};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use serde_json::{Value, json};
@@ -8,8 +8,8 @@ use tokio::time::sleep;
 
 use crate::{id, normal, settings, table};
 
-fn application(tenant: &str, proof: Proof) -> Credential {
-    Credential::Application(Principal { tenant: tenant.into(), client_id: "app".into(), proof, authority: None })
+fn application(tenant: &str, credential: ClientCredential) -> Credential {
+    Credential::Application(Principal { tenant: tenant.into(), client_id: "app".into(), credential, authority: None })
 }
 
 fn client(sim: &Sim, credential: Credential) -> Client {
@@ -25,7 +25,7 @@ async fn read(client: &Client) -> Result<Value, Error> {
 #[tokio::test(start_paused = true)]
 async fn a_good_token_outlives_an_outage_and_the_error_hides_the_secret() {
     let sim = Sim::new();
-    let client = client(&sim, application("home", Proof::Secret("hunter2&x".into())));
+    let client = client(&sim, application("home", ClientCredential::Secret("hunter2&x".into())));
     read(&client).await.unwrap();
     assert_eq!(sim.sign_ins()[0].path, "/home/oauth2/v2.0/token");
     sim.configure(|knobs| knobs.accepted_credentials = Some(Vec::new()));
@@ -44,7 +44,7 @@ async fn a_good_token_outlives_an_outage_and_the_error_hides_the_secret() {
 #[tokio::test(start_paused = true)]
 async fn a_replaced_token_file_is_used_once_arm_rejects_the_old_token() {
     let (sim, file) = (Sim::new(), tempfile::NamedTempFile::new().unwrap());
-    let client = client(&sim, application("adfs", Proof::TokenFile(file.path().into())));
+    let client = client(&sim, application("adfs", ClientCredential::TokenFile(file.path().into())));
     for content in ["first", "second"] {
         std::fs::write(file.path(), format!("{content}\n")).unwrap();
         read(&client).await.unwrap();
@@ -60,7 +60,7 @@ async fn a_certificate_signs_alike_from_pem_and_pkcs12() {
     let sim = Sim::new();
     let with = |file: &str, password: Option<&str>| {
         let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/it/certificates").join(file);
-        client(&sim, application("home", Proof::Certificate { path, password: password.map(Into::into) }))
+        client(&sim, application("home", ClientCredential::Certificate { path, password: password.map(Into::into) }))
     };
     for (file, password) in
         [("test-only.pem", None), ("test-only.pfx", Some("opensesame")), ("test-only-legacy.pfx", None)]
@@ -80,9 +80,10 @@ async fn a_certificate_signs_alike_from_pem_and_pkcs12() {
 
 #[tokio::test(start_paused = true)]
 async fn a_second_tenants_token_goes_to_its_subscription_and_along_with_writes() {
-    for (credential, source) in
-        [(Some(application("home", Proof::Secret("secret".into()))), "/far/oauth2"), (None, "/secrets/token")]
-    {
+    for (credential, source) in [
+        (Some(application("home", ClientCredential::Secret("secret".into()))), "/far/oauth2"),
+        (None, "/secrets/token"),
+    ] {
         let sim = Sim::new();
         sim.add_group("network", GROUP);
         let mut settings = settings(&sim);

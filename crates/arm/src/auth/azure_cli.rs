@@ -1,4 +1,4 @@
-//! Borrowing the sign-in of the Azure CLI.
+//! Gets a token from the Azure CLI, for whoever is signed in to it.
 
 use std::{process::Stdio, time::Duration};
 
