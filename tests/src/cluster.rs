@@ -128,6 +128,11 @@ impl Cluster {
         &self.azure.url
     }
 
+    /// A client certificate for `user` that the API server accepts, followed by its key, in PEM.
+    pub fn client_certificate(&self, user: &str) -> Result<String> {
+        self.control_plane.client_certificate(user)
+    }
+
     /// A port of loopback that is free just now.
     pub fn free_port() -> Result<u16> {
         free_port()

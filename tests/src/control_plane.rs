@@ -24,6 +24,12 @@ pub(crate) struct ControlPlane {
     api_server: Program,
 }
 
+fn client_ca() -> Result<rcgen::CertificateParams> {
+    let mut params = rcgen::CertificateParams::new([])?;
+    params.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
+    Ok(params)
+}
+
 impl ControlPlane {
     /// Starts both servers with their files in `folder`, and waits until the API server is ready.
     pub(crate) async fn start(folder: &Path) -> Result<(Self, Api)> {
@@ -52,6 +58,7 @@ impl ControlPlane {
         let api_server_flags = format!(
             "--etcd-servers={client_url} --bind-address=127.0.0.1 --advertise-address=127.0.0.1 --secure-port={port}
             --tls-cert-file=api.crt --tls-private-key-file=api.key --token-auth-file=users.csv --authorization-mode=RBAC
+            --client-ca-file=client-ca.crt
             --service-account-issuer=https://cluster.invalid --service-account-key-file=api.crt
             --service-account-signing-key-file=api.key --service-cluster-ip-range=10.96.0.0/16,fd01::/108
             --audit-policy-file=audit.json --audit-log-path=audit.log
@@ -88,6 +95,15 @@ impl ControlPlane {
         Some(self.etcd.cpu()? + self.api_server.cpu()?)
     }
 
+    pub(crate) fn client_certificate(&self, user: &str) -> Result<String> {
+        let ca_key = rcgen::KeyPair::from_pem(&fs::read_to_string(self.folder.join("client-ca.key"))?)?;
+        let key = rcgen::KeyPair::generate()?;
+        let mut params = rcgen::CertificateParams::default();
+        params.distinguished_name.push(rcgen::DnType::CommonName, user);
+        let certificate = params.signed_by(&key, &rcgen::Issuer::new(client_ca()?, ca_key))?;
+        Ok(certificate.pem() + &key.serialize_pem())
+    }
+
     pub(crate) fn kubeconfig(&self, token: &str, port: u16) -> Result<PathBuf> {
         let cluster = json!({
             "server": format!("https://127.0.0.1:{port}"),
@@ -108,12 +124,15 @@ impl ControlPlane {
     }
 }
 
-/// Writes the API server's certificate, its users, and a policy that audits the controller manager's writes.
+/// Writes the API server's certificate, its users, its client CA, and a policy that audits the controller manager's writes.
 fn write_server_files(folder: &Path) -> Result<()> {
     let serving = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()])?;
     fs::write(folder.join("api.crt"), serving.cert.pem())?;
     fs::write(folder.join("api.key"), serving.signing_key.serialize_pem())?;
     fs::write(folder.join("users.csv"), USERS)?;
+    let client_ca_key = rcgen::KeyPair::generate()?;
+    fs::write(folder.join("client-ca.crt"), client_ca()?.self_signed(&client_ca_key)?.pem())?;
+    fs::write(folder.join("client-ca.key"), client_ca_key.serialize_pem())?;
     let write_verbs = ["create", "update", "patch", "delete", "deletecollection"];
     let policy = json!({
         "apiVersion": "audit.k8s.io/v1",

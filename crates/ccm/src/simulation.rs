@@ -5,7 +5,7 @@ use azure_ccm_component::flags::parse;
 
 use crate::{
     flags::{Flags, INERT},
-    run::{self, Fatal},
+    run::{Fatal, Supervisor, Worker},
 };
 
 /// What stands in for the network.
@@ -19,11 +19,11 @@ pub struct Surroundings {
 /// How the program ended.
 #[derive(Debug)]
 pub enum Ending {
-    /// It was told to.
+    /// It got a signal.
     Terminated,
     /// It could not renew its Lease.
     LeaseLost,
-    /// For any other reason.
+    /// It failed with this message.
     Failed(String),
 }
 
@@ -33,9 +33,14 @@ pub async fn run(flags: &str, surroundings: Surroundings, termination: impl Asyn
         Ok(parsed) => parsed.flags,
         Err(error) => return Ending::Failed(error.to_string()),
     };
-    let connect =
-        async |flags: &Flags, fence| Ok((flags.kube.guard(surroundings.kubernetes, fence), surroundings.azure));
-    match run::run_with(flags, connect, termination).await {
+    // The simulation is deterministic only on one thread, so the worker runs beside the supervisor.
+    let Surroundings { kubernetes, azure } = surroundings;
+    let run_worker = async |worker: Worker| {
+        let clients = worker.flags.kube.guard(kubernetes.clone(), worker.fence.clone());
+        worker.run(clients, azure).await
+    };
+    let outcome = async { Supervisor::new(flags)?.run(kubernetes.clone(), run_worker, termination).await };
+    match outcome.await {
         Ok(()) => Ending::Terminated,
         Err(Fatal::LeaseLost) => Ending::LeaseLost,
         Err(error) => Ending::Failed(error.to_string()),

@@ -5,7 +5,7 @@ use k8s_openapi::jiff::Timestamp;
 #[cfg(feature = "simulation")]
 static PINNED: std::sync::OnceLock<(Timestamp, tokio::time::Instant)> = std::sync::OnceLock::new();
 
-/// The time of day.
+/// The present time of day.
 pub fn now() -> Timestamp {
     #[cfg(feature = "simulation")]
     if let Some((time, instant)) = PINNED.get() {
@@ -14,7 +14,7 @@ pub fn now() -> Timestamp {
     Timestamp::now()
 }
 
-/// It is `time` now, and from here on the time of day follows tokio's clock, paused or not.
+/// Sets the time of day, which from then on follows tokio's clock, paused or not.
 #[cfg(feature = "simulation")]
 pub fn pin(time: Timestamp) {
     PINNED.get_or_init(|| (time, tokio::time::Instant::now()));

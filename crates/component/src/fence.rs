@@ -1,4 +1,4 @@
-//! The right to write. Both API clients ask for it just before they send.
+//! Whether this process may write. The clients of both APIs ask just before they send a write.
 
 use std::{sync::Arc, time::Duration};
 
@@ -11,10 +11,13 @@ use crate::clock;
 
 #[derive(Clone, Copy, Debug)]
 enum State {
+    /// There is no leader election.
     Open,
-    /// By both clocks: the monotonic one stands still while a machine is suspended, and the other can be set back.
+    /// Open until either clock reaches its deadline: the monotonic one stands still while a machine is suspended, and the other can be set back.
     Until(Instant, Timestamp),
+    /// Closed until the Lease is taken.
     NotYet,
+    /// Closed for good.
     Shut,
 }
 
@@ -26,7 +29,7 @@ pub struct Fence {
 }
 
 impl Fence {
-    /// A fence that needs a Lease to open it, or else is open.
+    /// With `needs_lease`, the fence is closed until [`Fence::open_until`]. Without, it is open.
     pub fn new(needs_lease: bool) -> Self {
         Self {
             state: Arc::new(Mutex::new(if needs_lease { State::NotYet } else { State::Open })),
@@ -42,7 +45,7 @@ impl Fence {
         }
     }
 
-    /// Leave for one write, to be held until it is answered.
+    /// Permission for one write, to be held until the write is answered. `None` if the fence is closed.
     pub fn enter(&self) -> Option<TaskTrackerToken> {
         let state = self.state.lock();
         let is_open = match *state {
@@ -54,9 +57,9 @@ impl Fence {
     }
 
     /// Forbids writes for good, and waits for those under way. Gives whether they ended in time.
-    pub async fn shut(&self, patience: Duration) -> bool {
+    pub async fn shut(&self, max_wait: Duration) -> bool {
         *self.state.lock() = State::Shut;
         self.writes.close();
-        tokio::time::timeout(patience, self.writes.wait()).await.is_ok()
+        tokio::time::timeout(max_wait, self.writes.wait()).await.is_ok()
     }
 }

@@ -1,4 +1,4 @@
-//! Liveness: whether every controller's loop still turns. What Azure or the API server do has no part in it.
+//! Liveness: whether every controller's loop still runs. An outage of Azure or the API server does not count.
 
 use std::{
     sync::{Arc, Weak},
@@ -8,36 +8,41 @@ use std::{
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-/// A loop that has not turned for this long is wedged.
+/// A loop without a heartbeat for this long has stalled.
 const MAX_SILENCE: Duration = Duration::from_mins(5);
 
-type Beat = (&'static str, Mutex<Instant>);
+#[derive(Debug)]
+struct WatchedLoop {
+    name: &'static str,
+    last_beat: Mutex<Instant>,
+}
 
 /// The loops that are watched. Clones share them.
 #[derive(Clone, Debug, Default)]
-pub struct Health(Arc<Mutex<Vec<Weak<Beat>>>>);
+pub struct Health(Arc<Mutex<Vec<Weak<WatchedLoop>>>>);
 
 /// One loop's sign of life. The loop is watched until this is dropped.
 #[derive(Debug)]
-pub struct Heartbeat(Arc<Beat>);
+pub struct Heartbeat(Arc<WatchedLoop>);
 
 impl Health {
     /// Starts to watch a loop.
     pub fn watch(&self, name: &'static str) -> Heartbeat {
-        let beat = Arc::new((name, Mutex::new(Instant::now())));
-        let mut all = self.0.lock();
-        all.retain(|beat| beat.strong_count() > 0);
-        all.push(Arc::downgrade(&beat));
-        Heartbeat(beat)
+        let watched = Arc::new(WatchedLoop { name, last_beat: Mutex::new(Instant::now()) });
+        let mut loops = self.0.lock();
+        loops.retain(|other| other.strong_count() > 0);
+        loops.push(Arc::downgrade(&watched));
+        Heartbeat(watched)
     }
 
-    /// The names of the loops that have stopped turning.
-    pub fn wedged(&self) -> Vec<&'static str> {
-        let all = self.0.lock();
-        all.iter()
+    /// The names of the loops that have had no heartbeat for five minutes.
+    pub fn stalled(&self) -> Vec<&'static str> {
+        let loops = self.0.lock();
+        loops
+            .iter()
             .filter_map(Weak::upgrade)
-            .filter(|beat| beat.1.lock().elapsed() > MAX_SILENCE)
-            .map(|beat| beat.0)
+            .filter(|watched| watched.last_beat.lock().elapsed() > MAX_SILENCE)
+            .map(|watched| watched.name)
             .collect()
     }
 }
@@ -46,12 +51,12 @@ impl Heartbeat {
     /// How often an idle loop should wake to beat.
     pub const PERIOD: Duration = Duration::from_secs(30);
 
-    /// The loop has turned.
+    /// Records that the loop is alive.
     pub fn beat(&self) {
-        *self.0.1.lock() = Instant::now();
+        *self.0.last_beat.lock() = Instant::now();
     }
 
-    /// Beats while `work` runs. It is for calls that have deadlines of their own.
+    /// Beats while `work` runs. Use it only for calls that have deadlines of their own.
     pub async fn during<F: Future>(&self, work: F) -> F::Output {
         let mut work = std::pin::pin!(work);
         loop {

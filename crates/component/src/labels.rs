@@ -29,19 +29,22 @@ impl Labels {
 impl From<BTreeMap<String, String>> for Labels {
     fn from(labels: BTreeMap<String, String>) -> Self {
         let mut interned = INTERNED.lock();
-        let mut intern = |text: String| match interned.get(text.as_str()) {
-            Some(known) => Arc::clone(known),
-            None => {
-                if interned.len() == interned.capacity() {
-                    interned.retain(|text| Arc::strong_count(text) > 1);
-                    let room = interned.len();
-                    interned.reserve(room);
-                }
-                let text = Arc::<str>::from(text);
-                interned.insert(Arc::clone(&text));
-                text
-            }
-        };
-        Self(labels.into_iter().map(|(key, value)| (intern(key), intern(value))).collect())
+        Self(
+            labels.into_iter().map(|(key, value)| (intern(&mut interned, key), intern(&mut interned, value))).collect(),
+        )
     }
+}
+
+fn intern(interned: &mut HashSet<Arc<str>>, text: String) -> Arc<str> {
+    if let Some(known) = interned.get(text.as_str()) {
+        return Arc::clone(known);
+    }
+    // Before the set grows, texts that no object has any more are dropped. The spare room keeps such sweeps rare.
+    if interned.len() == interned.capacity() {
+        interned.retain(|text| Arc::strong_count(text) > 1);
+        interned.reserve(interned.len());
+    }
+    let text = Arc::<str>::from(text);
+    interned.insert(Arc::clone(&text));
+    text
 }

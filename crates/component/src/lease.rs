@@ -62,8 +62,11 @@ impl LeaseFlags {
         (&self.leader_elect_resource_namespace, &self.leader_elect_resource_name)
     }
 
-    /// What is wrong with them.
+    /// What is wrong with these flags taken together.
     pub fn problems(&self) -> Vec<String> {
+        if !self.leader_elect {
+            return Vec::new();
+        }
         let rules = [
             (
                 self.leader_elect_lease_duration > self.leader_elect_renew_deadline,
@@ -76,22 +79,27 @@ impl LeaseFlags {
             (!self.leader_elect_resource_name.is_empty(), "--leader-elect-resource-name must not be empty"),
             (!self.leader_elect_resource_namespace.is_empty(), "--leader-elect-resource-namespace must not be empty"),
         ];
-        rules
-            .into_iter()
-            .filter(|(holds, _)| self.leader_elect && !holds)
-            .map(|(_, problem)| problem.to_owned())
-            .collect()
+        rules.into_iter().filter(|(holds, _)| !holds).map(|(_, problem)| problem.to_owned()).collect()
     }
 }
 
-/// One candidate. It opens the fence for as long as each renewal is good.
+/// The outcome of one attempt to take or renew the Lease.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Attempt {
+    Held,
+    HeldByAnother,
+    /// The API server did not answer, or another write came first.
+    Unknown,
+}
+
+/// One candidate for the Lease. Each renewal opens the fence until the renew deadline.
 pub struct Elector {
     leases: Api<Lease>,
     flags: LeaseFlags,
     identity: String,
     fence: Fence,
     /// The Lease as it last changed, and when we saw that.
-    seen: Option<(LeaseSpec, Instant)>,
+    observed: Option<(LeaseSpec, Instant)>,
     may_write_until: Instant,
 }
 
@@ -101,13 +109,13 @@ impl Elector {
         LEADING.with_label_values(&[&flags.leader_elect_resource_name]).set(0.0);
         let leases = Api::namespaced(client, &flags.leader_elect_resource_namespace);
         let identity = format!("{}_{}", host_name(), uuid::Uuid::new_v4());
-        Self { leases, flags, identity, fence, seen: None, may_write_until: Instant::now() }
+        Self { leases, flags, identity, fence, observed: None, may_write_until: Instant::now() }
     }
 
     /// Ends once this process leads.
     pub async fn acquire(&mut self) {
         tracing::info!(identity = self.identity, "Waiting for the Lease");
-        while self.attempt().await != Some(true) {
+        while self.attempt().await != Attempt::Held {
             sleep(self.flags.leader_elect_retry_period.mul_f64(1.0 + fastrand::f64() / 5.0)).await;
         }
         LEADING.with_label_values(&[&self.flags.leader_elect_resource_name]).set(1.0);
@@ -122,12 +130,15 @@ impl Elector {
             let renewal = async {
                 sleep(pause).await;
                 // After a pause of the whole process, both timers are due at once.
-                if Instant::now() < deadline { self.attempt().await } else { Some(false) }
+                if Instant::now() >= deadline {
+                    return None;
+                }
+                Some(self.attempt().await)
             };
             pause = match timeout_at(deadline, renewal).await {
-                Ok(Some(true)) => self.flags.leader_elect_retry_period,
-                Ok(None) => self.flags.leader_elect_retry_period.min(Duration::from_secs(2)) / 2,
-                Ok(Some(false)) | Err(_) => return self.fence.open_until(Instant::now()),
+                Ok(Some(Attempt::Held)) => self.flags.leader_elect_retry_period,
+                Ok(Some(Attempt::Unknown)) => self.flags.leader_elect_retry_period.min(Duration::from_secs(2)) / 2,
+                Ok(Some(Attempt::HeldByAnother) | None) | Err(_) => return self.fence.open_until(Instant::now()),
             };
         }
     }
@@ -139,7 +150,8 @@ impl Elector {
             let mut lease = self.leases.get(name).await?;
             if let Some(spec) = lease.spec.as_mut().filter(|spec| spec.holder_identity.as_ref() == Some(&self.identity))
             {
-                (spec.holder_identity, spec.lease_duration_seconds) = (Some(String::new()), Some(1));
+                spec.holder_identity = Some(String::new());
+                spec.lease_duration_seconds = Some(1);
                 self.leases.replace(name, &PostParams::default(), &lease).await?;
                 tracing::info!("Released the Lease");
             }
@@ -154,48 +166,48 @@ impl Elector {
         tracing::warn!("Could not release the Lease; it will run out");
     }
 
-    /// Whether we hold the Lease, or `None` if that is not known.
-    async fn attempt(&mut self) -> Option<bool> {
+    async fn attempt(&mut self) -> Attempt {
         let began = Instant::now();
         match timeout(self.flags.leader_elect_renew_deadline / 2, self.take_or_renew()).await {
             Ok(Ok(true)) => {
                 self.may_write_until = began + self.flags.leader_elect_renew_deadline;
                 self.fence.open_until(self.may_write_until);
-                return Some(true);
+                return Attempt::Held;
             }
-            Ok(Ok(false)) => return Some(false),
+            Ok(Ok(false)) => return Attempt::HeldByAnother,
             Ok(Err(error)) if status_of(&error) == Some(409) => {}
             Ok(Err(error)) => tracing::warn!(error = describe(&error), "Cannot take or renew the Lease"),
             Err(_) => tracing::warn!("The API server did not answer about the Lease in time"),
         }
-        None
+        Attempt::Unknown
     }
 
+    /// Gives whether this process holds the Lease now.
     async fn take_or_renew(&mut self) -> kube::Result<bool> {
         let name = &self.flags.leader_elect_resource_name;
         let found = self.leases.get_opt(name).await?;
         if let Some(spec) = found.as_ref().map(|lease| lease.spec.clone().unwrap_or_default())
-            && self.seen.as_ref().is_none_or(|(seen, _)| *seen != spec)
+            && self.observed.as_ref().is_none_or(|(seen, _)| *seen != spec)
         {
-            self.seen = Some((spec, Instant::now()));
+            self.observed = Some((spec, Instant::now()));
         }
         // If the Lease has been deleted, its last holder may still be writing.
-        let (old, changed) = self.seen.clone().unwrap_or((LeaseSpec::default(), Instant::now()));
+        let (old, changed) = self.observed.clone().unwrap_or((LeaseSpec::default(), Instant::now()));
         let holder = old.holder_identity.as_deref().unwrap_or_default();
         let is_ours = holder == self.identity;
-        let ours_lasts = self.flags.leader_elect_lease_duration;
-        let lasts = old
+        let our_duration = self.flags.leader_elect_lease_duration;
+        let duration = old
             .lease_duration_seconds
             .and_then(|seconds| seconds.try_into().ok())
-            .map_or(ours_lasts, Duration::from_secs);
-        if !is_ours && !holder.is_empty() && changed.elapsed() < lasts {
+            .map_or(our_duration, Duration::from_secs);
+        if !is_ours && !holder.is_empty() && changed.elapsed() < duration {
             return Ok(false);
         }
 
         let now = Some(MicroTime(clock::now()));
         let spec = Some(LeaseSpec {
             holder_identity: Some(self.identity.clone()),
-            lease_duration_seconds: Some(ours_lasts.as_secs_f64().ceil() as i32),
+            lease_duration_seconds: Some(our_duration.as_secs_f64().ceil() as i32),
             acquire_time: if is_ours { old.acquire_time.clone() } else { now.clone() },
             renew_time: now,
             lease_transitions: Some(

@@ -4,7 +4,6 @@
 
 pub mod clients;
 pub mod clock;
-pub mod dry_run;
 pub mod events;
 pub mod fence;
 pub mod flags;

@@ -12,17 +12,17 @@ fn registered<C: Collector + Clone + 'static>(collector: prometheus::Result<C>) 
     collector
 }
 
-/// A counter.
+/// Registers a counter with these label names.
 pub fn counter(name: &str, help: &str, labels: &[&str]) -> IntCounterVec {
     registered(IntCounterVec::new(Opts::new(name, help), labels))
 }
 
-/// A gauge.
+/// Registers a gauge with these label names.
 pub fn gauge(name: &str, help: &str, labels: &[&str]) -> GaugeVec {
     registered(GaugeVec::new(Opts::new(name, help), labels))
 }
 
-/// A histogram.
+/// Registers a histogram with these label names and upper bounds.
 pub fn histogram(name: &str, help: &str, labels: &[&str], buckets: &[f64]) -> HistogramVec {
     registered(HistogramVec::new(HistogramOpts::new(name, help).buckets(buckets.to_vec()), labels))
 }

@@ -1,6 +1,7 @@
 //! The real programs against a real kube-apiserver and a simulated Azure.
 #![allow(clippy::unwrap_used)]
 
+mod api_server;
 mod autoscaler;
 mod chart;
 mod cli;

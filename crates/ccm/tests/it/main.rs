@@ -58,6 +58,7 @@ fn a_bad_flag_is_named() {
         "--node-monitor-period=soon",
         "--controllers=nodes",
         "--clutser-name=x",
+        "--kube-api-qps=NaN",
     ] {
         let message = refusal(None, &["--allocate-node-cidrs", "--cluster-cidr=10.244.0.0/16", flag]);
         assert!(message.contains(flag.split('=').next().unwrap()), "{message}");
@@ -96,4 +97,12 @@ fn shells_get_the_commands_and_flags_to_complete() {
         assert!(output.status.success());
         assert!(["explain", "azure-cli", "cluster-name"].iter().all(|word| script.contains(word)), "{shell}");
     }
+}
+
+#[test]
+fn a_mistyped_cipher_suite_does_not_turn_tls_1_2_off() {
+    let suite = "TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA265";
+    let message =
+        refusal(None, &["--secure-port=10258", "--bind-address=127.0.0.1", &format!("--tls-cipher-suites={suite}")]);
+    assert!(message.contains(suite), "{message}");
 }

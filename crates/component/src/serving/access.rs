@@ -20,21 +20,22 @@ use super::ServingFlags;
 use crate::{clients::describe, flags::given};
 
 const REVIEW_TIMEOUT: Duration = Duration::from_secs(8);
-const MAX_REMEMBERED: usize = 256;
+const MAX_CACHED: usize = 256;
 
-struct Memory<K, V>(Mutex<HashMap<K, (V, Instant)>>);
+struct TtlCache<K, V>(Mutex<HashMap<K, (V, Instant)>>);
 
-impl<K: Eq + Hash, V: Clone> Memory<K, V> {
-    async fn recall(&self, key: K, learn: impl Future<Output = Option<(V, Duration)>>) -> Option<V> {
+impl<K: Eq + Hash, V: Clone> TtlCache<K, V> {
+    /// `fetch` gives a value with its time to live, or `None` if it fails.
+    async fn get_or_fetch(&self, key: K, fetch: impl Future<Output = Option<(V, Duration)>>) -> Option<V> {
         if let Some((value, _)) = self.0.lock().get(&key).filter(|(_, until)| Instant::now() < *until) {
             return Some(value.clone());
         }
-        let (value, lasts) = timeout(REVIEW_TIMEOUT, learn).await.ok()??;
+        let (value, ttl) = timeout(REVIEW_TIMEOUT, fetch).await.ok()??;
         let mut all = self.0.lock();
-        if all.len() >= MAX_REMEMBERED {
+        if all.len() >= MAX_CACHED {
             all.clear();
         }
-        all.insert(key, (value.clone(), Instant::now() + lasts));
+        all.insert(key, (value.clone(), Instant::now() + ttl));
         Some(value)
     }
 }
@@ -43,9 +44,10 @@ pub(super) struct Access {
     flags: ServingFlags,
     client: Client,
     /// By the hash of a token, its `UserInfo`, or null.
-    users: Memory<Vec<u8>, Value>,
-    verdicts: Memory<String, bool>,
-    authority: Memory<(), Arc<dyn ClientCertVerifier>>,
+    users: TtlCache<Vec<u8>, Value>,
+    /// By the spec of a `SubjectAccessReview`, whether it was allowed.
+    decisions: TtlCache<String, bool>,
+    client_ca: TtlCache<(), Arc<dyn ClientCertVerifier>>,
 }
 
 impl Access {
@@ -53,9 +55,9 @@ impl Access {
         Self {
             flags,
             client,
-            users: Memory(Mutex::default()),
-            verdicts: Memory(Mutex::default()),
-            authority: Memory(Mutex::default()),
+            users: TtlCache(Mutex::default()),
+            decisions: TtlCache(Mutex::default()),
+            client_ca: TtlCache(Mutex::default()),
         }
     }
 
@@ -65,8 +67,9 @@ impl Access {
         token: Option<&str>,
         chain: &[CertificateDer<'_>],
     ) -> Result<(), StatusCode> {
-        let opens = |open: &String| open.strip_suffix('*').map_or(open == path, |prefix| path.starts_with(prefix));
-        if self.flags.authorization_always_allow_paths.iter().any(opens) {
+        let covers_path =
+            |pattern: &String| pattern.strip_suffix('*').map_or(pattern == path, |prefix| path.starts_with(prefix));
+        if self.flags.authorization_always_allow_paths.iter().any(covers_path) {
             return Ok(());
         }
         let user = match (self.user_of_certificate(chain).await, token) {
@@ -81,20 +84,17 @@ impl Access {
             return Ok(());
         }
         let attributes = json!({"path": path, "verb": "get"});
-        let question = json!({"user": user["username"], "uid": user["uid"], "groups": user["groups"], "extra": user["extra"], "nonResourceAttributes": attributes});
+        let spec = json!({"user": user["username"], "uid": user["uid"], "groups": user["groups"], "extra": user["extra"], "nonResourceAttributes": attributes});
         let review = async {
-            let allowed = self.review("authorization", "SubjectAccessReview", &question).await?["allowed"] == true;
-            let flags = &self.flags;
-            Some((
-                allowed,
-                if allowed {
-                    flags.authorization_webhook_cache_authorized_ttl
-                } else {
-                    flags.authorization_webhook_cache_unauthorized_ttl
-                },
-            ))
+            let allowed = self.review("authorization", "SubjectAccessReview", &spec).await?["allowed"] == true;
+            let ttl = if allowed {
+                self.flags.authorization_webhook_cache_authorized_ttl
+            } else {
+                self.flags.authorization_webhook_cache_unauthorized_ttl
+            };
+            Some((allowed, ttl))
         };
-        if self.verdicts.recall(question.to_string(), review).await == Some(true) {
+        if self.decisions.get_or_fetch(spec.to_string(), review).await == Some(true) {
             Ok(())
         } else {
             Err(StatusCode::FORBIDDEN)
@@ -107,13 +107,16 @@ impl Access {
             let user = if status["authenticated"] == true { status["user"].clone() } else { Value::Null };
             Some((user, self.flags.authentication_token_webhook_cache_ttl))
         };
-        self.users.recall(digest(&SHA256, token.as_bytes()).as_ref().to_vec(), review).await.filter(Value::is_object)
+        self.users
+            .get_or_fetch(digest(&SHA256, token.as_bytes()).as_ref().to_vec(), review)
+            .await
+            .filter(Value::is_object)
     }
 
     async fn user_of_certificate(&self, chain: &[CertificateDer<'_>]) -> Option<Value> {
         let (leaf, intermediates) = chain.split_first()?;
-        self.authority
-            .recall((), self.load_authority())
+        self.client_ca
+            .get_or_fetch((), self.load_client_ca())
             .await?
             .verify_client_cert(leaf, intermediates, UnixTime::now())
             .ok()?;
@@ -126,7 +129,7 @@ impl Access {
         Some(json!({"username": name, "groups": groups}))
     }
 
-    async fn load_authority(&self) -> Option<(Arc<dyn ClientCertVerifier>, Duration)> {
+    async fn load_client_ca(&self) -> Option<(Arc<dyn ClientCertVerifier>, Duration)> {
         let pem = match given(&self.flags.client_ca_file) {
             Some(file) => tokio::fs::read_to_string(file).await.map_err(|error| format!("{file}: {error}")),
             None if self.flags.authentication_skip_lookup => return None,
@@ -149,15 +152,18 @@ impl Access {
         ))
     }
 
-    /// The status of a review.
+    /// Sends a review, and gives its `status`.
     async fn review(&self, group: &str, kind: &str, spec: &Value) -> Option<Value> {
         let body = json!({"apiVersion": format!("{group}.k8s.io/v1"), "kind": kind, "spec": spec}).to_string();
         let request = http::Request::post(format!("/apis/{group}.k8s.io/v1/{}s", kind.to_lowercase()))
             .header("content-type", "application/json");
         let answer = self.client.request::<Value>(request.body(body.into_bytes()).ok()?).await;
-        Some(
-            answer.inspect_err(|error| tracing::warn!(error = describe(error), "Cannot make a {kind}")).ok()?["status"]
-                .take(),
-        )
+        match answer {
+            Ok(mut review) => Some(review.get_mut("status")?.take()),
+            Err(error) => {
+                tracing::warn!(error = describe(&error), "Cannot make a {kind}");
+                None
+            }
+        }
     }
 }

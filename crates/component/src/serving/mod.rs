@@ -28,10 +28,10 @@ use self::{access::Access, tls::Tls};
 use crate::{flags::duration, health::Health, metrics};
 
 const MAX_CONNECTIONS: usize = 128;
-const LARGEST_HEAD: usize = 32 << 10;
+const MAX_HEAD_SIZE: usize = 32 << 10;
 /// For a handshake, and for the head of the next request.
-const IDLE_TIME: Duration = Duration::from_secs(10);
-const MAX_CONNECTION: Duration = Duration::from_mins(5);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_CONNECTION_AGE: Duration = Duration::from_mins(5);
 
 /// How the HTTPS port is served. Its number is a flag of each program.
 #[derive(Args, Clone, Debug)]
@@ -76,7 +76,7 @@ pub struct ServingFlags {
     authorization_webhook_cache_unauthorized_ttl: Duration,
 }
 
-/// What is served.
+/// What the HTTPS port serves.
 pub struct Site {
     /// The program's name.
     pub program: &'static str,
@@ -91,10 +91,10 @@ pub struct Site {
 /// Why the port cannot be served.
 #[derive(Debug, thiserror::Error)]
 pub enum ServingError {
-    /// It cannot be opened.
+    /// The port cannot be opened.
     #[error("--bind-address, --secure-port: cannot listen on {0}: {1}")]
     Bind(SocketAddr, std::io::Error),
-    /// Its certificate or settings cannot be used.
+    /// The certificate or the TLS settings cannot be used.
     #[error(transparent)]
     Tls(#[from] TlsError),
 }
@@ -112,12 +112,7 @@ impl ServingFlags {
         }
         let tls = Tls::new(self.clone(), site.program)?;
         let address = SocketAddr::new(self.bind_address, port);
-        let both_families = cfg!(unix) && self.bind_address.is_unspecified();
-        let listener =
-            match TcpListener::bind(if both_families { (Ipv6Addr::UNSPECIFIED, port).into() } else { address }).await {
-                Ok(listener) => listener,
-                Err(_) => TcpListener::bind(address).await.map_err(|error| ServingError::Bind(address, error))?,
-            };
+        let listener = bind(address).await.map_err(|error| ServingError::Bind(address, error))?;
         tracing::info!(%address, "Serving HTTPS");
         let access = Access::new(self.clone(), site.client.clone());
         tokio::spawn(accept(listener, tls, Arc::new(Server { site, access })));
@@ -125,55 +120,84 @@ impl ServingFlags {
     }
 }
 
+/// As in Go, the unspecified address means every address of both families, if the machine has IPv6.
+async fn bind(address: SocketAddr) -> std::io::Result<TcpListener> {
+    if cfg!(unix)
+        && address.ip().is_unspecified()
+        && let Ok(listener) = TcpListener::bind((Ipv6Addr::UNSPECIFIED, address.port())).await
+    {
+        return Ok(listener);
+    }
+    TcpListener::bind(address).await
+}
+
 async fn accept(listener: TcpListener, mut tls: Tls, server: Arc<Server>) {
     let mut tasks = JoinSet::new();
     let mut open = std::collections::VecDeque::<AbortHandle>::new();
     loop {
         let Ok((stream, _)) = listener.accept().await else {
+            // The process may be out of file descriptors.
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
         while tasks.try_join_next().is_some() {}
         open.retain(|connection| !connection.is_finished());
-        // The oldest makes way, so that idle connections cannot shut the liveness probe out.
-        if open.len() >= MAX_CONNECTIONS {
-            open.pop_front().inspect(|oldest| oldest.abort());
+        // The oldest connection is closed, so that idle connections cannot shut the liveness probe out.
+        if open.len() >= MAX_CONNECTIONS
+            && let Some(oldest) = open.pop_front()
+        {
+            oldest.abort();
         }
-        open.push_back(tasks.spawn(timeout(MAX_CONNECTION, converse(stream, tls.acceptor(), Arc::clone(&server)))));
+        open.push_back(
+            tasks.spawn(timeout(MAX_CONNECTION_AGE, serve_connection(stream, tls.acceptor(), Arc::clone(&server)))),
+        );
     }
 }
 
-async fn converse(stream: TcpStream, acceptor: tokio_rustls::TlsAcceptor, server: Arc<Server>) -> Option<()> {
-    let stream = timeout(IDLE_TIME, acceptor.accept(stream)).await.ok()?.ok()?;
+async fn serve_connection(stream: TcpStream, acceptor: tokio_rustls::TlsAcceptor, server: Arc<Server>) -> Option<()> {
+    let stream = timeout(IDLE_TIMEOUT, acceptor.accept(stream)).await.ok()?.ok()?;
     let chain = stream.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
     let (server, chain) = (&server, &chain);
     let service = service_fn(|request| async move { Ok::<_, Infallible>(server.answer(&request, chain).await) });
     let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(IDLE_TIME).max_buf_size(LARGEST_HEAD);
+    http.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).max_buf_size(MAX_HEAD_SIZE);
     http.serve_connection(TokioIo::new(stream), service).await.ok()
 }
 
 impl Server {
     async fn answer(&self, request: &Request<Incoming>, chain: &[CertificateDer<'static>]) -> Response<Full<Bytes>> {
         let path = request.uri().path();
-        let token = request.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-        let token = token.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token.trim());
-        let plain = |status: StatusCode| (status, "text/plain", status.to_string());
-        let (status, kind, body) = match self.access.check(path, token, chain).await {
-            Err(status) => plain(status),
-            Ok(()) if !matches!(*request.method(), Method::GET | Method::HEAD) => plain(StatusCode::METHOD_NOT_ALLOWED),
-            Ok(()) => match path {
-                "/healthz" | "/livez" | "/readyz" => match self.site.health.wedged().as_slice() {
-                    [] => (StatusCode::OK, "text/plain", "ok".into()),
-                    wedged => {
-                        (StatusCode::INTERNAL_SERVER_ERROR, "text/plain", format!("wedged: {}", wedged.join(", ")))
-                    }
-                },
-                "/metrics" | "/metrics/v2" => (StatusCode::OK, "text/plain; version=0.0.4", metrics::render()),
-                "/configz" => (StatusCode::OK, "application/json", self.site.configz.to_string()),
-                _ => plain(StatusCode::NOT_FOUND),
+        if let Err(status) = self.access.check(path, bearer_token(request), chain).await {
+            return refusal(status);
+        }
+        if !matches!(*request.method(), Method::GET | Method::HEAD) {
+            return refusal(StatusCode::METHOD_NOT_ALLOWED);
+        }
+        match path {
+            "/healthz" | "/livez" | "/readyz" => match self.site.health.stalled().as_slice() {
+                [] => response(StatusCode::OK, "text/plain", "ok".into()),
+                stalled => response(
+                    StatusCode::INTERNAL_SERVER_ERROR,
+                    "text/plain",
+                    format!("stalled: {}", stalled.join(", ")),
+                ),
             },
-        };
-        Response::builder().status(status).header(header::CONTENT_TYPE, kind).body(body.into()).unwrap_or_default()
+            "/metrics" | "/metrics/v2" => response(StatusCode::OK, "text/plain; version=0.0.4", metrics::render()),
+            "/configz" => response(StatusCode::OK, "application/json", self.site.configz.to_string()),
+            _ => refusal(StatusCode::NOT_FOUND),
+        }
     }
+}
+
+fn bearer_token(request: &Request<Incoming>) -> Option<&str> {
+    let (scheme, token) = request.headers().get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
+}
+
+fn response(status: StatusCode, content_type: &'static str, body: String) -> Response<Full<Bytes>> {
+    Response::builder().status(status).header(header::CONTENT_TYPE, content_type).body(body.into()).unwrap_or_default()
+}
+
+fn refusal(status: StatusCode) -> Response<Full<Bytes>> {
+    response(status, "text/plain", status.to_string())
 }

@@ -25,14 +25,14 @@ const RELOAD_PERIOD: Duration = Duration::from_secs(5);
 /// Why the TLS flags cannot be used.
 #[derive(Debug, thiserror::Error)]
 pub enum TlsError {
-    /// One of the pair is missing.
+    /// Only one of the certificate and the key is given.
     #[error("--tls-cert-file and --tls-private-key-file go together")]
     Unpaired,
     /// A file cannot be read.
     #[error("--tls-cert-file, --tls-private-key-file: {} cannot be read as PEM", .0.display())]
     Unreadable(PathBuf),
     /// A name is not that of a cipher suite.
-    #[error("--tls-cipher-suites: {0:?} is not an IANA name")]
+    #[error("--tls-cipher-suites: {0:?} is not the IANA name of a cipher suite")]
     Suite(String),
     /// No certificate could be made.
     #[error("cannot make a self-signed certificate: {0}")]
@@ -88,8 +88,8 @@ fn acceptor(flags: &ServingFlags, files: Option<&(PathBuf, PathBuf)>) -> Result<
         }
     };
     let named: Vec<_> = flags.tls_cipher_suites.iter().filter(|name| !name.is_empty()).collect();
-    if let Some(odd) = named.iter().find(|name| !name.starts_with("TLS_")) {
-        return Err(TlsError::Suite(odd.to_string()));
+    if let Some(unknown) = named.iter().find(|name| !is_suite_of_go(name)) {
+        return Err(TlsError::Suite(unknown.to_string()));
     }
     let mut provider = aws_lc_rs::default_provider();
     // As in Go, the list does not bear on TLS 1.3. Go also has the ChaCha suites without their last part.
@@ -99,19 +99,37 @@ fn acceptor(flags: &ServingFlags, files: Option<&(PathBuf, PathBuf)>) -> Result<
         matches!(suite, SupportedCipherSuite::Tls13(_)) || named.is_empty() || is_named
     });
     let versions: &[_] = if flags.tls_min_version == "VersionTLS13" { &[&TLS13] } else { &[&TLS13, &TLS12] };
-    let verifier = Arc::new(HolderOfKey(provider.signature_verification_algorithms));
+    let verifier = Arc::new(KeyPossessionVerifier(provider.signature_verification_algorithms));
     let config = ServerConfig::builder_with_provider(Arc::new(provider)).with_protocol_versions(versions)?;
     Ok(Arc::new(config.with_client_cert_verifier(verifier).with_single_cert(chain, key)?).into())
+}
+
+/// Whether the name has the parts of a suite that Go knows. Manifests name old suites that rustls lacks, which are
+/// passed over, but a mistyped name must not silently turn TLS 1.2 off.
+fn is_suite_of_go(name: &str) -> bool {
+    const KEY_EXCHANGES: [&str; 4] = ["TLS_ECDHE_ECDSA_WITH_", "TLS_ECDHE_RSA_WITH_", "TLS_RSA_WITH_", "TLS_"];
+    const CIPHERS: [&str; 9] = [
+        "AES_128_GCM_SHA256",
+        "AES_256_GCM_SHA384",
+        "CHACHA20_POLY1305",
+        "CHACHA20_POLY1305_SHA256",
+        "AES_128_CBC_SHA",
+        "AES_128_CBC_SHA256",
+        "AES_256_CBC_SHA",
+        "3DES_EDE_CBC_SHA",
+        "RC4_128_SHA",
+    ];
+    KEY_EXCHANGES.iter().filter_map(|prefix| name.strip_prefix(prefix)).any(|cipher| CIPHERS.contains(&cipher))
 }
 
 /// Checks only that a client holds the key of the certificate that it shows. Whether the certificate is trusted is
 /// decided for each request, as Kubernetes does, so that a probe with any certificate reaches the open paths.
 #[derive(Debug)]
-struct HolderOfKey(WebPkiSupportedAlgorithms);
+struct KeyPossessionVerifier(WebPkiSupportedAlgorithms);
 
 type Signed = Result<HandshakeSignatureValid, rustls::Error>;
 
-impl ClientCertVerifier for HolderOfKey {
+impl ClientCertVerifier for KeyPossessionVerifier {
     fn client_auth_mandatory(&self) -> bool {
         false
     }

@@ -5,7 +5,10 @@ use std::time::Duration;
 use kube::{Api, Resource, api::ListParams, runtime::watcher};
 use tokio::time::timeout;
 
-use super::{Index, Slim, View};
+use super::{
+    index::Index,
+    view::{Slim, View},
+};
 use crate::clients::{Clients, describe};
 
 const LIST_TIMEOUT: Duration = Duration::from_mins(2);

@@ -6,16 +6,17 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::{Resource, api::ObjectMeta};
 use serde::{Deserialize, Deserializer, de::DeserializeOwned};
 
-use super::ObjectKey;
+/// `name`, or `namespace/name`.
+pub type ObjectKey = Arc<str>;
 
 /// The part of an object that a program needs.
 pub trait View: Debug + PartialEq + Send + Sync + 'static {
     /// The kind of object.
     type Of: Resource<DynamicType = ()>;
-    /// What is read of it besides its metadata. All else is skipped as it is parsed.
+    /// The fields that are read. All others are skipped while the object is parsed.
     type Document: DeserializeOwned;
 
-    /// The metadata, and the view.
+    /// Splits a document into the object's metadata and its view.
     fn split(document: Self::Document) -> (Meta, Self);
 }
 
@@ -35,11 +36,11 @@ pub struct Meta {
     pub finalizers: Vec<String>,
 }
 
-/// A view as the API client reads it.
+/// An object as the API client reads it: its identity and its view.
 #[derive(Debug)]
 pub struct Slim<V> {
-    pub(super) meta: ObjectMeta,
-    /// The view.
+    meta: ObjectMeta,
+    /// The part of the object that is kept.
     pub view: Arc<V>,
 }
 
@@ -47,6 +48,10 @@ impl<V> Slim<V> {
     /// The object's resource version.
     pub fn version(&self) -> &str {
         self.meta.resource_version.as_deref().unwrap_or_default()
+    }
+
+    pub(super) fn uid(&self) -> &str {
+        self.meta.uid.as_deref().unwrap_or_default()
     }
 
     pub(super) fn key(&self) -> ObjectKey {

@@ -1,6 +1,9 @@
 //! What needs no API server. The rest is covered by the workspace's `tests`.
 #![allow(clippy::unwrap_used)]
 
+mod events;
+mod watch;
+
 use std::time::Duration;
 
 use azure_ccm_component::{
@@ -82,12 +85,12 @@ async fn the_fence_closes_at_its_deadline_and_shutting_waits_for_writes() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn only_a_loop_that_has_stopped_turning_is_wedged() {
+async fn only_a_loop_that_has_no_heartbeat_has_stalled() {
     let health = Health::default();
     let (_stuck, waiting, ended) = (health.watch("stuck"), health.watch("waiting"), health.watch("ended"));
     drop(ended);
     waiting.during(sleep(Duration::from_mins(20))).await;
-    assert_eq!(health.wedged(), ["stuck"]);
+    assert_eq!(health.stalled(), ["stuck"]);
 }
 
 #[test]
