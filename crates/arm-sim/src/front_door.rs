@@ -12,7 +12,7 @@ use http::{Request, Response};
 use crate::{
     Call, ConnectionLost, Fault, Sim, State,
     answer::{Answer, Outcome, require},
-    rate_limits, timing,
+    azure_stack, rate_limits, timing,
 };
 
 const MAX_REQUEST_BYTES: usize = 4 << 20;
@@ -81,7 +81,9 @@ impl Sim {
     fn receive(&self, request: &Request<Bytes>) -> Received {
         let mut call = Call::new(request);
         if !call.path.to_lowercase().starts_with("/subscriptions/") {
-            return Received::Answered(self.state.lock().answer_identity(request, &call));
+            let mut state = self.state.lock();
+            let answer = state.answer_registry(request, &call);
+            return Received::Answered(answer.unwrap_or_else(|| state.answer_identity(request, &call)));
         }
         call.policy = rate_limits::policy(&call);
         Received::Call(Box::new(call))
@@ -120,6 +122,10 @@ impl State {
             Some(Fault::Raw(status, headers, body)) => {
                 let headers = headers.into_iter().map(|(name, value)| (name.to_owned(), value)).collect();
                 return Some(Answer { status, headers, body });
+            }
+            _ if self.knobs.azure_stack => {
+                let outcome = azure_stack::admit(call).and_then(|call| self.route(&call, fault.as_ref()));
+                azure_stack::trim_answer(call, outcome.unwrap_or_else(|refusal| refusal))
             }
             _ => self.route(call, fault.as_ref()).unwrap_or_else(|refusal| refusal),
         };

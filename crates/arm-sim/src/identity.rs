@@ -7,7 +7,7 @@ use http::Request;
 use serde_json::json;
 use tokio::time::Instant;
 
-use crate::{Call, Sim, State, answer::Answer, call::parse_form};
+use crate::{Call, Sim, State, answer::Answer, azure_stack, call::parse_form};
 
 #[derive(Default)]
 pub(crate) struct Identity {
@@ -48,10 +48,17 @@ impl State {
         token.and_then(|token| self.identity.expiries.get(token)).is_some_and(|expiry| call.at < *expiry)
     }
 
+    pub(crate) fn sign_in_that_issued(&self, token: &str) -> Option<&SignIn> {
+        self.identity.sign_ins.iter().find(|sign_in| sign_in.token.as_deref() == Some(token))
+    }
+
     /// Answers a call that is not to a subscription.
     pub(crate) fn answer_identity(&mut self, request: &Request<Bytes>, call: &Call) -> Answer {
         let origin = &call.origin;
         if call.path == "/metadata/endpoints" {
+            if self.knobs.azure_stack {
+                return azure_stack::describe_cloud(call);
+            }
             let authentication =
                 json!({"loginEndpoint": origin, "audiences": ["https://management.core.windows.net/"]});
             return Answer::json(
@@ -88,6 +95,7 @@ impl State {
     }
 
     fn sign_in(&mut self, call: &Call, fields: HashMap<String, String>, accepted: bool) -> Option<String> {
+        let accepted = accepted && (!self.knobs.azure_stack || azure_stack::is_valid_token_request(call, &fields));
         let token = accepted.then(|| format!("{}{}", Sim::TOKEN_PREFIX, self.identity.sign_ins.len()));
         if let Some(token) = &token {
             self.identity.expiries.insert(token.clone(), call.at + self.knobs.token_lifetime);

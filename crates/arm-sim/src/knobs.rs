@@ -139,6 +139,8 @@ pub struct Knobs {
     /// The cloud lacks Storage's API versions after 2023-05-01. So does any that is called by the host name of Azure
     /// China or Azure Government.
     pub sovereign_cloud: bool,
+    /// The cloud has the API versions, features and sign-in of Azure Stack Hub. [`Knobs::use_azure_stack`] sets this.
+    pub azure_stack: bool,
 
     /// The actions of the caller's role, with `*` for any text. A call then needs its own action, and a write needs the
     /// `join` action of all that its document names. With `None`, the caller may do anything.
@@ -183,6 +185,7 @@ impl Default for Knobs {
             policy_replaced_tags: BTreeMap::new(),
             dropped_fields: Vec::new(),
             sovereign_cloud: false,
+            azure_stack: false,
             role: None,
             denied_actions: Vec::new(),
             token_lifetime: Duration::from_hours(1),

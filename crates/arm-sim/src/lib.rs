@@ -8,6 +8,7 @@
 
 mod answer;
 mod authorization;
+mod azure_stack;
 mod call;
 mod compute;
 mod faults;
@@ -22,6 +23,7 @@ mod network;
 mod operations;
 mod rate_limits;
 mod reads;
+mod registry;
 mod resource_groups;
 mod server;
 mod storage;
@@ -43,6 +45,7 @@ pub use crate::{
     faults::{ConnectionLost, Fault},
     identity::SignIn,
     knobs::{Collision, IfNoneMatch, ImmediateSuccess, Knobs, ParentPut, ResourceState, ScaleSetPatch},
+    registry::{Exchange, RegistryKnobs},
     server::Server,
 };
 
@@ -71,6 +74,7 @@ struct State {
     rate_limits: rate_limits::RateLimits,
     operations: operations::Operations,
     identity: identity::Identity,
+    registries: registry::Registries,
     compute: compute::Compute,
     faults: faults::Faults,
     calls: Vec<Call>,
