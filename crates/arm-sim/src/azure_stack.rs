@@ -91,8 +91,12 @@ fn missing_feature(document: &Value) -> Option<&'static str> {
     fields.iter().find_map(|(name, value)| match name.as_str() {
         "zones" if !items(value).is_empty() => Some("availability zones"),
         "loadBalancerBackendAddresses" if items(value).iter().any(has_ip_address) => Some("IP-based backend pools"),
-        "publicIPAddressVersion" | "privateIPAddressVersion" if text(value).eq_ignore_ascii_case("IPv6") => Some("IPv6"),
-        "idleTimeoutInMinutes" if value.as_u64() > Some(MAX_IDLE_TIMEOUT_MINUTES) => Some("an idle timeout over 30 minutes"),
+        "publicIPAddressVersion" | "privateIPAddressVersion" if text(value).eq_ignore_ascii_case("IPv6") => {
+            Some("IPv6")
+        }
+        "idleTimeoutInMinutes" if value.as_u64() > Some(MAX_IDLE_TIMEOUT_MINUTES) => {
+            Some("an idle timeout over 30 minutes")
+        }
         _ => missing_feature(value),
     })
 }

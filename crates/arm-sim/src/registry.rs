@@ -97,7 +97,11 @@ impl State {
 
         let number = self.registries.exchanges.len();
         let refresh_token = is_accepted.then(|| format!("{}{number}", Sim::REFRESH_TOKEN_PREFIX));
-        self.registries.exchanges.push(Exchange { host: host.to_owned(), fields, refresh_token: refresh_token.clone() });
+        self.registries.exchanges.push(Exchange {
+            host: host.to_owned(),
+            fields,
+            refresh_token: refresh_token.clone(),
+        });
         match refresh_token {
             Some(_) if knobs.gives_empty_token => Answer::json(200, &json!({"refresh_token": ""})),
             Some(token) => Answer::json(200, &json!({"refresh_token": token})),

@@ -1,39 +1,48 @@
 //! Times a controller manager, ours or another, on clusters of several sizes.
 
 mod floor;
+mod measure;
+mod nodes;
 mod report;
-mod run;
+mod services;
+mod setup;
 
 use std::path::PathBuf;
 
 use anyhow::Result;
-use clap::Parser;
+use clap::{Parser, ValueEnum, value_parser};
 
-use crate::run::Size;
+use crate::{floor::Speed, report::Report, setup::Size};
 
-const LADDER: [Size; 4] = [
-    Size { nodes: 50, services: 20, local: 0 },
-    Size { nodes: 500, services: 200, local: 0 },
-    Size { nodes: 5000, services: 600, local: 0 },
-    Size { nodes: 650, services: 600, local: 60 },
+const DEFAULT_SIZES: [Size; 4] = [
+    Size { nodes: 50, services: 20, local_services: 0 },
+    Size { nodes: 500, services: 200, local_services: 0 },
+    Size { nodes: 5000, services: 600, local_services: 0 },
+    Size { nodes: 650, services: 600, local_services: 60 },
 ];
 
-/// Runs a real controller manager and kube-apiserver against a simulated Azure whose operations take one second
+/// Runs a real controller manager and kube-apiserver against a simulated Azure
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask bench")]
 struct Options {
-    /// The controller manager to run, in place of ours
+    /// The controller manager to run, in place of ours. It is not asked to initialise Nodes, except with `--only nodes`
     #[arg(long, value_name = "FILE")]
     binary: Option<PathBuf>,
-    /// Run one cluster of this many Nodes, in place of the four sizes
-    #[arg(long, requires = "services", value_parser = clap::value_parser!(u16).range(10..=5000))]
+    /// How long Azure takes
+    #[arg(long, value_enum, default_value = "recorded")]
+    speed: Speed,
+    /// Use clusters of this many Nodes, in place of the four sizes
+    #[arg(long, requires = "services", value_parser = value_parser!(u16).range(10..=5000))]
     nodes: Option<u16>,
-    /// How many public Services are made at once in it
-    #[arg(long, requires = "nodes", value_parser = clap::value_parser!(u16).range(1..=900))]
-    services: Option<u16>,
+    /// How many public Services are made at once. Several numbers, with commas between, get a cluster each
+    #[arg(long, requires = "nodes", value_delimiter = ',', value_parser = value_parser!(u16).range(1..=899))]
+    services: Vec<u16>,
     /// How many of those are Local, and so have a pool of their own. Their pods are then replaced
     #[arg(long, requires = "nodes", default_value_t = 0)]
     local: u16,
+    /// Measure only the rows about Nodes, or only those about Services
+    #[arg(long, value_enum)]
+    only: Option<Rows>,
     /// Time `plan` on each settled cluster too
     #[arg(long, conflicts_with = "binary")]
     plan: bool,
@@ -45,27 +54,57 @@ struct Options {
     chart: Option<PathBuf>,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Rows {
+    Nodes,
+    Services,
+}
+
+impl Options {
+    fn sizes(&self) -> Vec<Size> {
+        let Some(nodes) = self.nodes else {
+            return DEFAULT_SIZES.into();
+        };
+        let size = |&services: &u16| Size {
+            nodes: nodes.into(),
+            services: services.into(),
+            local_services: self.local.min(services).into(),
+        };
+        self.services.iter().map(size).collect()
+    }
+
+    fn measures(&self, rows: Rows) -> bool {
+        match self.only {
+            Some(only) => only == rows,
+            // Upstream's controller manager leaves new Nodes to its DaemonSet, so that row would never end.
+            None => rows == Rows::Services || self.binary.is_none(),
+        }
+    }
+}
+
 #[tokio::main]
 async fn main() -> Result<()> {
     let options = Options::parse();
     tokio::select! {
-        outcome = Box::pin(measure(&options)) => outcome,
+        outcome = Box::pin(run(&options)) => outcome,
         _ = tokio::signal::ctrl_c() => Ok(()),
     }
 }
 
-async fn measure(options: &Options) -> Result<()> {
-    let sizes = options.nodes.zip(options.services).map_or(LADDER.into(), |(nodes, services)| {
-        vec![Size { nodes: nodes.into(), services: services.into(), local: options.local.min(services).into() }]
-    });
-    println!("{}", report::HEADING);
-    let mut rows = Vec::new();
-    for size in sizes {
-        run::run(size, options, |row| {
-            println!("{row}");
-            rows.push(row);
-        })
-        .await?;
+async fn run(options: &Options) -> Result<()> {
+    let mut report = Report::start();
+    let mut previous_node_count = None;
+    for size in options.sizes() {
+        if options.measures(Rows::Nodes) && previous_node_count != Some(size.nodes) {
+            nodes::measure(size.nodes, options, &mut report).await?;
+        }
+        previous_node_count = Some(size.nodes);
+        if options.measures(Rows::Services) {
+            services::measure(size, options, &mut report).await?;
+        }
     }
-    Ok(options.chart.iter().try_for_each(|file| std::fs::write(file, report::chart(&rows)))?)
+    if let Some(path) = &options.chart {
+        std::fs::write(path, report.chart())?;
+    }
+    Ok(())
 }

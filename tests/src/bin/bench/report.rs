@@ -1,13 +1,19 @@
-//! The table, in Markdown, and the chart.
+//! The results: a table in Markdown, and a chart in SVG.
 
 use std::{fmt, time::Duration};
 
 use crate::floor::Floor;
 
-pub(crate) const HEADING: &str = "\
+const HEADING: &str = "\
 | Work | Seconds | Floor | Requests | Floor | Writes | 429s | CPU seconds | The control plane's | Peak MiB |
 |---|--:|--:|--:|--:|--:|--:|--:|--:|--:|";
 
+const LABEL_WIDTH: f64 = 270.0;
+const MAX_BAR_WIDTH: f64 = 420.0;
+const TITLE_HEIGHT: usize = 40;
+const ROW_HEIGHT: usize = 26;
+
+/// What one piece of work cost. CPU and memory are known only on Linux.
 pub(crate) struct Row {
     pub(crate) work: String,
     pub(crate) time: Duration,
@@ -39,35 +45,53 @@ impl fmt::Display for Row {
     }
 }
 
-/// One bar for each row that has a floor.
-pub(crate) fn chart(rows: &[Row]) -> String {
-    const LEFT: f64 = 270.0;
-    const MAX_BAR: f64 = 420.0;
-    let rows: Vec<_> = rows.iter().filter_map(|row| Some((row, row.floor?.time.as_secs_f64()))).collect();
-    let scale = MAX_BAR / rows.iter().map(|(row, _)| row.time.as_secs_f64()).fold(1.0, f64::max);
-    let bar = |(at, (row, floor)): (usize, &(&Row, f64))| {
-        let (top, time) = (40 + at * 26, row.time.as_secs_f64());
+/// The rows so far. Each is printed as it comes, since a run takes minutes.
+pub(crate) struct Report {
+    rows: Vec<Row>,
+}
+
+impl Report {
+    pub(crate) fn start() -> Self {
+        println!("{HEADING}");
+        Self { rows: Vec::new() }
+    }
+
+    pub(crate) fn add(&mut self, row: Row) {
+        println!("{row}");
+        self.rows.push(row);
+    }
+
+    /// One bar for each row that has a floor.
+    pub(crate) fn chart(&self) -> String {
+        let rows: Vec<_> = self.rows.iter().filter_map(|row| Some((row, row.floor?))).collect();
+        let longest = rows.iter().map(|(row, _)| row.time.as_secs_f64()).fold(1.0, f64::max);
+        let width_of = |time: Duration| time.as_secs_f64() / longest * MAX_BAR_WIDTH;
+
+        let mut bars = String::new();
+        for (index, (row, floor)) in rows.iter().enumerate() {
+            let top = TITLE_HEIGHT + index * ROW_HEIGHT;
+            let baseline = top + 14;
+            let width = width_of(row.time);
+            let floor_width = width_of(floor.time);
+            let label_end = LABEL_WIDTH - 8.0;
+            let figure_start = LABEL_WIDTH + width + 6.0;
+            let work = &row.work;
+            let seconds = row.time.as_secs_f64();
+            bars += &format!(
+                r##"<text x="{label_end}" y="{baseline}" text-anchor="end">{work}</text>
+<rect x="{LABEL_WIDTH}" y="{top}" width="{width:.1}" height="18" fill="#8ab6e6"/>
+<rect x="{LABEL_WIDTH}" y="{top}" width="{floor_width:.1}" height="18" fill="#1b4a7d"/>
+<text x="{figure_start:.1}" y="{baseline}">{seconds:.1} s</text>
+"##
+            );
+        }
+        let height = TITLE_HEIGHT + rows.len() * ROW_HEIGHT + 10;
         format!(
-            r##"<text x="{}" y="{base}" text-anchor="end">{}</text>
-<rect x="{LEFT}" y="{top}" width="{:.1}" height="18" fill="#8ab6e6"/>
-<rect x="{LEFT}" y="{top}" width="{:.1}" height="18" fill="#1b4a7d"/>
-<text x="{:.1}" y="{base}">{time:.1} s</text>
-"##,
-            LEFT - 8.0,
-            row.work,
-            time * scale,
-            floor * scale,
-            LEFT + time * scale + 6.0,
-            base = top + 14,
-        )
-    };
-    format!(
-        r#"<svg xmlns="http://www.w3.org/2000/svg" width="760" height="{}" font-family="sans-serif" font-size="13">
+            r#"<svg xmlns="http://www.w3.org/2000/svg" width="760" height="{height}" font-family="sans-serif" font-size="13">
 <rect width="100%" height="100%" fill="white"/>
-<text x="{LEFT}" y="24" font-weight="bold">Time to converge. The dark part is Azure's floor.</text>
-{}</svg>
-"#,
-        50 + rows.len() * 26,
-        rows.iter().enumerate().map(bar).collect::<String>()
-    )
+<text x="{LABEL_WIDTH}" y="24" font-weight="bold">Time to converge. The dark part is Azure's floor.</text>
+{bars}</svg>
+"#
+        )
+    }
 }
