@@ -9,6 +9,14 @@ pub type ScaleSet = Resource<ScaleSetProperties>;
 /// An availability set.
 pub type AvailabilitySet = Resource<AvailabilitySetProperties>;
 
+enums! {
+    /// Whether a scale set's VMs are its child resources (`Uniform`) or ordinary VMs (`Flexible`).
+    OrchestrationMode {
+        Uniform = "Uniform",
+        Flexible = "Flexible",
+    }
+}
+
 models! {
     /// The properties of a [`VirtualMachine`].
     VirtualMachineProperties {
@@ -80,7 +88,7 @@ models! {
     /// The properties of a [`ScaleSet`].
     ScaleSetProperties {
         "provisioningState" => provisioning_state: Extensible<ProvisioningState>,
-        "orchestrationMode" => orchestration_mode: Name,
+        "orchestrationMode" => orchestration_mode: Extensible<OrchestrationMode>,
         "virtualMachineProfile" => profile: ScaleSetProfile,
     }
 

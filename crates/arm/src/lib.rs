@@ -55,7 +55,7 @@ pub use crate::{
     extensible::{Extensible, KnownValues, ProvisioningState},
     hooks::{Exchange, Observer, WriteGate},
     id::{Etag, GroupId, InvalidId, Kind, ResourceId},
-    model::{Child, ExtendedLocation, Extra, Resource, Sku, SubResource, Tags},
+    model::{Child, ExtendedLocation, Extra, Resource, Sku, SubResource, Tags, Zones},
     name::Name,
     operation::Operation,
     profile::{ApiProfile, Capabilities},

@@ -179,6 +179,53 @@ macro_rules! models {
     )*};
 }
 
+/// The availability zones of a resource, such as `1`. Azure gives `[null]` for some VMs that are in none.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Zones {
+    names: Vec<String>,
+    nulls: usize,
+}
+
+impl std::ops::Deref for Zones {
+    type Target = Vec<String>;
+
+    fn deref(&self) -> &Vec<String> {
+        &self.names
+    }
+}
+
+impl From<Vec<String>> for Zones {
+    fn from(names: Vec<String>) -> Self {
+        Self { names, nulls: 0 }
+    }
+}
+
+impl From<Zones> for Vec<String> {
+    fn from(zones: Zones) -> Self {
+        zones.names
+    }
+}
+
+impl Field for Zones {
+    fn is_unset(&self) -> bool {
+        self.names.is_empty() && self.nulls == 0
+    }
+}
+
+impl Serialize for Zones {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.names.iter().map(Some).chain(std::iter::repeat_n(None, self.nulls)))
+    }
+}
+
+impl<'de> serde::Deserialize<'de> for Zones {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let entries = Vec::<Option<String>>::deserialize(deserializer)?;
+        let nulls = entries.iter().filter(|entry| entry.is_none()).count();
+        Ok(Self { names: entries.into_iter().flatten().collect(), nulls })
+    }
+}
+
 /// A resource's tags. Azure compares their keys without case.
 pub type Tags = BTreeMap<Name, Option<String>>;
 
@@ -190,7 +237,7 @@ models! {
         "etag" => etag: Option<Etag>,
         "location" => location: Name,
         "extendedLocation" => extended_location: Option<ExtendedLocation>,
-        "zones" => zones: Vec<String>,
+        "zones" => zones: Zones,
         "sku" => sku: Sku,
         "tags" => tags: Tags,
         "properties" => properties: P,

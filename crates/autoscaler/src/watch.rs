@@ -162,7 +162,7 @@ impl Autoscaler {
     pub(crate) async fn read_group(&self, kind: usize, group: &Group, call: &Call) -> Result<Group> {
         let began = Instant::now();
         let found = self.kind(kind)?.current(group, call).await?;
-        let found = found.ok_or_else(|| Error::NotShown(azure_ccm_vmset::toolkit::scale_sets::id(group)))?;
+        let found = found.ok_or_else(|| Error::NotShown(group.scale_set_id()))?;
         self.edit(&group.name, |known| known.update(found.clone(), began));
         Ok(found)
     }

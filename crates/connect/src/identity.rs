@@ -1,11 +1,12 @@
 //! Which machine a Node is, and what it is told about it.
 
-use std::net::IpAddr;
+use std::{collections::HashMap, net::IpAddr};
 
 use azure_ccm_arm::{GroupId, Name};
 use azure_ccm_component::node::{Address, AddressKind, Identity, NodeView};
 use azure_ccm_imds::Instance;
 use azure_ccm_vmset::{InvalidProviderId, Machine, ProviderId, Read, Registry, toolkit};
+use futures::future::join_all;
 
 /// Why a Node's machine is not known.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -41,14 +42,18 @@ pub async fn identify(
     nodes: &[&NodeView],
     read: Read,
 ) -> Vec<Result<ProviderId, Unidentified>> {
-    let nameless = nodes.iter().filter(|node| node.provider_id.is_none());
-    let by_group: Vec<_> = nameless.map(|node| Ok((group_of(node, own), Name::from(&*node.name)))).collect();
-    let search =
-        |group: GroupId, names: Vec<Name>| async move { registry.find_by_node_names(&names, &group, read).await };
-    let mut found = toolkit::in_groups(by_group, search).await.into_iter();
+    let without_id = nodes.iter().filter(|node| node.provider_id.is_none());
+    let by_group = toolkit::grouped(without_id.map(|node| (group_of(node, own), Name::from(&*node.name))));
+    let searches: Vec<_> = by_group.iter().map(|(group, names)| registry.find_by_node_names(names, group, read)).collect();
+    let answers = join_all(searches).await.into_iter().flatten();
+    let found: HashMap<_, _> = by_group.values().flatten().map(Name::as_str).zip(answers).collect();
+
     let identify = |node: &&NodeView| match &node.provider_id {
         Some(id) => Ok(id.parse()?),
-        None => found.next().transpose()?.flatten().ok_or_else(|| Unidentified::NoSuchName(group_of(node, own).name)),
+        None => {
+            let answer = found.get(&*node.name).cloned().unwrap_or(Ok(None));
+            answer?.ok_or_else(|| Unidentified::NoSuchName(group_of(node, own).name))
+        }
     };
     nodes.iter().map(identify).collect()
 }

@@ -23,7 +23,6 @@ fn policy(config: &Config, ttl: Duration) -> Policy {
 pub fn inventory(config: &Config, client: Client) -> Inventory {
     let mut options = Options::new(own_group(config));
     options.list_vms = !config.nodes.disable_availability_set_nodes || config.nodes.enable_vmss_flex_nodes;
-    options.list_instance_views = !config.nodes.list_without_instance_view;
     options.policy = policy(config, config.caches.vmss);
     Inventory::new(client, options)
 }
@@ -38,15 +37,10 @@ fn deployment(config: &Config) -> Option<Deployment> {
 pub fn built_in_kinds(config: &Config, inventory: &Inventory) -> Vec<Arc<dyn VmSet>> {
     let caches = &config.caches;
     let view = |machines, sets| inventory.with_policies(policy(config, machines), policy(config, sets));
-    vec![
-        Arc::new(Uniform::new(
-            view(caches.vmss_vms, caches.vmss),
-            config.load_balancer.put_vmss_vm_batch_size as usize,
-        )),
-        Arc::new(Flex::new(view(caches.vmss_flex_vms, caches.vmss_flex), policy(config, caches.non_uniform_nodes))),
-        Arc::new(
-            Standard::new(view(caches.vm, caches.vmss), policy(config, caches.availability_sets))
-                .with_deployment(deployment(config)),
-        ),
-    ]
+    let uniform = Uniform::new(view(caches.vmss_vms, caches.vmss), config.load_balancer.put_vmss_vm_batch_size as usize)
+        .list_instance_views(!config.nodes.list_without_instance_view);
+    let flex = Flex::new(view(caches.vmss_flex_vms, caches.vmss_flex), policy(config, caches.non_uniform_nodes));
+    let standard = Standard::new(view(caches.vm, caches.vmss), policy(config, caches.availability_sets))
+        .with_deployment(deployment(config));
+    vec![Arc::new(uniform), Arc::new(flex), Arc::new(standard)]
 }

@@ -58,8 +58,7 @@ impl Disks {
     pub async fn attachment(&self, machine: &ProviderId, disk: &ResourceId) -> Result<Attachment, Error> {
         let vm = self
             .registry
-            .inventory()
-            .vm_among_many(machine.vm(), Read::new(Freshness::Any, Priority::Background))
+            .vm_by_list(machine, Read::new(Freshness::Any, Priority::Background))
             .await?;
         Ok(match vm.disks.iter().find(|attached| attached.id == *disk) {
             Some(attached) if attached.is_detaching => Attachment::Detaching,

@@ -189,7 +189,7 @@ impl<'a> Writer<'a> {
     async fn room(&self, vm: &VirtualMachine) -> Option<usize> {
         let sizes = self.registry.inventory().sizes(&vm.location, Read::new(Freshness::Any, Priority::Normal));
         let sizes = tokio::time::timeout(Duration::from_secs(30), sizes).await.ok()?.ok()?;
-        sizes.get(&vm.properties.hardware_profile.vm_size).or_else(|| sizes.get(&vm.sku.name))?.most_data_disks
+        sizes.get(&vm.properties.hardware_profile.vm_size).or_else(|| sizes.get(&vm.sku.name))?.max_data_disks
     }
 
     /// A disk that was deleted while it was in the list makes Azure refuse every write of that list.

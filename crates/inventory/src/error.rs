@@ -11,7 +11,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// The config rules it out, or lacks something for it.
+    /// The config forbids the request, or lacks a setting for it.
     #[error("{0}")]
     Unconfigured(&'static str),
     /// A call failed.
@@ -25,9 +25,12 @@ pub enum Error {
     Incomplete {
         /// The resource.
         id: ResourceId,
-        /// What it lacks.
+        /// What the answer lacks.
         what: &'static str,
     },
+    /// Azure answers 404 for VMs that are known to be alive, so its other 404s cannot be trusted.
+    #[error("Azure answers 404 for the VM, but also for VMs that are known to be alive")]
+    NoWitness,
     /// Several VMs fit a host name.
     #[error("more than one VM has the computer name {0}; give the kubelet its --provider-id")]
     Ambiguous(Name),

@@ -1,46 +1,55 @@
-//! What all readers of machines share: lists of scale sets and VMs, NICs, and the GET of one VM.
+//! What all readers of machines share: cached lists of scale sets and VMs, NICs, and the GET of one VM.
 //!
-//! It knows nothing of Kubernetes, and does not choose among the ways of reading each kind of VM.
+//! This crate knows nothing of Kubernetes, and does not choose how each kind of VM is read: a kind describes its own
+//! list as a [`ListRequest`], and the inventory caches the answer.
 //!
-//! **Only this crate can make a [`Proof`] that a VM is gone, and only from a GET of that VM.** A list can show that a VM
-//! exists; absence from one is just a reason to ask.
+//! **Only this crate can make a [`Proof`] that a VM is gone, and only from GETs of that VM.** A list can show that a VM
+//! exists; absence from a list is just a reason to ask.
 
 mod error;
-mod evidence;
-mod network;
+mod listing;
+mod load_balancers;
+mod nics;
+mod not_found;
+mod proof;
 mod records;
 mod scale_sets;
 mod sizes;
 mod vms;
+mod witness;
 
-use std::{sync::Arc, time::Duration};
+use std::{net::IpAddr, sync::Arc, time::Duration};
 
-use azure_ccm_arm::{Call, Client, GroupId, Priority, ResourceId};
+use azure_ccm_arm::{Call, Client, GroupId, Kind, Priority, ResourceId};
 use azure_ccm_cache::Cache;
 pub use azure_ccm_cache::{Freshness, Policy, Usage};
 use futures::{StreamExt, stream};
 
 pub use crate::{
     error::{Error, Result},
-    evidence::{Existence, Proof},
-    network::Address,
-    records::{AttachedDisk, Model, Nic, NicAddress, Parent, PowerStatus, ProvisioningState, ScaleSet, Vm},
+    listing::{ListRequest, Listing},
+    load_balancers::LoadBalancerType,
+    nics::{Address, VmAddress},
+    proof::{Existence, Proof},
+    records::{AttachedDisk, Model, Nic, NicAddress, PowerStatus, ProvisioningState, ScaleSet, Vm},
     sizes::{Size, Sizes},
-    vms::Listing,
 };
 
 /// How fresh an answer must be, and how urgent the question is.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Read {
-    /// How fresh.
+    /// How old a cached answer may be.
     pub freshness: Freshness,
-    /// How urgent.
+    /// The place of any request in the queue for Azure's request budget.
     pub priority: Priority,
 }
 
 impl Read {
-    /// A read.
+    /// A list gives up on the budget after this long, since GETs can replace it.
+    const MAX_LIST_QUEUE_WAIT: Duration = Duration::from_secs(5);
+
+    /// A read that takes a cached answer of this freshness, and otherwise asks Azure at this priority.
     pub fn new(freshness: Freshness, priority: Priority) -> Self {
         Self { freshness, priority }
     }
@@ -56,9 +65,9 @@ impl Read {
         Call::new(self.priority)
     }
 
-    /// The call for a list. It does not wait long for the budget, since GETs can stand in.
-    fn list_call(self) -> Call {
-        self.call().max_queue_wait(Duration::from_secs(5))
+    /// The call for a list, which does not wait long for the budget.
+    pub fn list_call(self) -> Call {
+        self.call().max_queue_wait(Self::MAX_LIST_QUEUE_WAIT)
     }
 }
 
@@ -68,10 +77,8 @@ impl Read {
 pub struct Options {
     /// The cluster's own resource group.
     pub own_group: GroupId,
-    /// Whether VMs outside Uniform scale sets may be listed.
+    /// Whether resources of type `Microsoft.Compute/virtualMachines` may be listed.
     pub list_vms: bool,
-    /// Whether instances of Uniform sets are listed with their power state.
-    pub list_instance_views: bool,
     /// How long answers are trusted, unless [`Inventory::with_policies`] says otherwise.
     pub policy: Policy,
 }
@@ -79,24 +86,28 @@ pub struct Options {
 impl Options {
     /// The default options for a cluster.
     pub fn new(own_group: GroupId) -> Self {
-        Self { own_group, list_vms: true, list_instance_views: true, policy: Policy::ttl(Duration::from_mins(10)) }
+        Self { own_group, list_vms: true, policy: Policy::ttl(Duration::from_mins(10)) }
     }
 }
 
-/// The machines that have been asked about. It fills on demand; clones share what is known.
+/// A cache of the machines that have been asked about. It fills on demand, and clones share their contents.
 #[derive(Clone)]
 pub struct Inventory {
     client: Client,
     options: Arc<Options>,
-    misses: Arc<evidence::Misses>,
+    not_found: Arc<not_found::NotFoundLog>,
+    witnesses: Arc<witness::Witnesses>,
     vms: Cache<ResourceId, Vm, Error>,
     vm_lists: Cache<Listing, Vec<Arc<Vm>>, Error>,
     scale_sets: Cache<ResourceId, ScaleSet, Error>,
     scale_set_lists: Cache<GroupId, Vec<Arc<ScaleSet>>, Error>,
     nics: Cache<ResourceId, Nic, Error>,
-    public_ips: Cache<ResourceId, Option<std::net::IpAddr>, Error>,
+    nics_by_pool: Cache<GroupId, nics::NicsByPool, Error>,
+    vm_addresses: Cache<ResourceId, Vec<VmAddress>, Error>,
+    public_ips: Cache<ResourceId, Option<IpAddr>, Error>,
     /// The length of each list of NICs or public IPs.
     network_lists: Cache<ResourceId, usize, Error>,
+    load_balancer_types: Cache<ResourceId, Option<LoadBalancerType>, Error>,
     sizes: Arc<tokio::sync::OnceCell<Sizes>>,
 }
 
@@ -107,14 +118,18 @@ impl Inventory {
         Self {
             client,
             options: Arc::new(options),
-            misses: Arc::default(),
+            not_found: Arc::default(),
+            witnesses: Arc::default(),
             vms: Cache::new(policy),
             vm_lists: Cache::new(policy),
             scale_sets: Cache::new(policy),
             scale_set_lists: Cache::new(policy),
             nics: Cache::new(policy),
+            nics_by_pool: Cache::new(policy),
+            vm_addresses: Cache::new(policy),
             public_ips: Cache::new(policy),
             network_lists: Cache::new(policy),
+            load_balancer_types: Cache::new(policy),
             sizes: Arc::default(),
         }
     }
@@ -134,7 +149,12 @@ impl Inventory {
         }
     }
 
-    /// How each of its caches has been used since this was last called.
+    /// How long this handle trusts what it has read of machines.
+    pub fn machine_policy(&self) -> Policy {
+        self.vms.policy()
+    }
+
+    /// The hits and misses of each cache, by its name in metrics, since the last call.
     pub fn take_usage(&self) -> [(&'static str, Usage); 6] {
         [
             ("vms", self.vms.take_usage()),
@@ -146,7 +166,7 @@ impl Inventory {
         ]
     }
 
-    /// The client that it reads with.
+    /// The client that the inventory reads with.
     pub fn client(&self) -> &Client {
         &self.client
     }
@@ -159,9 +179,14 @@ impl Inventory {
         if self.nics.latest(id).is_some() {
             self.nics.invalidate(id);
         }
-        if let Some(group) = id.group().filter(|_| self.scale_sets.latest(id).is_some()) {
-            self.scale_sets.invalidate(id);
-            self.scale_set_lists.invalidate(&group);
+        let Some(group) = id.group() else { return };
+        match id.kind() {
+            Some(Kind::Interface) => self.nics_by_pool.invalidate(&group),
+            Some(Kind::VirtualMachineScaleSet) => {
+                self.scale_sets.invalidate(id);
+                self.scale_set_lists.invalidate(&group);
+            }
+            _ => {}
         }
     }
 }
@@ -172,13 +197,8 @@ impl std::fmt::Debug for Inventory {
     }
 }
 
-/// Whether one list costs less than a GET for each of `wanted` resources, given its length when last read.
-fn is_worth_listing(wanted: usize, last_length: usize) -> bool {
-    const SMALLEST_PAGE: usize = 50;
-    wanted >= (1 + last_length / SMALLEST_PAGE).max(3)
-}
-
-/// Runs `work` a few at a time, and gives the results in order. Pages of lists are large, so few are held at once.
-pub async fn buffered<F: Future>(work: impl IntoIterator<Item = F>) -> Vec<F::Output> {
-    stream::iter(Vec::from_iter(work)).buffered(6).collect().await
+/// Runs reads a few at a time, and gives the results in order. Pages of lists are large, so few are held at once.
+pub async fn buffered<F: Future>(reads: impl IntoIterator<Item = F>) -> Vec<F::Output> {
+    const MAX_CONCURRENT_READS: usize = 6;
+    stream::iter(Vec::from_iter(reads)).buffered(MAX_CONCURRENT_READS).collect().await
 }

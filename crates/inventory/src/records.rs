@@ -3,7 +3,8 @@
 use std::net::IpAddr;
 
 use azure_ccm_arm::{
-    Etag, Name, ResourceId, Tags, compute,
+    Etag, Name, ResourceId, Tags,
+    compute::{self, OrchestrationMode},
     network::{self, Family, IpConfiguration},
 };
 use tokio::time::Instant;
@@ -18,7 +19,7 @@ pub enum PowerStatus {
     Running,
     /// Being stopped.
     Stopping,
-    /// Stopped. It also shows briefly while a VM is created or started.
+    /// Stopped. Azure also shows this briefly while a VM is created or started.
     Stopped,
     /// Being deallocated.
     Deallocating,
@@ -32,15 +33,15 @@ pub enum PowerStatus {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ProvisioningState {
-    /// It is being created.
+    /// The resource is being created.
     Creating,
-    /// It is being changed.
+    /// The resource is being changed.
     Updating,
-    /// It went well.
+    /// The last operation succeeded.
     Succeeded,
-    /// It went badly.
+    /// The last operation failed.
     Failed,
-    /// It is being deleted.
+    /// The resource is being deleted.
     Deleting,
     /// Azure did not say, or said something new.
     Unknown,
@@ -74,16 +75,6 @@ impl From<&str> for ProvisioningState {
     }
 }
 
-/// The set that a VM's own document names. That of a Uniform instance is in its id.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Parent {
-    /// An availability set.
-    AvailabilitySet(ResourceId),
-    /// A Flexible scale set.
-    FlexibleSet(ResourceId),
-}
-
 /// A VM of any kind. What Azure left out is empty.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -106,14 +97,16 @@ pub struct Vm {
     pub provisioning: ProvisioningState,
     /// Its primary NIC.
     pub nic: Option<ResourceId>,
-    /// The set that it names.
-    pub parent: Option<Parent>,
+    /// The availability set that its document names.
+    pub availability_set: Option<ResourceId>,
+    /// The scale set that its document names. An instance that is a child of its set names none.
+    pub scale_set: Option<ResourceId>,
     /// The agent pool that its tags name.
-    pub pool: Option<Name>,
+    pub agent_pool: Option<Name>,
     /// Its managed data disks.
     pub disks: Box<[AttachedDisk]>,
-    /// When a GET answered with this; `None` if it comes from a list.
-    pub(crate) got_at: Option<Instant>,
+    /// When the GET was answered that gave this record. `None` if the record comes from a list.
+    pub(crate) get_answered: Option<Instant>,
 }
 
 /// An entry in a VM's list of data disks.
@@ -122,47 +115,56 @@ pub struct Vm {
 pub struct AttachedDisk {
     /// The disk.
     pub id: ResourceId,
-    /// Its LUN.
+    /// The logical unit number at which the VM sees the disk.
     pub lun: i32,
-    /// It is on its way out: neither attached nor free.
+    /// The disk is being detached, so it is neither usable nor free.
     pub is_detaching: bool,
 }
 
+impl AttachedDisk {
+    fn new(disk: &compute::DataDisk) -> Option<Self> {
+        Some(Self { id: disk.managed.id.clone(), lun: disk.lun?, is_detaching: disk.to_be_detached == Some(true) })
+    }
+}
+
 impl Vm {
-    pub(crate) fn new(document: compute::VirtualMachine, got_at: Option<Instant>) -> Self {
-        let pool = document.tag("aks-managed-poolName").or_else(|| document.tag("poolName")).map(Name::from);
-        let attached = |disk: &compute::DataDisk| {
-            Some(AttachedDisk {
-                id: disk.managed.id.clone(),
-                lun: disk.lun?,
-                is_detaching: disk.to_be_detached == Some(true),
-            })
-        };
+    pub(crate) fn new(document: compute::VirtualMachine, get_answered: Option<Instant>) -> Self {
+        let agent_pool = document.tag("aks-managed-poolName").or_else(|| document.tag("poolName")).map(Name::from);
         let properties = document.properties;
-        let in_flexible = properties.scale_set.map(|set| Parent::FlexibleSet(set.id));
-        let size = Some(properties.hardware_profile.vm_size).filter(|size| *size != "");
-        let vm = Self {
+        let mut size = properties.hardware_profile.vm_size;
+        if size == "" {
+            size = document.sku.name;
+        }
+        let mut vm = Self {
             id: document.id,
             computer_name: properties.os_profile.computer_name,
-            size: size.unwrap_or(document.sku.name),
+            size,
             location: document.location,
-            zone: document.zones.into_iter().next().map(String::into_boxed_str),
+            zone: document.zones.first().map(|zone| zone.as_str().into()),
             fault_domain: None,
             power: PowerStatus::Unknown,
             provisioning: properties.provisioning_state.as_str().into(),
             nic: properties.network_profile.primary().cloned(),
-            parent: in_flexible.or(properties.availability_set.map(|set| Parent::AvailabilitySet(set.id))),
-            pool,
-            disks: properties.storage_profile.data_disks.iter().filter_map(attached).collect(),
-            got_at,
+            availability_set: properties.availability_set.map(|set| set.id),
+            scale_set: properties.scale_set.map(|set| set.id),
+            agent_pool,
+            disks: properties.storage_profile.data_disks.iter().filter_map(AttachedDisk::new).collect(),
+            get_answered,
         };
-        match &properties.instance_view {
-            Some(view) => vm.with_view(view),
-            None => vm,
+        if let Some(view) = &properties.instance_view {
+            vm.add_instance_view(view);
         }
+        vm
     }
 
-    pub(crate) fn with_view(mut self, view: &compute::InstanceView) -> Self {
+    /// This VM's model, with the state that a list has just given.
+    pub(crate) fn with_listed_state(&self, view: &compute::InstanceView) -> Self {
+        let mut vm = Self { get_answered: None, provisioning: ProvisioningState::Unknown, ..self.clone() };
+        vm.add_instance_view(view);
+        vm
+    }
+
+    fn add_instance_view(&mut self, view: &compute::InstanceView) {
         self.power = PowerStatus::of(view);
         self.fault_domain = view.platform_fault_domain.or(self.fault_domain);
         if self.provisioning == ProvisioningState::Unknown {
@@ -172,18 +174,20 @@ impl Vm {
         if self.computer_name == "" {
             self.computer_name = view.computer_name.clone();
         }
-        self
     }
 
-    /// Whether it tells the VM's state as well as a GET would. Only a GET may say `Deleting`.
+    pub(crate) fn is_from_get(&self) -> bool {
+        self.get_answered.is_some()
+    }
+
+    /// Whether this record gives the power and provisioning state as well as a GET would. Only a GET may say `Deleting`.
     pub fn tells_state(&self) -> bool {
-        self.got_at.is_some()
-            || (self.power != PowerStatus::Unknown && self.provisioning != ProvisioningState::Deleting)
+        self.is_from_get() || (self.power != PowerStatus::Unknown && self.provisioning != ProvisioningState::Deleting)
     }
 
-    /// Whether it tells the VM's place as well as a GET would.
+    /// Whether this record gives the zone or fault domain as well as a GET would.
     pub fn tells_place(&self) -> bool {
-        self.got_at.is_some() || self.zone.is_some() || self.fault_domain.is_some()
+        self.is_from_get() || self.zone.is_some() || self.fault_domain.is_some()
     }
 }
 
@@ -193,8 +197,8 @@ impl Vm {
 pub struct ScaleSet {
     /// Its id.
     pub id: ResourceId,
-    /// Whether its mode is Flexible.
-    pub flexible: bool,
+    /// Its orchestration mode. Old API versions give none, and have only Uniform sets.
+    pub mode: OrchestrationMode,
     /// How its VMs' host names begin.
     pub computer_name_prefix: Name,
     /// Its tags.
@@ -232,8 +236,8 @@ impl From<compute::ScaleSet> for ScaleSet {
             profile.network_profile.interfaces.iter().flat_map(|nic| &nic.properties.ip_configurations);
         Self {
             id: document.id,
-            flexible: document.properties.orchestration_mode == "Flexible",
-            pools: pools(configurations),
+            mode: document.properties.orchestration_mode.known().unwrap_or(OrchestrationMode::Uniform),
+            pools: pools_of(configurations),
             computer_name_prefix: profile.os_profile.computer_name_prefix,
             tags: document.tags,
             etag: document.etag,
@@ -241,7 +245,7 @@ impl From<compute::ScaleSet> for ScaleSet {
             model: Model {
                 size: document.sku.name,
                 location: document.location,
-                zones: document.zones,
+                zones: document.zones.into(),
                 is_windows: profile.os_profile.windows.is_some() || profile.storage_profile.os_disk.os == "Windows",
                 os_disk: profile.storage_profile.os_disk,
             },
@@ -249,11 +253,11 @@ impl From<compute::ScaleSet> for ScaleSet {
     }
 }
 
-fn pools<'a>(configurations: impl IntoIterator<Item = &'a IpConfiguration>) -> Vec<ResourceId> {
+fn pools_of<'a>(configurations: impl IntoIterator<Item = &'a IpConfiguration>) -> Vec<ResourceId> {
     configurations.into_iter().flat_map(|one| &one.properties.pools).map(|pool| pool.id.clone()).collect()
 }
 
-/// A NIC.
+/// The addresses and pools of a NIC.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Nic {
@@ -286,6 +290,6 @@ impl From<&network::Interface> for Nic {
                     .push(NicAddress { private, public_ip: configuration.public_ip.as_ref().map(|ip| ip.id.clone()) });
             }
         }
-        Self { addresses, pools: pools(&document.properties.ip_configurations) }
+        Self { addresses, pools: pools_of(&document.properties.ip_configurations) }
     }
 }

@@ -23,7 +23,8 @@ impl Inventory {
 
     /// One scale set: from its group's list, or by a GET if that fails or lacks it.
     pub async fn scale_set(&self, id: &ResourceId, read: Read) -> Result<Arc<ScaleSet>> {
-        if let Some(group) = id.group().filter(|_| self.scale_sets.peek(id, read.freshness).is_none())
+        if self.scale_sets.peek(id, read.freshness).is_none()
+            && let Some(group) = id.group()
             && let Ok(listed) = self.scale_sets(&group, read).await
             && let Some(set) = listed.iter().find(|set| set.id == *id)
         {

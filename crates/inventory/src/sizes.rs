@@ -1,4 +1,4 @@
-//! What each size of VM has. It does not change, so it is read once.
+//! What each size of VM has. Sizes do not change, so they are read once.
 
 use std::collections::HashMap;
 
@@ -20,7 +20,7 @@ pub struct Size {
     /// Whether its processors are Arm's.
     pub is_arm: bool,
     /// How many data disks it takes.
-    pub most_data_disks: Option<usize>,
+    pub max_data_disks: Option<usize>,
 }
 
 /// The sizes of a region.
@@ -43,14 +43,17 @@ struct Capability {
 }
 
 impl Sizes {
-    /// One size. A promotional one is its base.
+    /// One size. A promotional size that Azure does not list has what its base size has.
     pub fn get(&self, size: &Name) -> Option<&Size> {
         self.0.get(size).or_else(|| self.0.get(&size.as_str().to_lowercase().strip_suffix("_promo")?.into()))
     }
 }
 
-fn size(sku: Sku) -> Option<(Name, Size)> {
-    let capabilities = sku.capabilities.filter(|_| sku.resource_type == "virtualMachines")?;
+fn size_of(sku: Sku) -> Option<(Name, Size)> {
+    if sku.resource_type != "virtualMachines" {
+        return None;
+    }
+    let capabilities = sku.capabilities?;
     let text = |name: &str| {
         capabilities.iter().find(|capability| capability.name == name).map(|capability| capability.value.as_str())
     };
@@ -59,7 +62,7 @@ fn size(sku: Sku) -> Option<(Name, Size)> {
         memory_mib: (text("MemoryGB")?.parse::<f64>().ok()? * 1024.0) as u64,
         accelerators: text("GPUs").and_then(|count| count.parse().ok()).unwrap_or(0),
         is_arm: text("CpuArchitectureType").is_some_and(|kind| kind.eq_ignore_ascii_case("Arm64")),
-        most_data_disks: text("MaxDataDiskCount").and_then(|count| count.parse().ok()),
+        max_data_disks: text("MaxDataDiskCount").and_then(|count| count.parse().ok()),
     };
     Some((sku.name, size))
 }
@@ -79,7 +82,7 @@ impl Inventory {
             Target::from(skus).query("api-version", version).query("$filter", format!("location eq '{location}'"));
         self.sizes
             .get_or_try_init(|| async {
-                Ok(Sizes(self.client.list(target, &read.call(), size).await?.into_iter().collect()))
+                Ok(Sizes(self.client.list(target, &read.call(), size_of).await?.into_iter().collect()))
             })
             .await
     }

@@ -3,44 +3,92 @@
 //! Their VMs and NICs are ordinary resources, whose ids look like those of standalone VMs; only a VM's document names
 //! its set. This crate knows nothing of Kubernetes or of the other kinds.
 
+mod pools;
 mod scaling;
 
 use std::{collections::BTreeSet, sync::Arc};
 
 use async_trait::async_trait;
-use azure_ccm_arm::{Call, GroupId, Kind, Name, Operation, ResourceId, compute::VirtualMachine};
-use azure_ccm_inventory::{Inventory, Listing, Parent, Policy, Vm, buffered};
-use azure_ccm_vmset::{
-    DataDisks, Detail, Error, Existence, Freshness, Machine, ParentSet, PoolChange, PoolOutcome, PoolTarget,
-    PowerStatus, ProviderId, ProvisioningState, Read, Result, Search, VmSet, Write, scaling::Scaling, toolkit,
+use azure_ccm_arm::{
+    Call, GroupId, Kind, Name, Operation, ResourceId,
+    compute::{OrchestrationMode, VirtualMachine},
 };
+use azure_ccm_inventory::{Inventory, ListRequest, Listing, Policy, ScaleSet, buffered};
+use azure_ccm_vmset::{
+    DataDisks, Detail, Freshness, ParentSet, PoolChange, PoolOutcome, PoolOutcomes, ProviderId, Read, Result, Search,
+    VmSet, Write,
+    scaling::Scaling,
+    toolkit::{self, ModelWriter, scale_sets},
+};
+use futures::{FutureExt, StreamExt};
 
-/// With more sets than this to search, the one list of their group is cheaper.
+/// With more sets than this to search, the one list of their resource group is cheaper.
 const MAX_SETS_TO_LIST: usize = 4;
 
 /// Flexible scale sets.
 #[derive(Debug)]
 pub struct Flex {
     inventory: Inventory,
-    /// The same, trusted for as long as a VM's kind is.
-    kinds: Inventory,
+    /// The same inventory, with the longer time for which a VM's set is trusted.
+    memberships: Inventory,
+    models: ModelWriter,
 }
 
-fn set_of(vm: &Vm) -> Option<ResourceId> {
-    if let Some(Parent::FlexibleSet(set)) = &vm.parent { Some(set.clone()) } else { None }
+fn is_flexible(set: &ScaleSet) -> bool {
+    set.mode == OrchestrationMode::Flexible
+}
+
+fn vms_of(set: &ResourceId) -> Option<ListRequest> {
+    let vms = set.group()?.collection(Kind::VirtualMachine);
+    Some(ListRequest::new(vms).query("$filter", format!("'virtualMachineScaleSet/id' eq '{set}'")))
+}
+
+/// The list of a set's VMs with their models, and without their power states.
+fn model_listing(set: &ResourceId) -> Option<Listing> {
+    vms_of(set).map(Listing::from)
+}
+
+/// The list of a set's VMs with their power states. Azure may leave the models out of this one, so it is read only for
+/// VMs whose models are known.
+fn state_listing(set: &ResourceId) -> Option<Listing> {
+    vms_of(set).map(|request| request.with_instance_view().into())
 }
 
 impl Flex {
-    /// Reads through `inventory`, and trusts what it has learnt of a VM's kind by the policy given.
-    pub fn new(inventory: Inventory, kinds: Policy) -> Self {
-        Self { kinds: inventory.with_policies(kinds, kinds), inventory }
+    /// Reads through `inventory`, and trusts what it has learnt of a VM's set by the policy `memberships`.
+    pub fn new(inventory: Inventory, memberships: Policy) -> Self {
+        Self {
+            memberships: inventory.with_policies(memberships, memberships),
+            models: ModelWriter::new(inventory.clone()),
+            inventory,
+        }
     }
 
-    async fn find_set(&self, vm: &ResourceId, read: Read) -> Result<Option<ResourceId>> {
-        match self.kinds.known_vm(vm, Freshness::Ttl) {
-            Some(vm) => Ok(set_of(&vm)),
-            None => Ok(self.kinds.find_vm(vm, read, |_| true).await?.and_then(|vm| set_of(&vm))),
+    /// The Flexible set that a VM is in. A VM never changes its set, so a cached answer does whatever `read` asks.
+    async fn set_of(&self, vm: &ResourceId, read: Read) -> Result<Option<ResourceId>> {
+        let record = match self.memberships.known_vm(vm, Freshness::Ttl) {
+            Some(record) => Some(record),
+            None => self.memberships.find_vm(vm, read, |_| true).await?,
+        };
+        Ok(record.and_then(|record| record.scale_set.clone()))
+    }
+
+    async fn sets(&self, group: &GroupId, read: Read) -> Result<Vec<Arc<ScaleSet>>> {
+        let sets = self.inventory.scale_sets(group, read).await?;
+        Ok(sets.iter().filter(|set| is_flexible(set)).cloned().collect())
+    }
+
+    /// The lists in which to look for host names. The end of a host name encodes nothing, so only a list can find it.
+    async fn listings_for(&self, names: &[Name], group: &GroupId, search: Search, read: Read) -> Result<Vec<Listing>> {
+        if search == Search::Quick {
+            let fitting = scale_sets::by_host_name(&self.inventory, names, group, read).await?;
+            let sets = fitting.iter().flatten().filter(|set| is_flexible(set));
+            let listings: BTreeSet<_> = sets.filter_map(|set| model_listing(&set.id)).collect();
+            if listings.len() <= MAX_SETS_TO_LIST {
+                return Ok(listings.into_iter().collect());
+            }
         }
+        Ok(vec![Listing::Group(group.clone())])
     }
 }
 
@@ -53,6 +101,10 @@ impl DataDisks for Flex {
 
 #[async_trait]
 impl VmSet for Flex {
+    fn inventory(&self) -> Option<&Inventory> {
+        Some(&self.inventory)
+    }
+
     fn scaling(&self) -> Option<&dyn Scaling> {
         Some(self)
     }
@@ -62,28 +114,12 @@ impl VmSet for Flex {
     }
 
     async fn claims(&self, id: &ProviderId, read: Read) -> Result<bool> {
-        Ok(id.vm().kind() == Some(Kind::VirtualMachine) && self.find_set(id.vm(), read).await?.is_some())
-    }
-
-    async fn node_exists_by_provider_id(&self, id: &ProviderId, read: Read) -> Result<Existence> {
-        self.inventory.existence(id.vm(), read).await
-    }
-
-    async fn power_status(&self, id: &ProviderId, read: Read) -> Result<PowerStatus> {
-        Ok(self.inventory.vm(id.vm(), read, Vm::tells_state).await?.power)
-    }
-
-    async fn provisioning_state(&self, id: &ProviderId, read: Read) -> Result<ProvisioningState> {
-        Ok(self.inventory.vm(id.vm(), read, Vm::tells_state).await?.provisioning)
-    }
-
-    async fn machine(&self, id: &ProviderId, read: Read) -> Result<Arc<Machine>> {
-        toolkit::machine(&self.inventory, id, read).await.map(Arc::new)
+        Ok(id.vm().kind() == Some(Kind::VirtualMachine) && self.set_of(id.vm(), read).await?.is_some())
     }
 
     async fn parent(&self, id: &ProviderId, read: Read) -> Result<Option<ParentSet>> {
-        let Some(set) = self.find_set(id.vm(), read).await? else { return Ok(None) };
-        toolkit::scale_set_parent(&self.inventory, &set, read).await
+        let Some(set) = self.set_of(id.vm(), read).await? else { return Ok(None) };
+        scale_sets::parent(&self.inventory, &set, read).await.map(Some)
     }
 
     async fn find_by_node_names(
@@ -93,61 +129,40 @@ impl VmSet for Flex {
         search: Search,
         read: Read,
     ) -> Vec<Result<Option<ProviderId>>> {
-        // The end of a host name encodes nothing, so only a list can find it.
-        let mut listings = BTreeSet::new();
-        if search == Search::Quick {
-            match toolkit::sets_by_prefix(&self.inventory, true, names, group, read).await {
-                Ok(sets) => listings.extend(sets.iter().flatten().map(|set| Listing::FlexibleSet(set.id.clone()))),
-                Err(error) => return vec![Err(error); names.len()],
-            }
+        match self.listings_for(names, group, search, read).await {
+            Ok(listings) => toolkit::find_in_lists(&self.inventory, &listings, names, read).await,
+            Err(error) => vec![Err(error); names.len()],
         }
-        if search == Search::Thorough || listings.len() > MAX_SETS_TO_LIST {
-            listings = BTreeSet::from([Listing::Group(group.clone())]);
-        }
-        let lists = buffered(listings.iter().map(|listing| self.inventory.list_vms(listing, read))).await;
-        names.iter().map(|name| toolkit::in_lists(&lists, name)).collect()
     }
 
     async fn prefetch(&self, ids: &[ProviderId], detail: Detail, read: Read) {
         let vms = toolkit::prefetch_groups(&self.inventory, ids, detail, read).await;
-        let listing = |vm| set_of(&*self.inventory.known_vm(vm, Freshness::Any)?).map(Listing::FlexibleSet);
-        let sets = toolkit::grouped(vms.into_iter().filter_map(|vm| Some((listing(vm)?, vm))));
-        buffered(
-            sets.iter().map(|(listing, vms)| self.inventory.screen(listing, vms, read, toolkit::enough_for(detail))),
-        )
-        .await;
+        if detail == Detail::Kind {
+            return;
+        }
+        let listing_of = |vm| state_listing(self.inventory.known_vm(vm, Freshness::Any)?.scale_set.as_ref()?);
+        let lists = toolkit::grouped(vms.into_iter().filter_map(|vm| Some((listing_of(vm)?, vm))));
+        let is_enough = toolkit::enough_for(detail);
+        buffered(lists.iter().map(|(listing, vms)| self.inventory.screen(listing, vms, read, is_enough))).await;
         if detail == Detail::Machine {
-            self.inventory.screen_nics(&sets.into_values().flatten().collect::<Vec<_>>(), read).await;
+            self.inventory.screen_nics(&lists.into_values().flatten().collect::<Vec<_>>(), read).await;
         }
     }
 
-    async fn models_in_pool(&self, pool: &ResourceId, group: &GroupId, read: Read) -> Result<Vec<ResourceId>> {
-        toolkit::models_in_pool(&self.inventory, true, pool, group, read).await
+    async fn claims_model(&self, set: &ResourceId, read: Read) -> Result<bool> {
+        Ok(set.kind() == Some(Kind::VirtualMachineScaleSet) && is_flexible(&*self.inventory.scale_set(set, read).await?))
     }
 
-    async fn claims_model(&self, set: &ResourceId, read: Read) -> Result<bool> {
-        Ok(set.kind() == Some(Kind::VirtualMachineScaleSet) && self.inventory.scale_set(set, read).await?.flexible)
+    async fn models_in_pool(&self, pool: &ResourceId, group: &GroupId, read: Read) -> Result<Vec<ResourceId>> {
+        let sets = self.sets(group, read).await?;
+        Ok(sets.iter().filter(|set| set.pools.contains(pool)).map(|set| set.id.clone()).collect())
     }
 
     async fn set_pools(&self, changes: &[PoolChange], write: &Write) -> Vec<Result<PoolOutcome>> {
-        let (inventory, read) = (&self.inventory, write.fresh_read());
-        let keyed = async |change: &PoolChange| {
-            let set = match &change.target {
-                PoolTarget::Machine(id) => self.find_set(id.vm(), read).await?,
-                target => Some(target.id().clone()),
-            };
-            Ok((set.ok_or_else(|| Error::NotShown(change.target.id().clone()))?, change.clone()))
-        };
-        let keyed = buffered(changes.iter().map(keyed)).await;
-        // One list of the group's NICs serves all its sets.
-        let machines = toolkit::machines_in(changes);
-        inventory.screen_nics(&machines.iter().map(ProviderId::vm).collect::<Vec<_>>(), read).await;
-        toolkit::in_groups(keyed, |set, changes| async move {
-            let machines = |changes: Vec<PoolChange>| async move {
-                toolkit::set_interface_pools(inventory, &changes, read, write).await
-            };
-            toolkit::with_model_first(inventory, &set, changes, read, write, machines).await
-        })
-        .await
+        toolkit::outcomes_in_order(changes, self.change_pools(changes.to_vec(), write)).await
+    }
+
+    fn change_pools<'a>(&'a self, changes: Vec<PoolChange>, write: &'a Write) -> PoolOutcomes<'a> {
+        self.change_sets(changes, write).flatten_stream().boxed()
     }
 }

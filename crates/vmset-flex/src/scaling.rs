@@ -1,6 +1,6 @@
 //! Flexible sets as node groups.
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
 use async_trait::async_trait;
 use azure_ccm_arm::{Call, GroupId, Name};
@@ -11,12 +11,12 @@ use azure_ccm_vmset::{
     toolkit::scale_sets,
 };
 
-use crate::{Flex, set_of};
+use crate::{Flex, model_listing, state_listing};
 
 #[async_trait]
 impl Scaling for Flex {
-    async fn groups(&self, place: &GroupId, _: &[Name], read: Read) -> Result<Vec<Group>> {
-        scale_sets::groups(&self.inventory, place, true, read).await
+    async fn groups(&self, resource_group: &GroupId, _: &[Name], read: Read) -> Result<Vec<Group>> {
+        Ok(self.sets(resource_group, read).await?.into_iter().filter_map(scale_sets::as_group).collect())
     }
 
     async fn current(&self, group: &Group, call: &Call) -> Result<Option<Group>> {
@@ -24,21 +24,23 @@ impl Scaling for Flex {
     }
 
     async fn members(&self, group: &Group, is_changing: bool, read: Read) -> Result<Vec<Arc<Vm>>> {
-        let set = scale_sets::id(group);
-        let listing = if is_changing { Listing::FlexibleSet(set.clone()) } else { Listing::Group(group.place.clone()) };
-        if !self.inventory.may_list(&listing) {
+        let set = group.scale_set_id();
+        let whole_group = Listing::Group(group.resource_group.clone());
+        if !self.inventory.may_list(&whole_group) {
             return Err(Error::Unconfigured(
                 "disableAvailabilitySetNodes hides the VMs of Flexible sets; set enableVmssFlexNodes",
             ));
         }
-        Ok(self
-            .inventory
-            .list_vms(&listing, read)
-            .await?
-            .iter()
-            .filter(|vm| set_of(vm).as_ref() == Some(&set))
-            .cloned()
-            .collect())
+        if !is_changing {
+            let vms = self.inventory.list_vms(&whole_group, read).await?;
+            return Ok(vms.iter().filter(|vm| vm.scale_set.as_ref() == Some(&set)).cloned().collect());
+        }
+
+        let unclaimed = || Error::Unclaimed(set.clone());
+        let models = self.inventory.list_vms(&model_listing(&set).ok_or_else(unclaimed)?, read).await?;
+        let states = self.inventory.list_vms(&state_listing(&set).ok_or_else(unclaimed)?, read).await?;
+        let states: HashMap<_, _> = states.iter().map(|vm| (&vm.id, vm)).collect();
+        Ok(models.iter().map(|vm| Arc::clone(states.get(&vm.id).unwrap_or(&vm))).collect())
     }
 
     async fn grow(&self, group: &Group, count: u32, call: &Call) -> Result<Pending> {

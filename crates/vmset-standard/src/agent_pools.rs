@@ -1,11 +1,11 @@
 //! Agent pools, as aks-engine made them: VMs in an availability set with a tag that names the pool. A pool grows by
 //! deploying the cluster's template again.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use azure_ccm_arm::{Call, Client, GroupId, Name, Operation, compute::VirtualMachine};
-use azure_ccm_inventory::{Listing, Parent, Vm};
+use azure_ccm_inventory::{Listing, Vm};
 use azure_ccm_vmset::{
     Error, Freshness, ProviderId, Read, Result,
     scaling::{Group, Pending, Scaling},
@@ -13,110 +13,125 @@ use azure_ccm_vmset::{
 use futures::future::join_all;
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::{Value, json};
+use tokio::time::Instant;
 
 use crate::Standard;
 
-const PREFIX: &str = "cluster-autoscaler-";
+/// How the names begin of the deployments that scaling makes.
+const DEPLOYMENT_PREFIX: &str = "cluster-autoscaler-";
+/// Nobody waits for the deletion of a deleted VM's NIC and disk, and giving up would leak them.
+const CLEANUP_TIMEOUT: Duration = Duration::from_mins(10);
 
 /// The deployment that made a cluster's agent pools.
 #[derive(Clone, Debug)]
 pub struct Deployment {
     name: String,
     parameters: SecretString,
-    kept: usize,
+    max_records: usize,
 }
 
 impl Deployment {
-    /// `parameters` is a JSON object. Of the deployments that scaling makes, the records of the newest `kept` stay.
-    pub fn new(name: &str, parameters: SecretString, kept: usize) -> Self {
-        Self { name: name.into(), parameters, kept }
+    /// `parameters` is a JSON object. Of the deployments that scaling makes, the records of the newest `max_records` stay.
+    pub fn new(name: &str, parameters: SecretString, max_records: usize) -> Self {
+        Self { name: name.into(), parameters, max_records }
+    }
+
+    /// The parameters with which the template makes `count` VMs of `pool`, numbered from `offset`.
+    fn parameters_for(&self, pool: &Name, offset: u32, count: u32) -> Result<Value> {
+        let mut parameters: serde_json::Map<String, Value> = serde_json::from_str(self.parameters.expose_secret())
+            .map_err(|_| Error::Unconfigured("deploymentParameters is not an object"))?;
+        parameters.insert(format!("{pool}Offset"), json!({"value": offset}));
+        // The template's count is where the numbers end, not how many VMs are made.
+        parameters.insert(format!("{pool}Count"), json!({"value": offset.saturating_add(count)}));
+        Ok(parameters.into())
+    }
+
+    /// Deletes the oldest records of the deployments that scaling has made.
+    async fn prune_records(&self, client: &Client, resource_group: &GroupId, call: &Call) -> Result<()> {
+        let deployments = client.deployments(resource_group);
+        let mut records = deployments.list(call).await?;
+        records.retain(|record| record.name.starts_with(DEPLOYMENT_PREFIX) && record.name != self.name.as_str());
+        records.sort_by(|a, b| b.properties.timestamp.cmp(&a.properties.timestamp));
+        for old in records.iter().skip(self.max_records) {
+            deployments.delete(old.name.as_str(), call).await?;
+        }
+        Ok(())
     }
 }
 
-/// The number that the template gave a VM: `k8s-pool-12345678-7` on Linux; on Windows `1234k8s017`, or `12345k8s9017` of old,
-/// where the two digits before it are the pool's.
-fn index(vm: &Name) -> Option<u32> {
-    match vm.as_str().rsplit_once('-') {
-        Some((_, last)) => last.parse().ok(),
-        None => {
-            let (cluster, digits) = vm.as_str().split_once("k8s")?;
-            digits.get(if cluster.len() == 5 { 3 } else { 2 }..)?.parse().ok()
-        }
+/// The number that the template gave a VM: `k8s-pool-12345678-7` on Linux; on Windows `1234k8s017`, or `12345k8s9017` in
+/// older clusters, where the two digits before the number are the pool's.
+fn vm_number(vm: &Name) -> Option<u32> {
+    if let Some((_, number)) = vm.as_str().rsplit_once('-') {
+        return number.parse().ok();
     }
+    let (cluster, digits) = vm.as_str().split_once("k8s")?;
+    let pool_digits = if cluster.len() == 5 { 3 } else { 2 };
+    digits.get(pool_digits..)?.parse().ok()
+}
+
+/// The number after the highest that is in use. A VM without a number is an error: a guess could deploy over that VM.
+fn next_vm_number(vms: &[Arc<Vm>]) -> Result<u32> {
+    let mut next = 0;
+    for vm in vms {
+        let number = vm_number(&vm.id.name())
+            .ok_or_else(|| Error::Incomplete { id: vm.id.clone(), what: "number at the end of its name" })?;
+        next = next.max(number.saturating_add(1));
+    }
+    Ok(next)
 }
 
 impl Standard {
-    async fn pool(&self, place: &GroupId, name: &Name, read: Read) -> Result<Vec<Arc<Vm>>> {
-        let is_member =
-            |vm: &&Arc<Vm>| vm.pool.as_ref() == Some(name) && matches!(vm.parent, Some(Parent::AvailabilitySet(_)));
-        Ok(self
-            .inventory
-            .list_vms(&Listing::Group(place.clone()), read)
-            .await?
-            .iter()
-            .filter(is_member)
-            .cloned()
-            .collect())
+    async fn pool_vms(&self, resource_group: &GroupId, pool: &Name, read: Read) -> Result<Vec<Arc<Vm>>> {
+        let vms = self.inventory.list_vms(&Listing::Group(resource_group.clone()), read).await?;
+        let is_member = |vm: &Vm| vm.agent_pool.as_ref() == Some(pool) && vm.availability_set.is_some();
+        Ok(vms.iter().filter(|vm| is_member(vm)).cloned().collect())
     }
 
-    async fn as_group(&self, place: &GroupId, name: &Name, read: Read) -> Result<Option<Group>> {
-        let count = self.pool(place, name, read).await?.len();
-        Ok((count > 0).then(|| Group::new(place.clone(), name.clone(), count as u32, None)))
+    async fn find_pool(&self, resource_group: &GroupId, pool: &Name, read: Read) -> Result<Option<Group>> {
+        let count = self.pool_vms(resource_group, pool, read).await?.len();
+        Ok((count > 0).then(|| Group::new(resource_group.clone(), pool.clone(), count as u32, None)))
     }
 }
 
 #[async_trait]
 impl Scaling for Standard {
-    async fn groups(&self, place: &GroupId, sought: &[Name], read: Read) -> Result<Vec<Group>> {
+    async fn groups(&self, resource_group: &GroupId, names: &[Name], read: Read) -> Result<Vec<Group>> {
         let mut groups = Vec::new();
-        for name in sought {
-            groups.extend(self.as_group(place, name, read).await?);
+        for name in names {
+            groups.extend(self.find_pool(resource_group, name, read).await?);
         }
         Ok(groups)
     }
 
     async fn current(&self, group: &Group, call: &Call) -> Result<Option<Group>> {
-        self.as_group(
-            &group.place,
-            &group.name,
-            Read::new(Freshness::Since(tokio::time::Instant::now()), call.priority()),
-        )
-        .await
+        let read = Read::new(Freshness::Since(Instant::now()), call.priority());
+        self.find_pool(&group.resource_group, &group.name, read).await
     }
 
-    /// The list that gave the group its capacity.
+    /// The members come from the same list that gave the group its capacity.
     async fn members(&self, group: &Group, _: bool, read: Read) -> Result<Vec<Arc<Vm>>> {
-        self.pool(&group.place, &group.name, read.with(Freshness::Any)).await
+        self.pool_vms(&group.resource_group, &group.name, read.with(Freshness::Any)).await
     }
 
     async fn grow(&self, group: &Group, count: u32, call: &Call) -> Result<Pending> {
-        let deployment = self.deployment.as_ref().ok_or(Error::Unconfigured(
+        let deployment = self.deployment.clone().ok_or(Error::Unconfigured(
             "an agent pool grows only if the config has deployment and deploymentParameters",
         ))?;
-        let mut offset = 0;
-        for vm in self.pool(&group.place, &group.name, Read::new(Freshness::Any, call.priority())).await? {
-            // A guess could deploy over a VM that exists.
-            offset = offset.max(
-                index(&vm.id.name())
-                    .ok_or(Error::Incomplete { id: vm.id.clone(), what: "number at the end of its name" })?
-                    .saturating_add(1),
-            );
-        }
-        let parameters = serde_json::from_str::<serde_json::Map<_, _>>(deployment.parameters.expose_secret());
-        let mut parameters =
-            Value::from(parameters.map_err(|_| Error::Unconfigured("deploymentParameters is not an object"))?);
-        // The template makes the VMs from the offset up to the count.
-        parameters[format!("{}Offset", group.name)] = json!({"value": offset});
-        parameters[format!("{}Count", group.name)] = json!({"value": offset.saturating_add(count)});
-        let (client, place, kept, call) =
-            (self.inventory.client().clone(), group.place.clone(), deployment.kept, call.clone());
-        let template = client.deployments(&place).template(&deployment.name, &call).await?;
-        let name = format!("{PREFIX}{}", fastrand::u32(..));
-        let (operation, original) =
-            (client.deployments(&place).deploy(&name, &template, &parameters, &call).await?, deployment.name.clone());
+        let vms = self.members(group, false, Read::new(Freshness::Any, call.priority())).await?;
+        let parameters = deployment.parameters_for(&group.name, next_vm_number(&vms)?, count)?;
+
+        let client = self.inventory.client().clone();
+        let resource_group = group.resource_group.clone();
+        let deployments = client.deployments(&resource_group);
+        let template = deployments.template(&deployment.name, call).await?;
+        let name = format!("{DEPLOYMENT_PREFIX}{}", fastrand::u32(..));
+        let operation = deployments.deploy(&name, &template, &parameters, call).await?;
+
+        let call = call.clone();
         Ok(Box::pin(async move {
             let outcome = operation.finish().await;
-            if let Err(error) = prune(&client, &place, &original, kept, &call).await {
+            if let Err(error) = deployment.prune_records(&client, &resource_group, &call).await {
                 tracing::warn!(%error, "Cannot delete the records of old deployments, of which Azure keeps 800");
             }
             Ok(outcome?)
@@ -124,48 +139,51 @@ impl Scaling for Standard {
     }
 
     async fn remove(&self, _: &Group, machines: &[ProviderId], force: bool, call: &Call) -> Result<Pending> {
-        let client = self.inventory.client();
-        let begin = async |machine: &ProviderId| {
-            let Some(vm) = client.find::<VirtualMachine>(machine.vm(), call).await? else { return Ok(None) };
-            Ok::<_, Error>(Some((client.delete_vm(machine.vm(), force, call).await?, vm)))
-        };
-        let begun = join_all(machines.iter().map(begin)).await;
-        if let Some(Err(error)) = begun.first().filter(|_| begun.iter().all(Result::is_err)) {
+        let client = self.inventory.client().clone();
+        let deletions = join_all(machines.iter().map(|machine| VmDeletion::start(&client, machine, force, call))).await;
+        if deletions.iter().all(Result::is_err)
+            && let Some(Err(error)) = deletions.first()
+        {
             return Err(error.clone());
         }
-        let (client, call) = (
-            client.clone(),
-            call.clone().max_queue_wait(std::time::Duration::MAX).timeout(std::time::Duration::from_mins(10)),
-        );
+        let call = call.clone().max_queue_wait(Duration::MAX).timeout(CLEANUP_TIMEOUT);
         Ok(Box::pin(async move {
-            join_all(begun.into_iter().map(|begun| clear_away(&client, begun, &call))).await.into_iter().collect()
+            let finish = async |deletion: Result<Option<VmDeletion>>| match deletion? {
+                Some(deletion) => deletion.finish(&client, &call).await,
+                None => Ok(()),
+            };
+            join_all(deletions.into_iter().map(finish)).await.into_iter().collect()
         }))
     }
 }
 
-/// A VM's NIC and OS disk outlive it. Its data disks are volumes, and stay.
-async fn clear_away(client: &Client, begun: Result<Option<(Operation, VirtualMachine)>>, call: &Call) -> Result<()> {
-    let Some((operation, vm)) = begun? else { return Ok(()) };
-    operation.finish().await?;
-    let disk = &vm.properties.storage_profile.os_disk;
-    let mut outcome = Ok(());
-    if let Some(nic) = vm.properties.network_profile.primary() {
-        outcome = async { client.delete_interface(nic, call).await?.finish().await }.await;
-    }
-    if disk.ephemeral.is_none() && !disk.managed.id.as_str().is_empty() {
-        outcome = outcome.and(client.disks().delete(&disk.managed.id, call).await);
-    }
-    Ok(outcome?)
+/// A deletion that Azure has accepted, and the VM as it was before.
+struct VmDeletion {
+    operation: Operation,
+    vm: VirtualMachine,
 }
 
-async fn prune(client: &Client, place: &GroupId, original: &str, kept: usize, call: &Call) -> Result<()> {
-    let mut ours = client.deployments(place).list(call).await?;
-    ours.retain(|deployment| deployment.name.starts_with(PREFIX) && deployment.name != original);
-    ours.sort_by(|a, b| b.properties.timestamp.cmp(&a.properties.timestamp));
-    for old in ours.iter().skip(kept) {
-        client.deployments(place).delete(old.name.as_str(), call).await?;
+impl VmDeletion {
+    /// `None` if the VM is gone already.
+    async fn start(client: &Client, machine: &ProviderId, force: bool, call: &Call) -> Result<Option<Self>> {
+        let Some(vm) = client.find(machine.vm(), call).await? else { return Ok(None) };
+        let operation = client.delete_vm(machine.vm(), force, call).await?;
+        Ok(Some(Self { operation, vm }))
     }
-    Ok(())
+
+    /// Waits for the VM to go, and deletes its NIC and OS disk, which outlive it. Its data disks are volumes, and stay.
+    async fn finish(self, client: &Client, call: &Call) -> Result<()> {
+        self.operation.finish().await?;
+        let mut outcome = Ok(());
+        if let Some(nic) = self.vm.properties.network_profile.primary() {
+            outcome = async { client.delete_interface(nic, call).await?.finish().await }.await;
+        }
+        let disk = &self.vm.properties.storage_profile.os_disk;
+        if disk.ephemeral.is_none() && !disk.managed.id.as_str().is_empty() {
+            outcome = outcome.and(client.disks().delete(&disk.managed.id, call).await);
+        }
+        Ok(outcome?)
+    }
 }
 
 #[cfg(test)]
@@ -173,6 +191,6 @@ mod tests {
     #[test]
     fn a_vms_number_is_read_from_each_form_of_name() {
         let names = ["k8s-pool-12345678-17", "1234k8s0117", "12345k8s90117", "jumpbox", "k8s-pool-x"];
-        assert_eq!(names.map(|name| super::index(&name.into())), [Some(17), Some(17), Some(17), None, None]);
+        assert_eq!(names.map(|name| super::vm_number(&name.into())), [Some(17), Some(17), Some(17), None, None]);
     }
 }

@@ -1,6 +1,6 @@
 //! The [`VmSet`] for VMs in availability sets and VMs that stand alone.
 //!
-//! It knows nothing of Kubernetes or of the other kinds. It claims every VM that is a resource of its own, those that
+//! This crate knows nothing of Kubernetes or of the other kinds. [`Standard`] claims every VM that is a resource of its own, those that
 //! answer 404 included, so register it after the kinds that claim some of them.
 
 mod agent_pools;
@@ -13,13 +13,16 @@ use azure_ccm_arm::{
     compute::{AvailabilitySet, VirtualMachine},
 };
 use azure_ccm_cache::{Cache, Policy};
-use azure_ccm_inventory::{Inventory, Listing, Parent, Vm, buffered};
+use azure_ccm_inventory::{Inventory, Listing, buffered};
 use azure_ccm_vmset::{
-    DataDisks, Detail, Error, Existence, Freshness, Machine, ParentSet, PoolChange, PoolOutcome, PowerStatus,
-    ProviderId, ProvisioningState, Read, Result, Search, VmSet, Write, scaling::Scaling, toolkit,
+    DataDisks, Detail, Error, Freshness, ParentSet, PoolChange, PoolOutcome, PoolOutcomes, ProviderId, Read, Result,
+    Search, VmSet, Write, scaling::Scaling, toolkit,
 };
 
 pub use crate::agent_pools::Deployment;
+
+/// With fewer names to find than this, a GET of the VM of each name costs less than the list.
+const MIN_NAMES_TO_LIST: usize = 3;
 
 /// VMs in availability sets, and VMs that stand alone.
 #[derive(Debug)]
@@ -40,18 +43,6 @@ impl Standard {
     pub fn with_deployment(self, deployment: Option<Deployment>) -> Self {
         Self { deployment, ..self }
     }
-
-    /// A VM that is named like the Node. Unless it `must_match`, its host name may be another.
-    async fn find_by_vm_name(
-        &self,
-        name: &Name,
-        group: &GroupId,
-        must_match: bool,
-        read: Read,
-    ) -> Result<Option<ProviderId>> {
-        let vm = self.inventory.find_vm(&group.resource(Kind::VirtualMachine, name), read, |_| true).await?;
-        vm.filter(|vm| !must_match || vm.computer_name == *name).map(|vm| toolkit::with_id(&vm)).transpose()
-    }
 }
 
 #[async_trait]
@@ -63,6 +54,10 @@ impl DataDisks for Standard {
 
 #[async_trait]
 impl VmSet for Standard {
+    fn inventory(&self) -> Option<&Inventory> {
+        Some(&self.inventory)
+    }
+
     fn scaling(&self) -> Option<&dyn Scaling> {
         Some(self)
     }
@@ -75,25 +70,9 @@ impl VmSet for Standard {
         Ok(id.vm().kind() == Some(Kind::VirtualMachine))
     }
 
-    async fn node_exists_by_provider_id(&self, id: &ProviderId, read: Read) -> Result<Existence> {
-        self.inventory.existence(id.vm(), read).await
-    }
-
-    async fn power_status(&self, id: &ProviderId, read: Read) -> Result<PowerStatus> {
-        Ok(self.inventory.vm(id.vm(), read, Vm::tells_state).await?.power)
-    }
-
-    async fn provisioning_state(&self, id: &ProviderId, read: Read) -> Result<ProvisioningState> {
-        Ok(self.inventory.vm(id.vm(), read, Vm::tells_state).await?.provisioning)
-    }
-
-    async fn machine(&self, id: &ProviderId, read: Read) -> Result<Arc<Machine>> {
-        toolkit::machine(&self.inventory, id, read).await.map(Arc::new)
-    }
-
     async fn parent(&self, id: &ProviderId, read: Read) -> Result<Option<ParentSet>> {
         let vm = self.inventory.vm(id.vm(), read, |_| true).await?;
-        let Some(Parent::AvailabilitySet(set)) = &vm.parent else { return Ok(None) };
+        let Some(set) = &vm.availability_set else { return Ok(None) };
         let fetch = || async {
             Ok(self.inventory.client().find::<AvailabilitySet>(set, &read.call()).await?.map(|set| set.tags))
         };
@@ -109,49 +88,47 @@ impl VmSet for Standard {
         search: Search,
         read: Read,
     ) -> Vec<Result<Option<ProviderId>>> {
-        let listed = match search == Search::Quick && names.len() < 3 {
-            true => Ok(Arc::default()),
-            false => self.inventory.list_vms(&Listing::Group(group.clone()), read).await,
+        let listed = if search == Search::Quick && names.len() < MIN_NAMES_TO_LIST {
+            Ok(Arc::default())
+        } else {
+            self.inventory.list_vms(&Listing::Group(group.clone()), read).await
         };
+        // A VM's resource name is enough only once the list has shown that no VM has the host name.
+        let is_resource_name_enough = search == Search::Thorough && listed.is_ok();
         let find = async |name: &Name| {
             if let Some(found) = toolkit::by_computer_name(listed.iter().flat_map(|vms| vms.iter()), name)? {
                 return Ok(Some(found));
             }
-            // Only once the list has shown that no VM has this host name is the resource's name enough.
-            let found = self.find_by_vm_name(name, group, search == Search::Quick || listed.is_err(), read).await?;
-            if found.is_some() { Ok(found) } else { listed.clone().map(|_| None) }
+            let namesake = self.inventory.find_vm(&group.resource(Kind::VirtualMachine, name), read, |_| true).await?;
+            match namesake {
+                Some(vm) if is_resource_name_enough || vm.computer_name == *name => toolkit::provider_id_of(&vm).map(Some),
+                _ => listed.clone().map(|_| None),
+            }
         };
         buffered(names.iter().map(find)).await
     }
 
     async fn prefetch(&self, ids: &[ProviderId], detail: Detail, read: Read) {
         let mut vms = toolkit::prefetch_groups(&self.inventory, ids, detail, read).await;
-        vms.retain(|vm| {
-            let known = self.inventory.known_vm(vm, Freshness::Any);
-            known.is_some_and(|vm| !matches!(vm.parent, Some(Parent::FlexibleSet(_))))
-        });
-        // No list of one group has the power state and fault domain of these VMs.
-        for (listing, vms) in
-            toolkit::grouped(vms.iter().filter_map(|vm| Some((Listing::Statuses(vm.subscription()?), *vm))))
-        {
-            if detail != Detail::Kind {
-                self.inventory.screen(&listing, &vms, read, toolkit::enough_for(detail)).await;
-            }
+        if detail == Detail::Kind {
+            return;
+        }
+        vms.retain(|vm| self.inventory.known_vm(vm, Freshness::Any).is_some_and(|vm| vm.scale_set.is_none()));
+        // Only the list of the whole subscription has the power state and fault domain of these VMs.
+        let lists = toolkit::grouped(vms.iter().filter_map(|vm| Some((Listing::Statuses(vm.subscription()?), *vm))));
+        for (listing, vms) in lists {
+            self.inventory.screen(&listing, &vms, read, toolkit::enough_for(detail)).await;
         }
         if detail == Detail::Machine {
             self.inventory.screen_nics(&vms, read).await;
         }
     }
 
-    async fn models_in_pool(&self, _: &ResourceId, _: &GroupId, _: Read) -> Result<Vec<ResourceId>> {
-        Ok(Vec::new())
-    }
-
-    async fn claims_model(&self, _: &ResourceId, _: Read) -> Result<bool> {
-        Ok(false)
-    }
-
     async fn set_pools(&self, changes: &[PoolChange], write: &Write) -> Vec<Result<PoolOutcome>> {
         toolkit::set_interface_pools(&self.inventory, changes, write.fresh_read(), write).await
+    }
+
+    fn change_pools<'a>(&'a self, changes: Vec<PoolChange>, write: &'a Write) -> PoolOutcomes<'a> {
+        toolkit::change_interface_pools(&self.inventory, changes, write.fresh_read(), write)
     }
 }

@@ -1,112 +1,241 @@
-//! Writing the pools of instances.
+//! Reading and writing the pools of instances.
 //!
 //! Only the network profile is sent. `manualupgrade` is never called: it would apply every pending change of the model.
 
-use std::collections::HashMap;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::{Arc, Weak},
+};
 
 use azure_ccm_arm::{
-    Call, ResourceId, Target,
+    ProvisioningState, ResourceId, Target,
     compute::{VirtualMachine, VirtualMachineProperties},
 };
+use azure_ccm_cache::Cache;
+use azure_ccm_inventory::Inventory;
 use azure_ccm_vmset::{
-    Error, Freshness, PoolChange, PoolOutcome, PowerStatus, Read, Result, Skip, Write,
-    toolkit::{self, Sent},
+    Error, Freshness, PoolChange, PoolOutcome, PoolOutcomes, PoolTarget, PowerStatus, ProviderId, Read, Result, Skip,
+    Write,
+    toolkit::{self, Attempt, ModelWriter, SendQueue, Sent},
 };
-use futures::{StreamExt, stream};
+use futures::{
+    FutureExt, StreamExt,
+    stream::{self, FuturesUnordered},
+};
+use parking_lot::Mutex;
 
-use crate::Uniform;
+use crate::{instances_of, set_of};
 
-/// What is to be done with an instance: an outcome, or a document to write.
-type Plan = std::result::Result<PoolOutcome, Box<VirtualMachine>>;
+/// The tag of a set that takes several instance writes at once.
+const COORDINATION_TAG: &str = "aks-managed-coordination";
+/// With fewer instances to change than this, a GET of each costs less than the set's list.
+const MIN_INSTANCES_TO_LIST: usize = 3;
 
-fn plan(instance: VirtualMachine, change: &PoolChange) -> Plan {
-    let properties = instance.properties;
-    let mut template = properties.network_profile_configuration;
-    let primary = template.primary_index();
-    let configurations =
-        template.interfaces.get_mut(primary).map_or(&mut [][..], |nic| &mut nic.properties.ip_configurations);
-    let power = properties.instance_view.as_ref().map_or(PowerStatus::Unknown, PowerStatus::of);
-    match toolkit::edit_pools(configurations, &change.join, &change.leave) {
-        PoolOutcome::Written if properties.provisioning_state == azure_ccm_arm::ProvisioningState::Deleting => {
-            Ok(PoolOutcome::Skipped(Skip::Deleting))
+/// For each pool, the instances of one set that name it.
+type InstancesByPool = BTreeMap<ResourceId, Vec<ProviderId>>;
+
+/// The pool membership of all Uniform sets.
+#[derive(Debug)]
+pub(crate) struct InstancePools {
+    inventory: Inventory,
+    models: ModelWriter,
+    batch_size: usize,
+    /// The queue of each set that has changes in flight, from whichever calls.
+    queues: Mutex<BTreeMap<ResourceId, Weak<SendQueue>>>,
+    members: Cache<ResourceId, InstancesByPool, Error>,
+}
+
+/// The part of an instance that a change of its pools needs.
+#[derive(Clone)]
+struct Instance {
+    /// The location, ETag and network profile alone.
+    body: VirtualMachine,
+    is_running: bool,
+    is_deleting: bool,
+}
+
+impl From<VirtualMachine> for Instance {
+    fn from(document: VirtualMachine) -> Self {
+        let VirtualMachineProperties { network_profile_configuration, instance_view, provisioning_state, .. } =
+            document.properties;
+        let power = instance_view.as_ref().map_or(PowerStatus::Unknown, PowerStatus::of);
+        Self {
+            body: VirtualMachine {
+                etag: document.etag,
+                location: document.location,
+                properties: VirtualMachineProperties { network_profile_configuration, ..Default::default() },
+                ..Default::default()
+            },
+            is_running: matches!(power, PowerStatus::Running | PowerStatus::Starting),
+            is_deleting: provisioning_state == ProvisioningState::Deleting,
         }
-        // A stopped instance must leave all the same, or its load balancer could never be deleted.
-        PoolOutcome::Written
-            if change.leave.is_empty() && !matches!(power, PowerStatus::Running | PowerStatus::Starting) =>
-        {
-            Ok(PoolOutcome::Skipped(Skip::NotRunning))
-        }
-        PoolOutcome::Written => Err(Box::new(VirtualMachine {
-            etag: instance.etag,
-            location: instance.location,
-            properties: VirtualMachineProperties { network_profile_configuration: template, ..Default::default() },
-            ..Default::default()
-        })),
-        outcome => Ok(outcome),
     }
 }
 
-fn with_view(id: impl Into<Target>) -> Target {
-    id.into().query("$expand", "instanceView")
-}
-
-impl Uniform {
-    pub(crate) async fn set_instance_pools(
-        &self,
-        set: &ResourceId,
-        changes: Vec<PoolChange>,
-        read: Read,
-        write: &Write,
-    ) -> Vec<Result<PoolOutcome>> {
-        let listed = if changes.len() < 3 { HashMap::new() } else { self.plan_from_list(set, &changes, write).await };
-        let coordinated = self.batch_size > 1 && changes.len() > 1 && {
-            let set = self.inventory.scale_set(set, read.with(Freshness::Ttl)).await;
-            set.is_ok_and(|set| set.tags.contains_key(&"aks-managed-coordination".into()))
-        };
-        let sends: Vec<_> =
-            changes.iter().map(|change| self.send_instance(change, listed.get(change.target.id()), write)).collect();
-        let sent = stream::iter(sends).buffered(if coordinated { self.batch_size } else { 1 }).collect().await;
-        toolkit::conclude(&self.inventory, sent).await
+impl InstancePools {
+    pub(crate) fn new(inventory: Inventory, batch_size: usize) -> Self {
+        Self {
+            models: ModelWriter::new(inventory.clone()),
+            members: Cache::new(inventory.machine_policy()),
+            queues: Mutex::default(),
+            inventory,
+            batch_size,
+        }
     }
 
-    /// Empty if the list fails: GETs stand in.
-    async fn plan_from_list(
-        &self,
-        set: &ResourceId,
-        changes: &[PoolChange],
-        write: &Write,
-    ) -> HashMap<ResourceId, Plan> {
-        let changes: HashMap<_, _> = changes.iter().map(|change| (change.target.id(), change)).collect();
-        let keep = |instance: VirtualMachine| {
-            let (id, change) = changes.get_key_value(&instance.id)?;
-            Some(((*id).clone(), plan(instance, change)))
-        };
-        let call = write.call.clone().max_queue_wait(std::time::Duration::from_secs(5));
-        self.inventory
-            .client()
-            .list(with_view(set.join("virtualMachines")), &call, keep)
-            .await
-            .unwrap_or_default()
-            .into_iter()
-            .collect()
-    }
-
-    async fn send_instance(&self, change: &PoolChange, listed: Option<&Plan>, write: &Write) -> Result<Sent> {
-        let (client, id) = (self.inventory.client(), change.target.id());
-        let attempt = |call: Call, again: bool| async move {
-            let planned = match listed.filter(|_| !again) {
-                Some(planned) => planned.clone(),
-                None => {
-                    plan(client.find(with_view(id), &call).await?.ok_or_else(|| Error::NotShown(id.clone()))?, change)
-                }
+    /// The instances of `set` that name `pool`.
+    pub(crate) async fn instances_in(&self, pool: &ResourceId, set: &ResourceId, read: Read) -> Result<Vec<ProviderId>> {
+        let fetch = || async {
+            let keep = |instance: VirtualMachine| Some((ProviderId::of(&instance.id).ok()?, pools_of(&instance)));
+            let instances = match self.inventory.client().list(instances_of(set), &read.call(), keep).await {
+                // The set has been deleted since it was listed.
+                Err(error) if error.missing() == Some(azure_ccm_arm::Missing::Resource) => return Ok(None),
+                listed => listed?,
             };
-            match planned {
-                Ok(outcome) => Ok(Sent::Not(outcome)),
-                Err(body) => {
-                    Ok(Sent::Accepted(id.clone(), Box::new(client.put(id, &body, body.unchanged(), &call).await?)))
-                }
+            let pairs = instances.into_iter().flat_map(|(id, pools)| pools.into_iter().map(move |pool| (pool, id.clone())));
+            Ok(Some(toolkit::grouped(pairs)))
+        };
+        let by_pool = self.members.get(set, read.freshness, fetch).await?.value.unwrap_or_default();
+        Ok(by_pool.get(pool).cloned().unwrap_or_default())
+    }
+
+    /// Changes the sets side by side.
+    pub(crate) fn change<'a>(&'a self, changes: Vec<PoolChange>, write: &'a Write) -> PoolOutcomes<'a> {
+        let read = write.fresh_read();
+        let with_set = |change: PoolChange| match &change.target {
+            PoolTarget::Model(set) => (Some(set.clone()), change),
+            target => (set_of(target.id()), change),
+        };
+        let change_set = |(set, changes): (Option<ResourceId>, Vec<PoolChange>)| match set {
+            Some(set) => self.change_set(set, changes, read, write).flatten_stream().boxed(),
+            None => {
+                let unclaimed = |change: PoolChange| (change.target.clone(), Err(Error::Unclaimed(change.target.id().clone())));
+                stream::iter(changes).map(unclaimed).boxed()
             }
         };
-        Box::pin(toolkit::send(write, attempt)).await
+        stream::select_all(toolkit::grouped(changes.into_iter().map(with_set)).into_iter().map(change_set)).boxed()
     }
+
+    async fn change_set<'a>(
+        &'a self,
+        set: ResourceId,
+        changes: Vec<PoolChange>,
+        read: Read,
+        write: &'a Write,
+    ) -> PoolOutcomes<'a> {
+        let queue = self.queue_of(&set, read).await;
+        let model = set.clone();
+        let instance_queue = Some(Arc::clone(&queue));
+        let change_instances =
+            move |changes| self.change_instances(set, changes, queue, read, write).flatten_stream().boxed();
+        self.models.change_model_then_machines(model, changes, instance_queue, read, write, change_instances)
+    }
+
+    async fn queue_of(&self, set: &ResourceId, read: Read) -> Arc<SendQueue> {
+        let mut size = 1;
+        if self.batch_size > 1
+            && let Ok(set) = self.inventory.scale_set(set, read.with(Freshness::Ttl)).await
+            && set.tags.contains_key(&COORDINATION_TAG.into())
+        {
+            size = self.batch_size;
+        }
+        let mut queues = self.queues.lock();
+        if let Some(queue) = queues.get(set).and_then(Weak::upgrade) {
+            return queue;
+        }
+        queues.retain(|_, queue| queue.strong_count() > 0);
+        let queue = Arc::new(SendQueue::new(size));
+        queues.insert(set.clone(), Arc::downgrade(&queue));
+        queue
+    }
+
+    async fn change_instances<'a>(
+        &'a self,
+        set: ResourceId,
+        changes: Vec<PoolChange>,
+        queue: Arc<SendQueue>,
+        read: Read,
+        write: &'a Write,
+    ) -> PoolOutcomes<'a> {
+        let mut listed = self.list_instances(&set, &changes, read).await;
+        let change_one = |change: PoolChange| {
+            let listed = listed.remove(change.target.id());
+            let queue = Arc::clone(&queue);
+            let set = set.clone();
+            async move {
+                let outcome = self.change_instance(&change, listed, &queue, read, write).await;
+                if !matches!(outcome, Ok(PoolOutcome::Skipped(_))) {
+                    self.members.invalidate(&set);
+                }
+                (change.target, outcome)
+            }
+        };
+        changes.into_iter().map(change_one).collect::<FuturesUnordered<_>>().boxed()
+    }
+
+    /// The instances that `changes` concern. Empty if the list is not worth its cost or fails: each instance is then read
+    /// by itself.
+    async fn list_instances(&self, set: &ResourceId, changes: &[PoolChange], read: Read) -> BTreeMap<ResourceId, Instance> {
+        if changes.len() < MIN_INSTANCES_TO_LIST {
+            return BTreeMap::new();
+        }
+        let wanted: BTreeSet<_> = changes.iter().map(|change| change.target.id()).collect();
+        let keep = |document: VirtualMachine| wanted.contains(&document.id).then(|| (document.id.clone(), document.into()));
+        let request = instances_of(set).with_instance_view();
+        let listed = self.inventory.client().list(request, &read.list_call(), keep).await;
+        listed.unwrap_or_default().into_iter().collect()
+    }
+
+    async fn change_instance(
+        &self,
+        change: &PoolChange,
+        mut listed: Option<Instance>,
+        queue: &SendQueue,
+        read: Read,
+        write: &Write,
+    ) -> Result<PoolOutcome> {
+        if let Some(instance) = &listed
+            && let Some(outcome) = self.edit(&mut instance.clone(), change, read).await?
+        {
+            return Ok(outcome);
+        }
+        // The instance's turn may be minutes away, and only an ETag makes it safe to write a document that old.
+        listed.take_if(|instance| instance.body.etag.is_none());
+
+        let client = self.inventory.client();
+        let id = change.target.id();
+        let listed = &listed;
+        let attempt = |Attempt { call, has_collided, .. }| async move {
+            let mut instance = match listed {
+                Some(instance) if !has_collided => instance.clone(),
+                _ => {
+                    let with_view = Target::from(id).query("$expand", "instanceView");
+                    let document: Option<VirtualMachine> = client.find(with_view, &call).await?;
+                    document.ok_or_else(|| Error::NotShown(id.clone()))?.into()
+                }
+            };
+            match self.edit(&mut instance, change, read).await? {
+                Some(outcome) => Ok(Sent::nothing(outcome)),
+                None => Sent::put(client, id, &instance.body, &call).await,
+            }
+        };
+        toolkit::write_pools(&self.inventory, change, queue, write, attempt).await
+    }
+
+    /// Edits the instance's body. Gives the outcome if the body is not to be written.
+    async fn edit(&self, instance: &mut Instance, change: &PoolChange, read: Read) -> Result<Option<PoolOutcome>> {
+        let template = &mut instance.body.properties.network_profile_configuration;
+        let edit = toolkit::edit_template_pools(&self.inventory, template, change, read).await?;
+        if instance.is_deleting {
+            return Ok(edit.outcome_without_write(None).or(Some(PoolOutcome::Skipped(Skip::Deleting))));
+        }
+        let obstacle = if instance.is_running { None } else { Some(Skip::NotRunning) };
+        Ok(edit.outcome_without_write(obstacle))
+    }
+}
+
+fn pools_of(instance: &VirtualMachine) -> BTreeSet<ResourceId> {
+    let nics = &instance.properties.network_profile_configuration.interfaces;
+    let configurations = nics.iter().flat_map(|nic| &nic.properties.ip_configurations);
+    configurations.flat_map(|configuration| &configuration.properties.pools).map(|pool| pool.id.clone()).collect()
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use azure_ccm_arm::{Call, GroupId, Name};
-use azure_ccm_inventory::{Listing, Vm};
+use azure_ccm_inventory::Vm;
 use azure_ccm_vmset::{
     ProviderId, Read, Result,
     scaling::{Group, Pending, Scaling},
@@ -15,8 +15,8 @@ use crate::Uniform;
 
 #[async_trait]
 impl Scaling for Uniform {
-    async fn groups(&self, place: &GroupId, _: &[Name], read: Read) -> Result<Vec<Group>> {
-        scale_sets::groups(&self.inventory, place, false, read).await
+    async fn groups(&self, resource_group: &GroupId, _: &[Name], read: Read) -> Result<Vec<Group>> {
+        Ok(self.sets(resource_group, read).await?.into_iter().filter_map(scale_sets::as_group).collect())
     }
 
     async fn current(&self, group: &Group, call: &Call) -> Result<Option<Group>> {
@@ -24,7 +24,7 @@ impl Scaling for Uniform {
     }
 
     async fn members(&self, group: &Group, _: bool, read: Read) -> Result<Vec<Arc<Vm>>> {
-        Ok(self.inventory.list_vms(&Listing::UniformSet(scale_sets::id(group)), read).await?.to_vec())
+        Ok(self.inventory.list_vms(&self.listing(&group.scale_set_id()), read).await?.to_vec())
     }
 
     async fn grow(&self, group: &Group, count: u32, call: &Call) -> Result<Pending> {

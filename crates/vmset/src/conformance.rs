@@ -41,7 +41,7 @@ pub fn inventory(sim: &Sim) -> Inventory {
 pub async fn run(subject: Subject) {
     finds_and_describes_its_machines(Bench::new(subject, 2)).await;
     answers_three_questions_with_one_get(Bench::new(subject, 2)).await;
-    proves_absence_by_two_gets(Bench::new(subject, 1)).await;
+    proves_absence_by_two_gets_around_a_witness(Bench::new(subject, 2)).await;
     takes_no_failure_for_absence(subject).await;
     reads_many_by_list_and_falls_back_on_gets(Bench::new(subject, 60)).await;
     joins_and_leaves_pools(Bench::new(subject, 5)).await;
@@ -103,13 +103,17 @@ async fn answers_three_questions_with_one_get(bench: Bench) {
     assert_eq!(bench.sim.calls().iter().map(|call| call.shape.ends_with('*')).collect::<Vec<_>>(), [true, true]);
 }
 
-async fn proves_absence_by_two_gets(bench: Bench) {
-    assert!(is_running(&bench.examine_all().await[0]));
+async fn proves_absence_by_two_gets_around_a_witness(bench: Bench) {
+    assert!(bench.examine_all().await.iter().all(is_running));
+    sleep(Duration::from_secs(1)).await;
     bench.sim.delete_vm(&bench.vms[0]);
     bench.sim.take_calls();
-    let Ok(Condition::Gone(proof)) = bench.examine_all().await.remove(0) else { panic!("a deleted VM is not gone") };
+    let Ok(Condition::Gone(proof)) = bench.registry.examine(&bench.ids[0], now()).await else {
+        panic!("a deleted VM is not gone")
+    };
     let calls = bench.sim.calls();
-    assert!(calls.len() == 2 && calls[1].at - calls[0].at >= Duration::from_secs(5), "{calls:?}");
+    assert_eq!(calls.iter().map(|call| call.status).collect::<Vec<_>>(), [404, 200, 404]);
+    assert!(calls[2].at - calls[0].at >= Duration::from_secs(5), "{calls:?}");
     assert!(proof.expires() <= Instant::now() + Duration::from_secs(10));
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use azure_ccm_arm::{Call, GroupId, Name};
+use azure_ccm_arm::{Call, GroupId, Kind, Name, ResourceId};
 pub use azure_ccm_inventory::{Model, ScaleSet, Vm};
 use futures::future::BoxFuture;
 
@@ -13,9 +13,9 @@ use crate::{ProviderId, Read, Result};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Group {
-    /// Its resource group.
-    pub place: GroupId,
-    /// Its name.
+    /// The resource group that holds its machines.
+    pub resource_group: GroupId,
+    /// The name of the scale set or agent pool.
     pub name: Name,
     /// How many machines it is meant to have.
     pub capacity: u32,
@@ -25,9 +25,14 @@ pub struct Group {
 }
 
 impl Group {
-    /// A group.
-    pub fn new(place: GroupId, name: Name, capacity: u32, set: Option<Arc<ScaleSet>>) -> Self {
-        Self { place, name, capacity, set }
+    /// A group of `capacity` machines. `set` is `None` for an agent pool.
+    pub fn new(resource_group: GroupId, name: Name, capacity: u32, set: Option<Arc<ScaleSet>>) -> Self {
+        Self { resource_group, name, capacity, set }
+    }
+
+    /// The id that the group has if it is a scale set.
+    pub fn scale_set_id(&self) -> ResourceId {
+        self.resource_group.resource(Kind::VirtualMachineScaleSet, &self.name)
     }
 }
 
@@ -37,13 +42,14 @@ pub type Pending = BoxFuture<'static, Result<()>>;
 /// How groups of one kind are read and changed.
 #[async_trait]
 pub trait Scaling: Send + Sync {
-    /// The groups in a resource group. A kind whose groups can be had by name alone gives those that are `sought`.
-    async fn groups(&self, place: &GroupId, sought: &[Name], read: Read) -> Result<Vec<Group>>;
+    /// The groups in a resource group. A kind whose groups can be found only by name gives those in `names`.
+    async fn groups(&self, resource_group: &GroupId, names: &[Name], read: Read) -> Result<Vec<Group>>;
 
     /// One group as it is now. `None` if it is gone.
     async fn current(&self, group: &Group, call: &Call) -> Result<Option<Group>>;
 
-    /// A group's machines. Unless it `is_changing`, a list that serves many groups will do, though it tells no power state.
+    /// A group's machines. Unless the group `is_changing`, a list that serves many groups will do, even one without
+    /// power states.
     async fn members(&self, group: &Group, is_changing: bool, read: Read) -> Result<Vec<Arc<Vm>>>;
 
     /// Adds machines to a group, if it is still as [`current`](Self::current) gave it. There is no way to ask for fewer.

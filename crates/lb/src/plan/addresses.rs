@@ -170,7 +170,7 @@ impl Address<'_, '_> {
         let half = cases[index].fronts[at].half;
         let Origin::Managed { prefix, .. } = &half.origin else { return Err(Halt::Waiting) };
         let mut document: PublicIp = self.world.settings.blank(self.id);
-        document.zones = zones(self.world)?;
+        document.zones = zones(self.world)?.into();
         document.properties.version = half.family.as_str().into();
         document.properties.prefix = prefix.clone().map(Into::into);
         ownership::write(&mut document, CLUSTER, Some(&self.world.settings.cluster));

@@ -7,11 +7,11 @@ use serde_json::{Value, json};
 use crate::Result;
 
 /// The body of a write that changes a machine's data disks and nothing else.
-pub fn data_disks_alone(machine: &VirtualMachine) -> Value {
+pub fn data_disks_body(machine: &VirtualMachine) -> Value {
     json!({"properties": {"storageProfile": {"dataDisks": machine.properties.storage_profile.data_disks}}})
 }
 
 /// Writes the data disks of a VM that is a resource of its own. A PATCH, unlike a PUT, cannot bring a deleted VM back.
 pub async fn patch_data_disks(inventory: &Inventory, machine: &VirtualMachine, call: &Call) -> Result<Operation> {
-    Ok(inventory.client().patch(&machine.id, &data_disks_alone(machine), machine.unchanged(), call).await?)
+    Ok(inventory.client().patch(&machine.id, &data_disks_body(machine), machine.unchanged(), call).await?)
 }

@@ -1,50 +1,69 @@
-//! Scaling, as far as it is the same for both modes of scale set.
+//! Reading and scaling scale sets, as far as that is the same in every orchestration mode.
 
 use std::sync::Arc;
 
 use azure_ccm_arm::{
-    Call, Client, Error as AzureError, GroupId, InstanceId, Kind, Operation, Precondition, ResourceId, compute,
+    Call, Client, Error as AzureError, GroupId, InstanceId, Operation, Precondition, Name, ResourceId, compute,
 };
 use azure_ccm_inventory::{Inventory, ScaleSet};
 use serde_json::json;
 
 use crate::{
-    Error, ProviderId, Read, Result,
+    Error, Freshness, ParentSet, ProviderId, Read, Result,
     scaling::{Group, Pending},
 };
 
-/// A group's scale set.
-pub fn id(group: &Group) -> ResourceId {
-    group.place.resource(Kind::VirtualMachineScaleSet, &group.name)
+/// How many characters Azure adds to a set's prefix to make a host name.
+const HOST_NAME_SUFFIX: usize = 6;
+
+/// A scale set as a machine's parent.
+pub async fn parent(inventory: &Inventory, set: &ResourceId, read: Read) -> Result<ParentSet> {
+    let set = inventory.scale_set(set, read).await?;
+    Ok(ParentSet { id: set.id.clone(), tags: set.tags.clone(), has_model: true })
 }
 
-fn as_group(place: &GroupId, set: Arc<ScaleSet>) -> Option<Group> {
-    Some(Group::new(place.clone(), set.id.name(), set.capacity?, Some(set)))
+/// For each host name, the sets in `group` that would give a VM such a name. The sets are read again only if some name
+/// fits none.
+pub async fn by_host_name(
+    inventory: &Inventory,
+    names: &[Name],
+    group: &GroupId,
+    read: Read,
+) -> Result<Vec<Vec<Arc<ScaleSet>>>> {
+    let fits = |set: &ScaleSet, name: &Name| {
+        let prefix = set.computer_name_prefix.as_str();
+        name.as_str().len() == prefix.len() + HOST_NAME_SUFFIX && name.starts_with(prefix)
+    };
+    let mut sets = inventory.scale_sets(group, read.with(Freshness::Ttl)).await?;
+    if !names.iter().all(|name| sets.iter().any(|set| fits(set, name))) {
+        sets = inventory.scale_sets(group, read).await.unwrap_or(sets);
+    }
+    let fitting = |name| sets.iter().filter(|set| fits(set, name)).cloned().collect();
+    Ok(names.iter().map(fitting).collect())
 }
 
-/// The sets of one mode.
-pub async fn groups(inventory: &Inventory, place: &GroupId, flexible: bool, read: Read) -> Result<Vec<Group>> {
-    let sets = inventory.scale_sets(place, read).await?;
-    Ok(sets.iter().filter(|set| set.flexible == flexible).filter_map(|set| as_group(place, Arc::clone(set))).collect())
+/// A set as a node group. `None` if Azure shows no capacity, as for a Flexible set without a model.
+pub fn as_group(set: Arc<ScaleSet>) -> Option<Group> {
+    Some(Group::new(set.id.group()?, set.id.name(), set.capacity?, Some(set)))
 }
 
-/// A set by a GET of its own.
+/// A group's set as it is now, by a GET of its own.
 pub async fn current(inventory: &Inventory, group: &Group, call: &Call) -> Result<Option<Group>> {
-    let found = inventory.client().find::<compute::ScaleSet>(id(group), call).await?;
-    let incomplete = || Error::Incomplete { id: id(group), what: "capacity" };
-    found.map(|set| as_group(&group.place, Arc::new(set.into())).ok_or_else(incomplete)).transpose()
+    let id = group.scale_set_id();
+    let Some(set) = inventory.client().find::<compute::ScaleSet>(&id, call).await? else { return Ok(None) };
+    as_group(Arc::new(set.into())).map(Some).ok_or(Error::Incomplete { id, what: "capacity" })
 }
 
-/// The capacity is absolute, so one that came from a stale read could shrink the set. The ETag rules that out.
+/// Raises a set's capacity. The capacity is absolute, so one from a stale read could shrink the set: the ETag rules that out.
 pub async fn grow(inventory: &Inventory, group: &Group, count: u32, call: &Call) -> Result<Pending> {
-    let unchanged =
-        group.set.as_ref().and_then(|set| set.etag.clone()).map_or(Precondition::None, Precondition::Unchanged);
+    let etag = group.set.as_ref().and_then(|set| set.etag.clone());
+    let unchanged = etag.map_or(Precondition::None, Precondition::Unchanged);
     let body = json!({"sku": {"capacity": group.capacity.saturating_add(count)}});
-    let operation = inventory.client().patch(id(group), &body, unchanged, call).await?;
+    let operation = inventory.client().patch(group.scale_set_id(), &body, unchanged, call).await?;
     Ok(Box::pin(async move { Ok(operation.finish().await?) }))
 }
 
-/// Deletes instances, once more if another operation on the set displaces the first.
+/// Deletes instances, and does so once more if another operation on the set displaces the first.
 pub async fn remove(
     inventory: &Inventory,
     group: &Group,
@@ -54,7 +73,9 @@ pub async fn remove(
 ) -> Result<Pending> {
     let instance = |machine: &ProviderId| machine.vm().name().as_str().parse();
     let instances: Vec<InstanceId> = machines.iter().map(instance).collect::<Result<_, _>>()?;
-    let (client, set, call) = (inventory.client().clone(), id(group), call.clone());
+    let client = inventory.client().clone();
+    let set = group.scale_set_id();
+    let call = call.clone();
     let operation = delete(&client, &set, &instances, force, &call).await?;
     Ok(Box::pin(async move {
         match operation.finish().await {
@@ -72,7 +93,7 @@ async fn delete(
     call: &Call,
 ) -> Result<Operation> {
     match client.delete_instances(set, instances, force, call).await {
-        // Dedicated hosts and isolated sizes cannot be forced.
+        // Azure refuses to force the deletion of VMs on dedicated hosts or of isolated sizes.
         Err(error) if force && error.fault().is_some_and(|fault| fault.has_code("OperationNotAllowed")) => {
             Ok(client.delete_instances(set, instances, false, call).await?)
         }

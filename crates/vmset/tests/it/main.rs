@@ -1,10 +1,8 @@
-//! Provider IDs, and the choice of IP configuration.
+//! Provider IDs. Each kind's own tests cover the rest of this crate.
 #![allow(clippy::unwrap_used)]
 
-use azure_ccm_arm::network::{Family, IpConfiguration};
-use azure_ccm_vmset::{InvalidProviderId, Pool, PoolOutcome, ProviderId, Skip, toolkit::edit_pools};
+use azure_ccm_vmset::{InvalidProviderId, ProviderId};
 use proptest::{prelude::*, test_runner::RngSeed};
-use serde_json::json;
 
 const COMPUTE: &str = "/subscriptions/S/resourceGroups/My-RG/providers/Microsoft.Compute";
 
@@ -55,21 +53,4 @@ proptest! {
     fn what_parses_prints_as_itself(tail in "virtualMachine(s|ScaleSets/[aé]/virtualMachines)/[aé_0-2/ ]{0,5}") {
         prop_assert!(parse(&tail).ok().is_none_or(|id| id.to_string().parse() == Ok(id)));
     }
-}
-
-#[test]
-fn a_pool_goes_on_the_primary_configuration_of_its_family_unless_another_balancer_has_the_nic() {
-    let pool = |balancer: &str, family| {
-        let id = format!(
-            "/subscriptions/s/resourceGroups/g/providers/Microsoft.Network/loadBalancers/{balancer}/backendAddressPools/{family:?}"
-        );
-        [Pool { id: id.parse().unwrap(), family }]
-    };
-    let mut nic: Vec<IpConfiguration> =
-        serde_json::from_str(&json!([{}, {"properties": {"primary": true}}]).to_string()).unwrap();
-    assert_eq!(edit_pools(&mut nic, &pool("k", Family::V6), &[]), PoolOutcome::Unchanged);
-    assert_eq!(edit_pools(&mut nic, &pool("k", Family::V4), &[]), PoolOutcome::Written);
-    assert_eq!(edit_pools(&mut nic, &pool("K-internal", Family::V4), &[]), PoolOutcome::Written);
-    assert_eq!(edit_pools(&mut nic, &pool("other", Family::V4), &[]), PoolOutcome::Skipped(Skip::OnOtherLoadBalancer));
-    assert_eq!(nic.iter().map(|configuration| configuration.properties.pools.len()).collect::<Vec<_>>(), [0, 2]);
 }
