@@ -44,7 +44,8 @@ pub async fn identify(
 ) -> Vec<Result<ProviderId, Unidentified>> {
     let without_id = nodes.iter().filter(|node| node.provider_id.is_none());
     let by_group = toolkit::grouped(without_id.map(|node| (group_of(node, own), Name::from(&*node.name))));
-    let searches: Vec<_> = by_group.iter().map(|(group, names)| registry.find_by_node_names(names, group, read)).collect();
+    let searches: Vec<_> =
+        by_group.iter().map(|(group, names)| registry.find_by_node_names(names, group, read)).collect();
     let answers = join_all(searches).await.into_iter().flatten();
     let found: HashMap<_, _> = by_group.values().flatten().map(Name::as_str).zip(answers).collect();
 

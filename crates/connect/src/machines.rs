@@ -37,8 +37,9 @@ fn deployment(config: &Config) -> Option<Deployment> {
 pub fn built_in_kinds(config: &Config, inventory: &Inventory) -> Vec<Arc<dyn VmSet>> {
     let caches = &config.caches;
     let view = |machines, sets| inventory.with_policies(policy(config, machines), policy(config, sets));
-    let uniform = Uniform::new(view(caches.vmss_vms, caches.vmss), config.load_balancer.put_vmss_vm_batch_size as usize)
-        .list_instance_views(!config.nodes.list_without_instance_view);
+    let uniform =
+        Uniform::new(view(caches.vmss_vms, caches.vmss), config.load_balancer.put_vmss_vm_batch_size as usize)
+            .list_instance_views(!config.nodes.list_without_instance_view);
     let flex = Flex::new(view(caches.vmss_flex_vms, caches.vmss_flex), policy(config, caches.non_uniform_nodes));
     let standard = Standard::new(view(caches.vm, caches.vmss), policy(config, caches.availability_sets))
         .with_deployment(deployment(config));

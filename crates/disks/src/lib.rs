@@ -56,10 +56,7 @@ impl Disks {
     /// Whether a disk is still attached, as far as is known. What is cached answers, however old it is: a write through this
     /// value, or its failure, reads that VM again.
     pub async fn attachment(&self, machine: &ProviderId, disk: &ResourceId) -> Result<Attachment, Error> {
-        let vm = self
-            .registry
-            .vm_by_list(machine, Read::new(Freshness::Any, Priority::Background))
-            .await?;
+        let vm = self.registry.vm_by_list(machine, Read::new(Freshness::Any, Priority::Background)).await?;
         Ok(match vm.disks.iter().find(|attached| attached.id == *disk) {
             Some(attached) if attached.is_detaching => Attachment::Detaching,
             Some(attached) => Lun::try_from(attached.lun).map_or(Attachment::Absent, Attachment::Attached),

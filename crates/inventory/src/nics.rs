@@ -40,7 +40,8 @@ impl VmAddress {
         let named_vm = nic.properties.virtual_machine.as_ref().map(|vm| vm.id.clone());
         let Some(vm) = nic.id.parent().or(named_vm) else { return Vec::new() };
         let configurations = nic.properties.ip_configurations.iter();
-        let addresses = configurations.filter_map(|configuration| configuration.properties.private_ip.as_ref()?.parse().ok());
+        let addresses =
+            configurations.filter_map(|configuration| configuration.properties.private_ip.as_ref()?.parse().ok());
         addresses.map(|address| Self { address, nic: nic.id.clone(), vm: vm.clone() }).collect()
     }
 }

@@ -150,7 +150,8 @@ impl VmSet for Flex {
     }
 
     async fn claims_model(&self, set: &ResourceId, read: Read) -> Result<bool> {
-        Ok(set.kind() == Some(Kind::VirtualMachineScaleSet) && is_flexible(&*self.inventory.scale_set(set, read).await?))
+        Ok(set.kind() == Some(Kind::VirtualMachineScaleSet)
+            && is_flexible(&*self.inventory.scale_set(set, read).await?))
     }
 
     async fn models_in_pool(&self, pool: &ResourceId, group: &GroupId, read: Read) -> Result<Vec<ResourceId>> {

@@ -40,7 +40,9 @@ impl Flex {
 
     async fn set_of_target(&self, target: &PoolTarget, read: Read) -> Result<ResourceId> {
         match target {
-            PoolTarget::Machine(id) => self.set_of(id.vm(), read).await?.ok_or_else(|| Error::NotShown(id.vm().clone())),
+            PoolTarget::Machine(id) => {
+                self.set_of(id.vm(), read).await?.ok_or_else(|| Error::NotShown(id.vm().clone()))
+            }
             model => Ok(model.id().clone()),
         }
     }

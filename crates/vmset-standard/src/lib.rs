@@ -101,7 +101,9 @@ impl VmSet for Standard {
             }
             let namesake = self.inventory.find_vm(&group.resource(Kind::VirtualMachine, name), read, |_| true).await?;
             match namesake {
-                Some(vm) if is_resource_name_enough || vm.computer_name == *name => toolkit::provider_id_of(&vm).map(Some),
+                Some(vm) if is_resource_name_enough || vm.computer_name == *name => {
+                    toolkit::provider_id_of(&vm).map(Some)
+                }
                 _ => listed.clone().map(|_| None),
             }
         };

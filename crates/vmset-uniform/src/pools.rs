@@ -84,7 +84,12 @@ impl InstancePools {
     }
 
     /// The instances of `set` that name `pool`.
-    pub(crate) async fn instances_in(&self, pool: &ResourceId, set: &ResourceId, read: Read) -> Result<Vec<ProviderId>> {
+    pub(crate) async fn instances_in(
+        &self,
+        pool: &ResourceId,
+        set: &ResourceId,
+        read: Read,
+    ) -> Result<Vec<ProviderId>> {
         let fetch = || async {
             let keep = |instance: VirtualMachine| Some((ProviderId::of(&instance.id).ok()?, pools_of(&instance)));
             let instances = match self.inventory.client().list(instances_of(set), &read.call(), keep).await {
@@ -92,7 +97,8 @@ impl InstancePools {
                 Err(error) if error.missing() == Some(azure_ccm_arm::Missing::Resource) => return Ok(None),
                 listed => listed?,
             };
-            let pairs = instances.into_iter().flat_map(|(id, pools)| pools.into_iter().map(move |pool| (pool, id.clone())));
+            let pairs =
+                instances.into_iter().flat_map(|(id, pools)| pools.into_iter().map(move |pool| (pool, id.clone())));
             Ok(Some(toolkit::grouped(pairs)))
         };
         let by_pool = self.members.get(set, read.freshness, fetch).await?.value.unwrap_or_default();
@@ -109,7 +115,8 @@ impl InstancePools {
         let change_set = |(set, changes): (Option<ResourceId>, Vec<PoolChange>)| match set {
             Some(set) => self.change_set(set, changes, read, write).flatten_stream().boxed(),
             None => {
-                let unclaimed = |change: PoolChange| (change.target.clone(), Err(Error::Unclaimed(change.target.id().clone())));
+                let unclaimed =
+                    |change: PoolChange| (change.target.clone(), Err(Error::Unclaimed(change.target.id().clone())));
                 stream::iter(changes).map(unclaimed).boxed()
             }
         };
@@ -175,12 +182,18 @@ impl InstancePools {
 
     /// The instances that `changes` concern. Empty if the list is not worth its cost or fails: each instance is then read
     /// by itself.
-    async fn list_instances(&self, set: &ResourceId, changes: &[PoolChange], read: Read) -> BTreeMap<ResourceId, Instance> {
+    async fn list_instances(
+        &self,
+        set: &ResourceId,
+        changes: &[PoolChange],
+        read: Read,
+    ) -> BTreeMap<ResourceId, Instance> {
         if changes.len() < MIN_INSTANCES_TO_LIST {
             return BTreeMap::new();
         }
         let wanted: BTreeSet<_> = changes.iter().map(|change| change.target.id()).collect();
-        let keep = |document: VirtualMachine| wanted.contains(&document.id).then(|| (document.id.clone(), document.into()));
+        let keep =
+            |document: VirtualMachine| wanted.contains(&document.id).then(|| (document.id.clone(), document.into()));
         let request = instances_of(set).with_instance_view();
         let listed = self.inventory.client().list(request, &read.list_call(), keep).await;
         listed.unwrap_or_default().into_iter().collect()

@@ -160,6 +160,7 @@ async fn only_a_vm_that_has_come_to_rest_is_tainted() {
 async fn a_node_is_deleted_only_once_it_is_old_enough_and_only_as_it_was_seen() {
     let sim = Sim::new();
     let vm = sim.add_vm("vm", "vm");
+    sim.add_vm("witness", "witness");
     sim.delete_vm(&vm);
     let kinds = azure_ccm_connect::built_in_kinds(&Default::default(), &conformance::inventory(&sim));
     let mut young = node(&vm, "Unknown");
@@ -177,11 +178,12 @@ async fn a_node_is_deleted_only_once_it_is_old_enough_and_only_as_it_was_seen() 
 async fn a_node_that_comes_of_age_during_a_question_does_not_wait_for_another_turn() {
     let sim = Sim::new();
     let vm = sim.add_vm("vm", "vm");
+    sim.add_vm("witness", "witness");
     sim.delete_vm(&vm);
     let kinds = azure_ccm_connect::built_in_kinds(&Default::default(), &conformance::inventory(&sim));
     let mut node = node(&vm, "Unknown");
     node["metadata"]["creationTimestamp"] = json!(clock::now() - GRACE + Duration::from_secs(2));
     // The first 404 is too early to count, so it takes three, five seconds apart.
     let writes = writes_to(node, &sim, kinds, Duration::from_millis(11_600)).await;
-    assert_eq!((writes.len(), sim.calls().len()), (1, 3));
+    assert_eq!((writes.len(), sim.calls().iter().filter(|call| call.status == 404).count()), (1, 3));
 }

@@ -6,8 +6,9 @@ use std::time::Duration;
 use azure_ccm_arm::{
     Client, Cloud, Credential, GroupId, ManagedIdentity, MetadataSource, Priority, ResourceId, Settings, Transport,
 };
-use azure_ccm_arm_sim::{Fault, GROUP, SUBSCRIPTION, Sim, URL, Vm};
-use azure_ccm_inventory::{Existence, Freshness, Inventory, Listing, Options, Policy, Read};
+use azure_ccm_arm_sim::{Fault, GROUP, Mode, SUBSCRIPTION, Sim, URL, Vm};
+use azure_ccm_inventory::{Error, Existence, Freshness, Inventory, Listing, Options, Policy, Read};
+use futures::future::join_all;
 use tokio::time::{Instant, sleep};
 
 fn start(change: impl FnOnce(&mut Options)) -> (Sim, Inventory) {
@@ -49,19 +50,30 @@ async fn one_false_404_or_a_broken_run_of_them_proves_nothing() {
     }
 }
 
+fn gets_of(sim: &Sim, vm: &Vm) -> usize {
+    sim.calls().iter().filter(|call| call.path.eq_ignore_ascii_case(&vm.id)).count()
+}
+
+fn declare_live(inventory: &Inventory, vms: &[Vm]) {
+    let ids: Vec<_> = vms.iter().map(id).collect();
+    inventory.set_live_vms(move || ids.clone());
+}
+
 #[tokio::test(start_paused = true)]
 async fn two_404s_far_apart_need_a_third() {
-    for is_back in [false, true] {
+    for comes_back in [false, true] {
         let (sim, inventory) = start(|_| {});
         let vm = sim.add_vm("vm", "vm");
+        sim.add_vm("witness", "witness");
         sim.delete_vm(&vm);
         sim.inject(|call| call.path.ends_with("/vm").then_some(Fault::Delay(Duration::from_secs(20))));
-        let comes_back = async {
+        let make_anew = async {
             sleep(Duration::from_secs(47)).await;
-            is_back.then(|| sim.add_vm("vm", "vm"))
+            comes_back.then(|| sim.add_vm("vm", "vm"))
         };
-        let (is_gone, _) = tokio::join!(is_proved_gone(&inventory, &vm), comes_back);
-        assert_eq!((is_gone, sim.calls().len()), (!is_back, 3));
+        let (is_gone, _) = tokio::join!(is_proved_gone(&inventory, &vm), make_anew);
+        assert_eq!(is_gone, !comes_back);
+        assert_eq!(gets_of(&sim, &vm), 3);
     }
 }
 
@@ -69,11 +81,81 @@ async fn two_404s_far_apart_need_a_third() {
 async fn a_404_from_before_the_question_does_not_count() {
     let (sim, inventory) = start(|_| {});
     let vm = sim.add_vm("vm", "vm");
+    sim.add_vm("witness", "witness");
     sim.delete_vm(&vm);
     assert!(inventory.find_vm(&id(&vm), now(), |_| true).await.unwrap().is_none());
     sleep(Duration::from_secs(10)).await;
     assert!(is_proved_gone(&inventory, &vm).await);
-    assert_eq!(sim.calls().len(), 3);
+    assert_eq!(gets_of(&sim, &vm), 3);
+}
+
+/// The lengths of the fault include those that end between any two requests of a proof.
+#[tokio::test(start_paused = true)]
+async fn while_azure_loses_all_vms_none_is_proved_gone() {
+    let around_the_second_get = (4_900..5_600).step_by(25);
+    for millis in around_the_second_get.chain([20_000, 100_000]) {
+        for knows_live_vms in [false, true] {
+            let (sim, inventory) = start(|_| {});
+            sim.configure(|knobs| knobs.latency = Duration::from_millis(50));
+            let vms = sim.grow(&sim.add_scale_set("set", Mode::Uniform), 6);
+            if knows_live_vms {
+                declare_live(&inventory, &vms[3..]);
+            }
+            assert!(!is_proved_gone(&inventory, &vms[5]).await);
+            let fault = Duration::from_millis(millis);
+            let ends = Instant::now() + fault;
+            sim.lose_vms_for(fault);
+            while Instant::now() < ends {
+                let proved = join_all(vms[..3].iter().map(|vm| is_proved_gone(&inventory, vm))).await;
+                assert_eq!(proved, [false; 3], "after a fault of {fault:?}");
+                sleep(Duration::from_secs(3)).await;
+            }
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn vms_that_go_together_share_one_witness() {
+    let (sim, inventory) = start(|_| {});
+    let vms = sim.grow(&sim.add_scale_set("set", Mode::Uniform), 30);
+    let (dead, live) = vms.split_at(20);
+    declare_live(&inventory, live);
+    dead.iter().for_each(|vm| sim.delete_vm(vm));
+    let began = Instant::now();
+    assert_eq!(join_all(dead.iter().map(|vm| is_proved_gone(&inventory, vm))).await, [true; 20]);
+    assert_eq!(sim.calls().len(), 2 * dead.len() + 1);
+    assert!(began.elapsed() < Duration::from_secs(6));
+}
+
+#[tokio::test(start_paused = true)]
+async fn another_kind_is_a_witness_only_where_there_is_none_of_the_same_kind() {
+    let (sim, inventory) = start(|_| {});
+    let instances = sim.grow(&sim.add_scale_set("set", Mode::Uniform), 2);
+    let standalone = sim.add_vm("alone", "alone");
+    declare_live(&inventory, &[instances[1].clone(), standalone.clone()]);
+    sim.inject(|call| call.path.contains("/set/virtualMachines/").then(|| Fault::code(404, "NotFound")));
+    for _ in 0..20 {
+        assert!(!is_proved_gone(&inventory, &standalone).await);
+        assert!(matches!(inventory.existence(&id(&instances[0]), now()).await, Err(Error::NoWitness)));
+        sleep(Duration::from_secs(10)).await;
+    }
+
+    sim.heal();
+    sim.delete_vm(&standalone);
+    declare_live(&inventory, &instances);
+    let began = Instant::now();
+    assert!(is_proved_gone(&inventory, &standalone).await);
+    assert!(began.elapsed() < Duration::from_secs(6));
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_last_vm_is_proved_gone_by_two_minutes_of_404s() {
+    let (sim, inventory) = start(|_| {});
+    let vm = sim.add_vm("vm", "vm");
+    sim.delete_vm(&vm);
+    let began = Instant::now();
+    assert!(is_proved_gone(&inventory, &vm).await);
+    assert!((120..135).contains(&began.elapsed().as_secs()), "{:?}", began.elapsed());
 }
 
 #[tokio::test(start_paused = true)]

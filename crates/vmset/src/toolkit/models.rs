@@ -108,8 +108,8 @@ impl ModelWriter {
 
         let ticket = self.submit(set, wanted, instance_queue, read, write);
         let for_models = ticket.clone();
-        let model_outcomes = stream::iter(models)
-            .then(move |model| for_models.clone().outcome().map(|outcome| (model.target, outcome)));
+        let model_outcomes =
+            stream::iter(models).then(move |model| for_models.clone().outcome().map(|outcome| (model.target, outcome)));
         let machine_outcomes = async move {
             let model = timeout_at(ticket.machines_wait_until, ticket.outcome()).await;
             let deleting = PoolOutcome::Skipped(Skip::Deleting);

@@ -5,10 +5,7 @@ use azure_ccm_arm::{
     network::{Family, Interface},
 };
 use azure_ccm_inventory::{Inventory, Nic};
-use futures::{
-    FutureExt, StreamExt,
-    stream::FuturesUnordered,
-};
+use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
 
 use super::{Attempt, Sent, membership::edit_nic_pools, outcomes_in_order, write_pools};
 use crate::{Error, Freshness, PoolChange, PoolOutcome, PoolOutcomes, PoolTarget, Read, Result, Skip, Write};
@@ -43,7 +40,12 @@ pub async fn set_interface_pools(
     outcomes_in_order(changes, change_interface_pools(inventory, changes.to_vec(), read, write)).await
 }
 
-async fn change_interface(inventory: &Inventory, change: &PoolChange, read: Read, write: &Write) -> Result<PoolOutcome> {
+async fn change_interface(
+    inventory: &Inventory,
+    change: &PoolChange,
+    read: Read,
+    write: &Write,
+) -> Result<PoolOutcome> {
     if let Some(nic) = cached_nic_id(inventory, &change.target)
         && inventory.known_nic(&nic, read.freshness).is_some_and(|nic| is_as_asked(&nic, change))
     {

@@ -125,7 +125,8 @@ where
         }
         let call = write.call.clone().max_queue_wait(MAX_QUEUE_WAIT).once();
         let mut guards = Some((slot.take(), write.pace.unpaused().await));
-        let outcome = holding(&mut guards, MAX_SLOT_TIME, attempt(Attempt { call, has_collided: collisions > 0 })).await;
+        let outcome =
+            holding(&mut guards, MAX_SLOT_TIME, attempt(Attempt { call, has_collided: collisions > 0 })).await;
         slot = guards.and_then(|(slot, _unpaused)| slot);
 
         match &outcome {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use azure_ccm_arm::{
-    Call, Client, Error as AzureError, GroupId, InstanceId, Operation, Precondition, Name, ResourceId, compute,
+    Call, Client, Error as AzureError, GroupId, InstanceId, Name, Operation, Precondition, ResourceId, compute,
 };
 use azure_ccm_inventory::{Inventory, ScaleSet};
 use serde_json::json;
