@@ -16,7 +16,7 @@ use tokio::{sync::watch, time::Instant};
 
 use crate::{
     FetchError, Freshness, Policy, Snapshot,
-    entry::{Entry, Flight, Outcome},
+    entry::{Entry, Fetch, Outcome},
     usage::{Counters, Usage},
 };
 
@@ -43,10 +43,18 @@ struct Shared<K, V, E> {
     counters: Counters,
 }
 
+/// What a read does next.
 enum Step<V, E> {
     Answer(Outcome<V, E>),
-    Wait { outcome: watch::Receiver<Option<Outcome<V, E>>>, shares: bool },
-    Fetch { outcome: watch::Sender<Option<Outcome<V, E>>>, began: Mark },
+    /// For the running fetch. Unless the read can share its outcome, it then starts over.
+    Wait {
+        outcome: watch::Receiver<Option<Outcome<V, E>>>,
+        can_share: bool,
+    },
+    Fetch {
+        outcome: watch::Sender<Option<Outcome<V, E>>>,
+        began: Mark,
+    },
 }
 
 impl<K: Clone + Eq + Hash, V, E: FetchError> Cache<K, V, E> {
@@ -64,7 +72,7 @@ impl<K: Clone + Eq + Hash, V, E: FetchError> Cache<K, V, E> {
         }
     }
 
-    /// How it has been used since this was last called.
+    /// How the cache has been used since this was last called.
     pub fn take_usage(&self) -> Usage {
         self.shared.counters.take()
     }
@@ -93,25 +101,25 @@ impl<K: Clone + Eq + Hash, V, E: FetchError> Cache<K, V, E> {
                     self.shared.counters.hit(outcome.as_ref().ok().map(|snapshot| snapshot.read_at.elapsed()));
                     return outcome;
                 }
-                Step::Wait { mut outcome, shares } => {
-                    let landed = outcome.wait_for(Option::is_some).await.ok().and_then(|landed| landed.clone());
-                    if let Some(landed) = landed.filter(|_| shares) {
-                        return self.or_stale(key, freshness, landed);
+                Step::Wait { mut outcome, can_share } => {
+                    let ended = outcome.wait_for(Option::is_some).await.ok().and_then(|ended| ended.clone());
+                    if can_share && let Some(ended) = ended {
+                        return self.or_stale(key, freshness, ended);
                     }
                 }
                 Step::Fetch { outcome, began } => {
                     self.shared.counters.miss();
                     // Boxed, so that the many reads that hit do not each carry room for a fetch.
                     let fetched = Box::pin(fetch()).await;
-                    let landed = self.with_entry(key, |entry, now| entry.land(fetched, began, now));
-                    outcome.send_replace(Some(landed.clone()));
-                    return self.or_stale(key, freshness, landed);
+                    let ended = self.with_entry(key, |entry, now| entry.end_fetch(fetched, began, now));
+                    outcome.send_replace(Some(ended.clone()));
+                    return self.or_stale(key, freshness, ended);
                 }
             }
         }
     }
 
-    /// What is held, if it is fresh enough. Never fetches or waits.
+    /// The stored answer, if it is fresh enough. Never fetches or waits.
     pub fn peek(&self, key: &K, freshness: Freshness) -> Option<Snapshot<V>> {
         let now = Instant::now();
         let mut entry = self.shared.entries.get_mut(key)?;
@@ -119,9 +127,9 @@ impl<K: Clone + Eq + Hash, V, E: FetchError> Cache<K, V, E> {
         entry.fresh(freshness, &self.policy, now)
     }
 
-    /// What is held, whatever its age and the policy. Does not count as asking for the key.
+    /// The stored answer, whatever its age and the policy. Does not count as asking for the key.
     pub fn latest(&self, key: &K) -> Option<Snapshot<V>> {
-        self.shared.entries.get(key)?.held().cloned()
+        self.shared.entries.get(key)?.stored().cloned()
     }
 
     /// Stores a value that the caller has just written. No fetch that began earlier can replace it.
@@ -148,12 +156,15 @@ impl<K: Clone + Eq + Hash, V, E: FetchError> Cache<K, V, E> {
         if let Some(outcome) = entry.answer(freshness, &self.policy, now) {
             return Step::Answer(outcome);
         }
-        if let Some(flight) = entry.flight() {
-            return Step::Wait { outcome: flight.outcome.clone(), shares: entry.can_share(flight.began, freshness) };
+        if let Some(running_fetch) = entry.running_fetch() {
+            return Step::Wait {
+                outcome: running_fetch.outcome.clone(),
+                can_share: entry.can_share(running_fetch.began, freshness),
+            };
         }
         let (sender, receiver) = watch::channel(None);
         let began = self.mark();
-        entry.take_off(Flight { began, outcome: receiver });
+        entry.begin_fetch(Fetch { began, outcome: receiver });
         Step::Fetch { outcome: sender, began }
     }
 
@@ -169,6 +180,7 @@ impl<K: Clone + Eq + Hash, V, E: FetchError> Cache<K, V, E> {
     fn with_entry<T>(&self, key: &K, use_entry: impl FnOnce(&mut Entry<V, E>, Instant) -> T) -> T {
         let now = Instant::now();
         let result = {
+            // The guard must be dropped before the sweep, which locks every shard.
             let mut entry = self.shared.entries.entry(key.clone()).or_insert_with(|| Entry::new(now));
             entry.keep_until(now + self.policy.retention());
             use_entry(&mut entry, now)
@@ -177,7 +189,7 @@ impl<K: Clone + Eq + Hash, V, E: FetchError> Cache<K, V, E> {
         result
     }
 
-    /// Readers sweep, so the cache needs no task of its own: one that nobody reads cannot grow either.
+    /// Readers sweep, so the cache needs no task of its own: a cache that nobody reads cannot grow either.
     fn sweep_if_due(&self, now: Instant) {
         let Some(mut next_sweep) = self.shared.next_sweep.try_lock().filter(|next| **next <= now) else { return };
         *next_sweep = now + SWEEP_PERIOD;

@@ -1,4 +1,4 @@
-//! The state of one key, and the rules for what it may answer. Nothing here waits or reads a clock.
+//! The state of one key, and the rules for answering its reads. Nothing here waits or reads a clock.
 
 use std::sync::Arc;
 
@@ -9,7 +9,7 @@ use crate::{FetchError, Freshness, Mark, Policy, Snapshot};
 pub(crate) type Outcome<V, E> = Result<Snapshot<V>, E>;
 
 /// A fetch under way. Its channel closes without an outcome if the reader that runs it is dropped.
-pub(crate) struct Flight<V, E> {
+pub(crate) struct Fetch<V, E> {
     pub(crate) began: Mark,
     pub(crate) outcome: watch::Receiver<Option<Outcome<V, E>>>,
 }
@@ -21,23 +21,23 @@ struct Failure<E> {
 }
 
 pub(crate) struct Entry<V, E> {
-    held: Option<Snapshot<V>>,
+    stored: Option<Snapshot<V>>,
     /// The sequence number of the latest value or invalidation. What began earlier is not stored.
     version: u64,
     /// The sequence number of the latest write or invalidation.
     changed: u64,
     failure: Option<Box<Failure<E>>>,
-    flight: Option<Box<Flight<V, E>>>,
+    running_fetch: Option<Box<Fetch<V, E>>>,
     keep_until: Instant,
 }
 
 impl<V, E: FetchError> Entry<V, E> {
     pub(crate) fn new(now: Instant) -> Self {
-        Self { held: None, version: 0, changed: 0, failure: None, flight: None, keep_until: now }
+        Self { stored: None, version: 0, changed: 0, failure: None, running_fetch: None, keep_until: now }
     }
 
-    pub(crate) fn held(&self) -> Option<&Snapshot<V>> {
-        self.held.as_ref()
+    pub(crate) fn stored(&self) -> Option<&Snapshot<V>> {
+        self.stored.as_ref()
     }
 
     pub(crate) fn keep_until(&mut self, until: Instant) {
@@ -45,15 +45,15 @@ impl<V, E: FetchError> Entry<V, E> {
     }
 
     pub(crate) fn is_wanted(&self, now: Instant) -> bool {
-        now < self.keep_until || self.flight().is_some()
+        now < self.keep_until || self.running_fetch().is_some()
     }
 
-    pub(crate) fn flight(&self) -> Option<&Flight<V, E>> {
-        self.flight.as_deref().filter(|flight| flight.outcome.has_changed().is_ok())
+    pub(crate) fn running_fetch(&self) -> Option<&Fetch<V, E>> {
+        self.running_fetch.as_deref().filter(|running_fetch| running_fetch.outcome.has_changed().is_ok())
     }
 
-    pub(crate) fn take_off(&mut self, flight: Flight<V, E>) {
-        self.flight = Some(Box::new(flight));
+    pub(crate) fn begin_fetch(&mut self, running_fetch: Fetch<V, E>) {
+        self.running_fetch = Some(Box::new(running_fetch));
     }
 
     /// Whether a fetch that began at `began` will answer a read that arrives now.
@@ -62,21 +62,26 @@ impl<V, E: FetchError> Entry<V, E> {
     }
 
     pub(crate) fn fresh(&self, freshness: Freshness, policy: &Policy, now: Instant) -> Option<Snapshot<V>> {
-        let held = self.held.as_ref().filter(|_| policy.retains_for(freshness))?;
-        let age = now.saturating_duration_since(held.read_at);
-        let is_fresh = match (freshness, &held.value) {
-            (Freshness::Since(since), _) => held.read_at >= since,
+        if !policy.retains_for(freshness) {
+            return None;
+        }
+        let stored = self.stored.as_ref()?;
+        let age = now.saturating_duration_since(stored.read_at);
+        let is_fresh = match (freshness, &stored.value) {
+            (Freshness::Since(since), _) => stored.read_at >= since,
             (_, None) => age < policy.absence_ttl(),
             (Freshness::Any, Some(_)) => true,
             (Freshness::Ttl, Some(_)) => age < policy.ttl,
         };
-        is_fresh.then(|| held.clone())
+        is_fresh.then(|| stored.clone())
     }
 
     /// The old answer, if the read allows one and the source is known to be throttling.
     pub(crate) fn stale(&self, freshness: Freshness, policy: &Policy) -> Option<Snapshot<V>> {
-        let allowed = policy.enabled && !matches!(freshness, Freshness::Since(_));
-        self.held.clone().filter(|_| allowed).map(|held| Snapshot { stale: true, ..held })
+        if !policy.enabled || matches!(freshness, Freshness::Since(_)) {
+            return None;
+        }
+        self.stored.clone().map(|stored| Snapshot { stale: true, ..stored })
     }
 
     /// The answer that needs no fetch, if there is one.
@@ -87,7 +92,8 @@ impl<V, E: FetchError> Entry<V, E> {
         let failure = self.failure.as_deref()?;
         match failure.error.throttled_until() {
             // Without an old value the read goes to the source, which knows whether this reader can wait.
-            Some(until) => self.stale(freshness, policy).filter(|_| now < until).map(Ok),
+            Some(until) if now < until => self.stale(freshness, policy).map(Ok),
+            Some(_) => None,
             None => {
                 let too_early = matches!(freshness, Freshness::Since(since) if failure.began < since);
                 let applies = policy.retains_for(freshness) && !too_early && now < failure.ended + Policy::FAILURE_TTL;
@@ -96,33 +102,31 @@ impl<V, E: FetchError> Entry<V, E> {
         }
     }
 
-    /// Stores what was read from `began` on, unless something later is known. Returns whether it did.
-    pub(crate) fn fill(&mut self, value: Option<Arc<V>>, began: Mark) -> bool {
-        let is_latest = began.sequence >= self.version;
-        if is_latest {
-            self.held = Some(Snapshot::new(value, began.at));
+    /// Stores what was read from `began` on, unless something later is known.
+    pub(crate) fn fill(&mut self, value: Option<Arc<V>>, began: Mark) {
+        if began.sequence >= self.version {
+            self.stored = Some(Snapshot::new(value, began.at));
             self.version = began.sequence;
             self.failure = None;
         }
-        is_latest
     }
 
     /// Records a write (with the value written) or an invalidation (with none).
     pub(crate) fn change(&mut self, value: Option<Arc<V>>, mark: Mark) {
-        self.held = value.map(|value| Snapshot::new(Some(value), mark.at));
+        self.stored = value.map(|value| Snapshot::new(Some(value), mark.at));
         self.version = mark.sequence;
         self.changed = mark.sequence;
         self.failure = None;
     }
 
     /// Ends the fetch that began at `began`, and gives the outcome for those who waited.
-    pub(crate) fn land(&mut self, fetched: Result<Option<V>, E>, began: Mark, now: Instant) -> Outcome<V, E> {
-        self.flight = None;
+    pub(crate) fn end_fetch(&mut self, fetched: Result<Option<V>, E>, began: Mark, now: Instant) -> Outcome<V, E> {
+        self.running_fetch = None;
         match fetched {
             Ok(value) => {
                 let value = value.map(Arc::new);
                 self.fill(value.clone(), began);
-                Ok(self.held.clone().unwrap_or_else(|| Snapshot::new(value, began.at)))
+                Ok(self.stored.clone().unwrap_or_else(|| Snapshot::new(value, began.at)))
             }
             Err(error) => {
                 if let Some(until) = error.throttled_until() {

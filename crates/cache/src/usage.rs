@@ -9,7 +9,7 @@ use std::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Usage {
-    /// Reads that were answered from what it held.
+    /// Reads that were answered without a fetch.
     pub hits: u64,
     /// Reads that made a fetch.
     pub misses: u64,

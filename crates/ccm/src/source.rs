@@ -9,15 +9,20 @@ use azure_ccm_component::{
     flags::given,
     metrics::UNLABELLED,
 };
-use azure_ccm_config::{Config, process_environment, read_file};
+use azure_ccm_config::{Config, Loaded, process_environment, read_file};
 use k8s_openapi::api::core::v1::Secret;
 use kube::Api;
 use tokio::{sync::watch, time::sleep};
 
-use crate::{flags::Flags, metrics};
+use crate::{
+    flags::{Controller, Flags},
+    metrics,
+};
 
 /// Reading again and comparing notices every kind of change, swaps of symbolic links included.
 const POLL_PERIOD: Duration = Duration::from_secs(2);
+/// A changed file is read again after this long. Half of a YAML file is valid too, and its missing keys would read as unset.
+const SETTLE_TIME: Duration = Duration::from_millis(500);
 
 /// A config that has been checked, with the client settings that it makes.
 pub(crate) struct Setup {
@@ -44,69 +49,78 @@ pub(crate) enum SourceError {
     NoPrimaryBalancer(String, String),
 }
 
-#[expect(clippy::large_enum_variant, reason = "there is only one")]
-enum Place {
+#[expect(clippy::large_enum_variant, reason = "a process has only one Source")]
+enum Location {
     File(PathBuf),
     Secret { secrets: Api<Secret>, name: String, key: String },
 }
 
 pub(crate) struct Source {
-    place: Place,
-    /// The place in messages.
+    location: Location,
+    /// How messages name the location.
     origin: String,
-    metadata: String,
+    metadata_endpoint: String,
     transport: Transport,
     fence: Fence,
     /// The cluster's name, if Services are served.
     cluster: Option<String>,
-    last_read: Vec<u8>,
+    /// The bytes of the config that is in force.
+    in_force: Vec<u8>,
     pub(crate) dry_run: Option<azure_ccm_arm::DryRun>,
 }
 
 impl Source {
     pub(crate) fn new(flags: &Flags, clients: &Clients, transport: Transport, fence: Fence) -> Self {
-        let (namespace, name) = (&flags.cloud_config_secret_namespace, flags.cloud_config_secret_name.clone());
-        let (origin, place) = match given(&flags.cloud_config) {
-            Some(file) => (file.into(), Place::File(file.into())),
+        let namespace = &flags.cloud_config_secret_namespace;
+        let name = flags.cloud_config_secret_name.clone();
+        let (origin, location) = match given(&flags.cloud_config) {
+            Some(file) => (file.into(), Location::File(file.into())),
             None => {
                 let secrets = Api::namespaced(clients.controller("cloud-provider-azure"), namespace);
                 (
                     format!("Secret {namespace}/{name}"),
-                    Place::Secret { secrets, name, key: flags.cloud_config_key.clone() },
+                    Location::Secret { secrets, name, key: flags.cloud_config_key.clone() },
                 )
             }
         };
         Self {
-            place,
+            location,
             origin,
-            metadata: flags.instance_metadata_endpoint.to_string(),
+            metadata_endpoint: flags.instance_metadata_endpoint.to_string(),
             transport,
             fence,
-            cluster: flags.runs(crate::flags::Controller::Service).then(|| flags.cluster_name.clone()),
-            last_read: Vec::new(),
+            cluster: flags.runs(Controller::Service).then(|| flags.cluster_name.clone()),
+            in_force: Vec::new(),
             dry_run: None,
         }
     }
 
     /// The config at start. An API server that does not answer is waited for.
     pub(crate) async fn first(&mut self) -> Result<Setup, SourceError> {
-        self.last_read = loop {
+        self.in_force = loop {
             match self.read().await {
                 Err(error @ SourceError::Unavailable(..)) => tracing::warn!("{error}"),
                 outcome => break outcome?,
             }
             sleep(POLL_PERIOD).await;
         };
-        self.set_up(&self.last_read)
+        let setup = self.set_up(&self.in_force)?;
+        if setup.config.cloud.disable_cloud_provider {
+            tracing::warn!(
+                "disableCloudProvider counts only on a reload, as upstream: the controllers start all the same"
+            );
+        }
+        Ok(setup)
     }
 
     /// Publishes each good config that differs from the last.
     pub(crate) async fn follow(mut self, current: watch::Sender<Arc<Setup>>) {
-        let mut last_complaint = String::new();
+        let mut logged_error = String::new();
         loop {
             sleep(POLL_PERIOD).await;
             let outcome = match self.read().await {
-                Ok(bytes) if bytes == self.last_read && last_complaint.is_empty() => continue,
+                Ok(bytes) if bytes == self.in_force => Ok(()),
+                Ok(bytes) if self.is_being_written(&bytes).await => continue,
                 Ok(bytes) => self.reload(bytes, &current),
                 Err(error @ SourceError::Unavailable(..)) => {
                     tracing::debug!("{error}");
@@ -115,74 +129,70 @@ impl Source {
                 Err(error) => Err(error),
             };
             metrics::CONFIG_IS_CURRENT.with_label_values(UNLABELLED).set(outcome.is_ok().into());
-            let complaint = outcome.err().map(|error| error.to_string()).unwrap_or_default();
-            if complaint != last_complaint {
-                complaint.lines().for_each(|line| tracing::error!("The old config stays in force: {line}"));
+            let error = outcome.err().map(|error| error.to_string()).unwrap_or_default();
+            if error != logged_error {
+                for line in error.lines() {
+                    tracing::error!("The old config stays in force: {line}");
+                }
             }
-            last_complaint = complaint;
+            logged_error = error;
         }
     }
 
+    async fn is_being_written(&self, bytes: &[u8]) -> bool {
+        let Location::File(path) = &self.location else { return false };
+        sleep(SETTLE_TIME).await;
+        !read_file(path).is_ok_and(|again| again == bytes)
+    }
+
     fn reload(&mut self, bytes: Vec<u8>, current: &watch::Sender<Arc<Setup>>) -> Result<(), SourceError> {
-        if bytes == self.last_read {
-            return Ok(());
-        }
         let mut setup = self.set_up(&bytes)?;
-        let home = |config: &Config| {
-            let resources = &config.resources;
-            [
-                &resources.subscription_id,
-                &resources.network_subscription_id,
-                &resources.resource_group,
-                &resources.location,
-            ]
-            .map(|name| name.to_lowercase())
-        };
-        if home(&setup.config) != home(&current.borrow().config) {
+        if fixed_keys(&setup.config) != fixed_keys(&current.borrow().config) {
             return Err(SourceError::Moved(self.origin.clone()));
         }
         setup.settings.budget = current.borrow().settings.budget.clone();
         setup.disabled = setup.config.cloud.disable_cloud_provider;
         tracing::info!(origin = self.origin, "The config has changed; the controllers start again with it");
-        self.last_read = bytes;
+        self.in_force = bytes;
         current.send_replace(Arc::new(setup));
         Ok(())
     }
 
     fn set_up(&self, bytes: &[u8]) -> Result<Setup, SourceError> {
-        let config = Config::parse(&self.origin, bytes, &process_environment)?;
-        let entries = &config.config.load_balancer.multiple;
-        let lacks_entry = |cluster: &&String| {
-            !entries.is_empty() && !entries.iter().any(|entry| entry.name.eq_ignore_ascii_case(cluster))
-        };
-        if let Some(cluster) = self.cluster.as_ref().filter(lacks_entry) {
+        let Loaded { config, warnings, .. } = Config::parse(&self.origin, bytes, &process_environment)?;
+        let entries = &config.load_balancer.multiple;
+        if let Some(cluster) = &self.cluster
+            && !entries.is_empty()
+            && !entries.iter().any(|entry| entry.name.eq_ignore_ascii_case(cluster))
+        {
             return Err(SourceError::NoPrimaryBalancer(self.origin.clone(), cluster.clone()));
         }
         let settings = azure_ccm_connect::settings(
-            &config.config,
+            &config,
             &process_environment,
-            &self.metadata,
+            &self.metadata_endpoint,
             self.transport.clone(),
             self.fence.clone(),
         );
         let mut settings = settings.map_err(|error| SourceError::Settings(self.origin.clone(), error))?;
         settings.dry_run = self.dry_run.clone();
-        let warnings: Vec<_> =
-            config.warnings.iter().map(|warning| warning.describe(&self.origin).to_string()).collect();
-        warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-        Ok(Setup { config: config.config, settings, warnings, disabled: false })
+        let warnings: Vec<_> = warnings.iter().map(|warning| warning.describe(&self.origin)).collect();
+        for warning in &warnings {
+            tracing::warn!("{warning}");
+        }
+        Ok(Setup { config, settings, warnings, disabled: false })
     }
 
-    /// The config, with no second try.
+    /// Reads the config once, and fails if the API server does not answer.
     pub(crate) async fn once(&self) -> Result<Setup, SourceError> {
         self.set_up(&self.read().await?)
     }
 
     async fn read(&self) -> Result<Vec<u8>, SourceError> {
         let origin = self.origin.clone();
-        match &self.place {
-            Place::File(path) => Ok(read_file(path)?),
-            Place::Secret { secrets, name, key } => match secrets.get(name).await {
+        match &self.location {
+            Location::File(path) => Ok(read_file(path)?),
+            Location::Secret { secrets, name, key } => match secrets.get(name).await {
                 Ok(secret) => {
                     let found = secret.data.unwrap_or_default().remove(key);
                     found
@@ -195,5 +205,47 @@ impl Source {
                 Err(error) => Err(SourceError::Unavailable(origin, describe(&error))),
             },
         }
+    }
+}
+
+/// The keys that say which cluster this is in Azure. A reload must not change them.
+fn fixed_keys(config: &Config) -> [String; 4] {
+    let resources = &config.resources;
+    [&resources.subscription_id, &resources.network_subscription_id, &resources.resource_group, &resources.location]
+        .map(|name| name.to_lowercase())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::convert::Infallible;
+
+    use azure_ccm_arm_sim::Sim;
+    use azure_ccm_config::PreconfiguredPools;
+    use kube::client::Body;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn half_of_a_file_that_is_being_written_is_never_in_force() {
+        let first_half = "subscriptionId: s\nresourceGroup: g\nlocation: l\n";
+        let whole = format!("{first_half}preConfiguredBackendPoolLoadBalancerTypes: all\n");
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, &whole).unwrap();
+        let config_flag = format!("--cloud-config={}", file.path().display());
+        let arguments = ["program", &config_flag, "--instance-metadata-endpoint=http://127.0.0.1:1"];
+        let flags: Flags = azure_ccm_component::flags::parse(&[], arguments.map(Into::into)).unwrap().flags;
+        let no_api = tower::service_fn(|_| std::future::pending::<Result<http::Response<Body>, Infallible>>());
+        let clients = flags.kube.guard(kube::Client::new(no_api, "default"), Fence::new(true));
+        let mut source = Source::new(&flags, &clients, Transport::from_service(Sim::new()), Fence::new(true));
+        let (publisher, setup) = watch::channel(Arc::new(source.first().await.unwrap()));
+        tokio::spawn(source.follow(publisher));
+
+        std::fs::write(&file, first_half).unwrap();
+        sleep(POLL_PERIOD + SETTLE_TIME / 2).await;
+        assert!(!setup.has_changed().unwrap());
+        std::fs::write(&file, whole + "tags: a=b").unwrap();
+        sleep(3 * POLL_PERIOD).await;
+        assert_eq!(setup.borrow().config.resources.tags()["a"], "b");
+        assert_eq!(setup.borrow().config.load_balancer.preconfigured_pools, PreconfiguredPools::All);
     }
 }

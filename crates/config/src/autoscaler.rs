@@ -53,9 +53,8 @@ impl Value for Parameters {
 fn json(node: &Node) -> Json {
     match &node.content {
         Content::Null => Json::Null,
-        Content::Scalar { text, quoted } => {
-            serde_json::from_str(text).ok().filter(|_| !quoted).unwrap_or_else(|| Json::from(&**text))
-        }
+        Content::Scalar { text, quoted: true } => Json::from(&**text),
+        Content::Scalar { text, quoted: false } => serde_json::from_str(text).unwrap_or_else(|_| Json::from(&**text)),
         Content::List(items) => items.iter().map(json).collect(),
         Content::Map(pairs) => pairs.iter().map(|(key, value)| (key.text().unwrap_or_default(), json(value))).collect(),
     }

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use crate::{Config, ConfigType, Credential, LoadBalancerSku, PoolType, VmType, reader::Reader};
+use crate::{Config, ConfigType, Credential, LoadBalancerSku, PoolType, VmType, reader::Reader, tags};
 
 const POOL_TYPE: &str = "loadBalancerBackendPoolConfigurationType";
 const MULTIPLE: &str = "multipleStandardLoadBalancerConfigurations";
@@ -20,6 +20,11 @@ fn cloud(Config { cloud, .. }: &Config, reader: &mut Reader) {
         Some(url) if !["https://", "http://"].iter().any(|scheme| url.to_ascii_lowercase().starts_with(scheme)) => {
             reader.error("resourceManagerEndpoint", "expected a URL that starts with https://");
         }
+        // The credential of a sovereign cloud must not be sent to the public one.
+        None if cloud.known_kind().is_none() && cloud.resembles_other_cloud() => reader.error(
+            "cloud",
+            "not a known cloud; expected AzureChinaCloud, AzureUSGovernmentCloud, AzureStackCloud or AzurePublicCloud",
+        ),
         None if cloud.known_kind().is_none() => reader.warn("cloud", "not a known cloud; taken as AzurePublicCloud"),
         _ => {}
     }
@@ -69,8 +74,20 @@ fn resources(Config { resources, nodes, .. }: &Config, reader: &mut Reader) {
         ("routeTableName", resources.route_table_name.as_ref()),
     ];
     for (key, name) in names {
-        if name.is_some_and(|name| name.contains(['/', '?', '#'])) {
-            reader.error(key, "expected a name, not a resource ID or URL");
+        check_name(key, name.map_or("", String::as_str), reader);
+    }
+    let with_fallbacks = [
+        ("networkResourceSubscriptionID", &resources.network_subscription_id),
+        ("vnetResourceGroup", &resources.vnet_resource_group),
+        ("securityGroupResourceGroup", &resources.security_group_resource_group),
+        ("routeTableResourceGroup", &resources.route_table_resource_group),
+        ("loadBalancerResourceGroup", &resources.load_balancer_resource_group),
+        ("privateLinkServiceResourceGroup", &resources.private_link_service_resource_group),
+    ];
+    for (key, name) in with_fallbacks {
+        let is_fallback = *name == resources.resource_group || *name == resources.subscription_id;
+        if !is_fallback {
+            check_name(key, name, reader);
         }
     }
     if resources.location.is_empty() {
@@ -79,15 +96,23 @@ fn resources(Config { resources, nodes, .. }: &Config, reader: &mut Reader) {
     if resources.extended_location_name.is_some() != resources.extended_location_type.is_some() {
         reader.warn("extendedLocationName", "has no effect unless extendedLocationType is set with it");
     }
-    if resources.has_malformed_tag() {
-        reader.warn("tags", "items that are not `key=value` are dropped; tagsMap takes values with `=` or `,`");
-    }
+    tags::check(resources, reader);
     if nodes.disable_availability_set_nodes && nodes.vm_type != VmType::Vmss {
         reader.error("disableAvailabilitySetNodes", "needs vmType `vmss`");
     }
 }
 
+fn check_name(key: &str, name: &str, reader: &mut Reader) {
+    if name.contains(['/', '?', '#']) {
+        reader.error(key, "expected a name, not a resource ID or URL");
+    } else if name.contains(['"', '“', '”', ',']) || name.contains(char::is_control) {
+        // In YAML, `name: a,` and `name: “a”` are values, and would name a resource that does not exist.
+        reader.error(key, "expected a name, without a comma, quotes or control characters");
+    }
+}
+
 fn load_balancer(Config { load_balancer, .. }: &Config, reader: &mut Reader) {
+    check_name("loadBalancerName", load_balancer.name.as_deref().unwrap_or_default(), reader);
     let gateway = [
         ("serviceGatewayEnabled", load_balancer.service_gateway_enabled),
         ("loadBalancerSku", load_balancer.sku == LoadBalancerSku::Service),
@@ -118,11 +143,9 @@ fn multiple_load_balancers(Config { load_balancer, .. }: &Config, reader: &mut R
                 reader.error(&path(key), "repeats that of an earlier entry");
             }
         }
-        if load_balancer
-            .multiple
-            .iter()
-            .any(|other| entry.name.eq_ignore_ascii_case(&format!("{}-internal", other.name)))
-        {
+        check_name(&path("name"), &entry.name, reader);
+        let mut internal_names = load_balancer.multiple.iter().map(|other| format!("{}-internal", other.name));
+        if internal_names.any(|name| entry.name.eq_ignore_ascii_case(&name)) {
             reader.error(&path("name"), "is that of another entry's internal load balancer");
         }
         let selectors = [
@@ -132,8 +155,10 @@ fn multiple_load_balancers(Config { load_balancer, .. }: &Config, reader: &mut R
         ];
         for (key, selector) in selectors {
             let requirements = selector.iter().flat_map(|selector| &selector.match_expressions).enumerate();
-            for (at, fault) in requirements.filter_map(|(at, requirement)| Some((at, requirement.fault()?))) {
-                reader.error(&path(&format!("{key}.matchExpressions[{at}]")), fault);
+            for (position, requirement) in requirements {
+                if let Some(problem) = requirement.problem() {
+                    reader.error(&path(&format!("{key}.matchExpressions[{position}]")), problem);
+                }
             }
         }
     }

@@ -9,7 +9,8 @@ use crate::Environment;
 section! {
     /// Which Azure to call.
     pub struct Cloud {
-        /// The cloud's name. An unknown one means the public cloud, unless `resourceManagerEndpoint` describes it.
+        /// The cloud's name. Unless `resourceManagerEndpoint` describes it, an unknown one means the public cloud, or
+        /// is an error if it resembles another cloud's.
         "cloud" => name: Option<String>,
         /// Where the cloud describes itself: its `/metadata/endpoints` gives the ARM URL, token audience and login URL.
         "resourceManagerEndpoint" => resource_manager_endpoint: Option<String>,
@@ -55,6 +56,15 @@ pub enum CloudName {
     Stack,
 }
 
+const CLOUD_NAMES: [(&str, CloudName); 6] = [
+    ("AzurePublicCloud", CloudName::Public),
+    ("AzureCloud", CloudName::Public),
+    ("AzureChinaCloud", CloudName::China),
+    ("AzureUSGovernment", CloudName::UsGovernment),
+    ("AzureUSGovernmentCloud", CloudName::UsGovernment),
+    ("AzureStackCloud", CloudName::Stack),
+];
+
 impl Cloud {
     /// The cloud that `name` stands for.
     pub fn kind(&self) -> CloudName {
@@ -67,13 +77,18 @@ impl Cloud {
     }
 
     pub(crate) fn known_kind(&self) -> Option<CloudName> {
-        match self.name.as_deref().unwrap_or_default().to_ascii_lowercase().as_str() {
-            "" | "azurepubliccloud" | "azurecloud" => Some(CloudName::Public),
-            "azurechinacloud" => Some(CloudName::China),
-            "azureusgovernment" | "azureusgovernmentcloud" => Some(CloudName::UsGovernment),
-            "azurestackcloud" => Some(CloudName::Stack),
-            _ => None,
-        }
+        let Some(name) = &self.name else { return Some(CloudName::Public) };
+        CLOUD_NAMES.into_iter().find(|(known, _)| known.eq_ignore_ascii_case(name)).map(|(_, kind)| kind)
+    }
+
+    /// Whether `name` is more like that of another cloud than that of the public one.
+    pub(crate) fn resembles_other_cloud(&self) -> bool {
+        // Nearly every name has these words, so only the rest tells the clouds apart.
+        let distinctive = |name: &str| name.to_ascii_lowercase().replace("azure", "").replace("cloud", "");
+        let name = distinctive(self.name.as_deref().unwrap_or_default());
+        let similarity = |known: &str| strsim::sorensen_dice(&name, &distinctive(known));
+        let nearest = CLOUD_NAMES.into_iter().max_by(|a, b| similarity(a.0).total_cmp(&similarity(b.0)));
+        nearest.is_some_and(|(known, kind)| kind != CloudName::Public && similarity(known) >= 0.25)
     }
 
     pub(crate) fn apply(&mut self, environment: Environment<'_>) {
@@ -148,7 +163,7 @@ pub enum Credential<'a> {
     Certificate {
         /// A PEM or PKCS#12 file.
         path: &'a Path,
-        /// Its password.
+        /// The file's password.
         password: Option<&'a SecretString>,
     },
 }
@@ -156,18 +171,20 @@ pub enum Credential<'a> {
 /// Which of a machine's identities to use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ManagedIdentity<'a> {
-    /// The system-assigned one.
+    /// The system-assigned identity.
     System,
-    /// A user-assigned one, by client ID.
+    /// A user-assigned identity, by client ID.
     ClientId(&'a str),
-    /// A user-assigned one, by resource ID.
+    /// A user-assigned identity, by resource ID.
     ResourceId(&'a str),
 }
 
 impl Identity {
     /// The first that is configured of workload identity, managed identity, client secret and client certificate.
     pub fn credential(&self) -> Option<Credential<'_>> {
-        if let Some(token_file) = self.federated_token_file.as_deref().filter(|_| self.use_workload_identity) {
+        if self.use_workload_identity
+            && let Some(token_file) = &self.federated_token_file
+        {
             return Some(Credential::Workload { token_file });
         }
         if self.use_managed_identity {

@@ -8,11 +8,11 @@ use crate::reader::{Fields, Reader};
 pub struct Key {
     /// The usual spelling. Any case is accepted.
     pub name: &'static str,
-    /// What it holds.
+    /// The type of the key's value.
     pub kind: String,
-    /// Its default, or empty if it has none.
+    /// The default value, or empty if there is none.
     pub default: String,
-    /// What it does.
+    /// What the key does.
     pub description: &'static str,
 }
 
@@ -20,7 +20,7 @@ pub struct Key {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct KeyGroup {
-    /// The subject.
+    /// The subject, as a heading.
     pub title: &'static str,
     /// The keys, in the order of their declaration.
     pub keys: Vec<Key>,

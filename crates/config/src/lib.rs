@@ -3,7 +3,7 @@
 //! This crate knows nothing of Kubernetes clients or of how Azure is called.
 //!
 //! ```text
-//! bytes -> text (encodings, comments) -> tree (bounded, with lines) -> sections (keys declared once) -> checks
+//! bytes -> document (encodings, comments) -> tree (bounded, with lines) -> sections (keys declared once) -> checks
 //! ```
 //!
 //! No message quotes a value from the file, since any of them may be a misplaced secret.
@@ -14,13 +14,14 @@ mod declare;
 mod autoscaler;
 mod check;
 mod cloud;
+mod document;
 mod load_balancer;
 mod problem;
 mod reader;
+mod requests;
 mod resources;
 mod selector;
-mod text;
-mod traffic;
+mod tags;
 mod tree;
 mod value;
 
@@ -34,9 +35,10 @@ pub use crate::{
         LoadBalancer, LoadBalancerEntry, LoadBalancerSku, PoolType, PreconfiguredPools, ProbeMode, Routes,
     },
     problem::{Error, Problem},
+    requests::{Backoff, Caches, Ceiling, ClientRateLimits, Rate, RateLimit},
     resources::{Nodes, Resources, VmType},
     selector::{LabelSelector, Operator, Requirement},
-    traffic::{Backoff, Caches, Ceiling, ClientRateLimits, Rate, RateLimit},
+    value::Verbatim,
 };
 use crate::{declare::Section, reader::Reader};
 
@@ -83,7 +85,7 @@ config! {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Loaded {
-    /// The config.
+    /// The config, with every default applied.
     pub config: Config,
     /// Unknown keys and other oddities that did not stop the reading.
     pub warnings: Vec<Problem>,
@@ -106,10 +108,13 @@ impl Config {
     /// Reads a config in JSON or YAML. `origin` names it in messages; variables of `environment` beat its keys.
     pub fn parse(origin: &str, bytes: &[u8], environment: Environment<'_>) -> Result<Loaded, Error> {
         let invalid = |problems| Error::Invalid { origin: origin.to_owned(), problems };
-        let root = text::decode(bytes).and_then(|text| tree::parse(&text)).map_err(|problem| invalid(vec![problem]))?;
+        let document = document::parse(bytes).map_err(|problem| invalid(vec![problem]))?;
 
         let mut reader = Reader::default();
-        let Some(mut config) = reader.object(&root, Self::read_sections) else {
+        if let Some(line) = document.ignored_from {
+            reader.warn_at(line, "a second YAML document begins here, and all its keys are ignored");
+        }
+        let Some(mut config) = reader.object(&document.root, Self::read_sections) else {
             return Err(invalid(reader.finish().errors));
         };
         config.cloud.apply(environment);
@@ -117,12 +122,12 @@ impl Config {
         config.resources.apply_fallbacks();
         check::check(&config, &mut reader);
 
-        let findings = reader.finish();
-        if findings.errors.is_empty() {
-            return Ok(Loaded { config, warnings: findings.warnings });
+        let problems = reader.finish();
+        if problems.errors.is_empty() {
+            return Ok(Loaded { config, warnings: problems.warnings });
         }
         // A misspelt key is often why another is missing.
-        Err(invalid(findings.errors.into_iter().chain(findings.warnings).collect()))
+        Err(invalid(problems.errors.into_iter().chain(problems.warnings).collect()))
     }
 
     /// The keys of the objects that top-level keys hold.

@@ -45,7 +45,7 @@ section! {
 choice! {
     /// The values of `loadBalancerSku`.
     pub enum LoadBalancerSku {
-        /// Standard.
+        /// The Standard SKU.
         #[default]
         Standard = "standard",
         /// Basic, which Azure has retired.
@@ -71,23 +71,27 @@ choice! {
 choice! {
     /// The load balancers whose pools someone else fills.
     pub enum PreconfiguredPools {
-        /// None.
+        /// No load balancer.
         #[default]
         None = "none",
-        /// Internal ones.
+        /// Internal load balancers.
         Internal = "internal",
-        /// Public ones.
+        /// Public load balancers.
         External = "external",
-        /// All.
+        /// Every load balancer.
         All = "all",
     }
-    else None
 }
 
 impl PreconfiguredPools {
     /// Whether an internal, or else a public, load balancer is among them.
     pub fn covers(self, internal: bool) -> bool {
-        self == Self::All || self == if internal { Self::Internal } else { Self::External }
+        match self {
+            Self::None => false,
+            Self::Internal => internal,
+            Self::External => !internal,
+            Self::All => true,
+        }
     }
 }
 

@@ -9,9 +9,9 @@ pub enum Error {
     /// The file could not be read.
     #[error("cannot read {origin}: {cause}")]
     Unreadable {
-        /// The file.
+        /// The file's path.
         origin: String,
-        /// What the system said.
+        /// The operating system's error.
         cause: io::Error,
     },
     /// The content is wrong.
@@ -19,12 +19,12 @@ pub enum Error {
     Invalid {
         /// The file or Secret.
         origin: String,
-        /// All that is wrong with it.
+        /// Every error, followed by every warning.
         problems: Vec<Problem>,
     },
 }
 
-/// One fault or oddity. It never quotes a value.
+/// One error or warning about a config. It never quotes a value.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Problem {

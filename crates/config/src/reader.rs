@@ -9,10 +9,27 @@ use crate::{
 };
 
 /// Bounds the messages about a file that is not a config at all.
-const MAX_FINDINGS: usize = 100;
+const MAX_PROBLEMS: usize = 100;
+
+/// If one of these keys is misspelt, its default drains pools, moves or deletes load balancers, or lets any Service onto
+/// one. So a near miss is an error, where any other unknown key is a warning.
+const SAFEGUARDS: [&str; 9] = [
+    "allowServicePlacement",
+    "loadBalancerBackendPoolConfigurationType",
+    "loadBalancerName",
+    "loadBalancerResourceGroup",
+    "multipleStandardLoadBalancerConfigurations",
+    "nodeSelector",
+    "preConfiguredBackendPoolLoadBalancerTypes",
+    "serviceLabelSelector",
+    "serviceNamespaceSelector",
+];
+const MAX_EDITS_OF_NEAR_MISS: usize = 2;
+/// A known key is suggested if it is at least this similar, on a scale of 0 to 1.
+const MIN_SIMILARITY: f64 = 0.6;
 
 #[derive(Default)]
-pub(crate) struct Findings {
+pub(crate) struct Problems {
     pub(crate) errors: Vec<Problem>,
     pub(crate) warnings: Vec<Problem>,
 }
@@ -21,16 +38,17 @@ pub(crate) struct Findings {
 pub(crate) struct Reader {
     /// The key being read.
     path: String,
+    /// The line of each key that has been read, by its path.
     lines: HashMap<String, usize>,
-    findings: Findings,
+    problems: Problems,
 }
 
 impl Reader {
-    pub(crate) fn finish(mut self) -> Findings {
-        for list in [&mut self.findings.errors, &mut self.findings.warnings] {
+    pub(crate) fn finish(mut self) -> Problems {
+        for list in [&mut self.problems.errors, &mut self.problems.warnings] {
             list.sort_by_key(|problem| problem.line.unwrap_or(usize::MAX));
         }
-        self.findings
+        self.problems
     }
 
     /// Reports that the value being read is wrong.
@@ -39,22 +57,27 @@ impl Reader {
         None
     }
 
-    /// Reports that the value being read is odd.
-    pub(crate) fn remark(&mut self, message: impl Into<String>) {
+    /// Warns about the value being read.
+    pub(crate) fn warn_here(&mut self, message: impl Into<String>) {
         self.warn(&self.path.clone(), message);
     }
 
     /// Reports the first error about `key`; later ones only follow from it.
     pub(crate) fn error(&mut self, key: &str, message: impl Into<String>) {
-        if self.findings.errors.iter().all(|problem| problem.key.as_deref() != Some(key)) {
+        if self.problems.errors.iter().all(|problem| problem.key.as_deref() != Some(key)) {
             let problem = self.problem(key, message.into());
-            push(&mut self.findings.errors, problem);
+            push(&mut self.problems.errors, problem);
         }
     }
 
     pub(crate) fn warn(&mut self, key: &str, message: impl Into<String>) {
         let problem = self.problem(key, message.into());
-        push(&mut self.findings.warnings, problem);
+        push(&mut self.problems.warnings, problem);
+    }
+
+    /// Warns about a line, without naming what is on it.
+    pub(crate) fn warn_at(&mut self, line: usize, message: &str) {
+        push(&mut self.problems.warnings, Problem::in_text(Some(line), message));
     }
 
     /// A key that is missing is placed on the line of the object that lacks it.
@@ -78,7 +101,7 @@ impl Reader {
 
     /// Reads a mapping with `read`, then reports the keys that it did not ask for.
     pub(crate) fn object<T>(&mut self, node: &Node, read: impl FnOnce(&mut Fields<'_>, &mut Self) -> T) -> Option<T> {
-        let mut fields = Fields { entries: BTreeMap::new(), known: Vec::new() };
+        let mut fields = Fields { entries: BTreeMap::new(), known: Vec::new(), absent: Vec::new() };
         for entry in self.entries(node)? {
             fields.entries.entry(entry.key.trim().to_ascii_lowercase()).or_default().push(entry);
         }
@@ -90,7 +113,8 @@ impl Reader {
     /// The entries of a mapping; those that `<<` merges in come first.
     pub(crate) fn entries<'a>(&mut self, node: &'a Node) -> Option<Vec<Entry<'a>>> {
         let Content::Map(pairs) = &node.content else { return self.refuse("expected an object") };
-        let (mut merged, mut own) = (Vec::new(), Vec::new());
+        let mut merged = Vec::new();
+        let mut own = Vec::new();
         for (key, value) in pairs.iter() {
             match (key.text().unwrap_or_default(), &value.content) {
                 ("<<", Content::Map(_)) => merged.extend(self.entries(value)?),
@@ -107,7 +131,7 @@ impl Reader {
 }
 
 fn push(list: &mut Vec<Problem>, problem: Problem) {
-    if list.len() < MAX_FINDINGS {
+    if list.len() < MAX_PROBLEMS {
         list.push(problem);
     }
 }
@@ -122,19 +146,25 @@ pub(crate) struct Entry<'a> {
 /// The entries of one object that have not been read yet, by key in lower case.
 pub(crate) struct Fields<'a> {
     entries: BTreeMap<String, Vec<Entry<'a>>>,
+    /// Every key that was asked for.
     known: Vec<&'static str>,
+    /// Those of them that the object does not have.
+    absent: Vec<&'static str>,
 }
 
 impl Fields<'_> {
     /// The value of `key`, unless it is absent, selects the default, or is wrong.
     pub(crate) fn take<T: Value>(&mut self, key: &'static str, reader: &mut Reader) -> Option<T> {
         self.known.push(key);
-        let entries = self.entries.remove(&key.to_ascii_lowercase())?;
+        let Some(entries) = self.entries.remove(&key.to_ascii_lowercase()) else {
+            self.absent.push(key);
+            return None;
+        };
         // As upstream: the last of one spelling wins, and among spellings the one that sorts last.
         let entry = entries.iter().max_by_key(|entry| entry.key)?;
         reader.within(key, entry.line, |reader| {
             if entries.iter().filter(|entry| !entry.merged).count() > 1 {
-                reader.remark("is set more than once; this line counts");
+                reader.warn_here("is set more than once; this line counts");
             }
             let unset = matches!(entry.value.content, Content::Null) || entry.value.text() == Some("");
             if unset { None } else { T::read(entry.value, reader) }
@@ -142,25 +172,56 @@ impl Fields<'_> {
     }
 
     fn report_unknown(self, reader: &mut Reader) {
-        for entry in self.entries.values().filter_map(|entries| entries.last()).take(MAX_FINDINGS) {
+        for entry in self.entries.values().filter_map(|entries| entries.last()).take(MAX_PROBLEMS) {
             let has_value = !matches!(entry.value.content, Content::Null);
             let is_name = (1..=64).contains(&entry.key.len())
                 && entry.key.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-$".contains(&byte));
             if is_name && has_value {
-                let hint = self.nearest(entry.key).map(|key| format!("; did you mean {key}?")).unwrap_or_default();
-                reader.within(entry.key, entry.line, |reader| reader.remark(format!("unknown key, ignored{hint}")));
-            } else {
-                // After a slip in punctuation, what parses as a key may be a secret.
-                let message = "unknown key, ignored; check the quotes, colon and comma around it";
-                push(&mut reader.findings.warnings, Problem::in_text(Some(entry.line), message));
+                reader.within(entry.key, entry.line, |reader| self.report_unknown_name(entry.key, reader));
+                continue;
+            }
+            // After a slip in punctuation, what parses as a key may hold a secret, so it is not quoted.
+            let is_slip = !is_name && (!has_value || entry.key.contains(['"', '“', '”']));
+            let text = entry.key.to_ascii_lowercase();
+            let swallowed = self.absent.iter().filter(|key| text.contains(&key.to_ascii_lowercase()));
+            match swallowed.max_by_key(|key| key.len()) {
+                Some(key) if is_slip => reader.within(key, entry.line, |reader| {
+                    reader.refuse::<()>("cannot be read; check the quotes, colon and comma around it");
+                }),
+                _ if self.is_label_selector() => {
+                    reader.refuse::<()>("expected only matchLabels and matchExpressions");
+                }
+                _ => reader.warn_at(entry.line, "unknown key, ignored; check the quotes, colon and comma around it"),
             }
         }
     }
 
+    fn report_unknown_name(&self, name: &str, reader: &mut Reader) {
+        let name = name.to_ascii_lowercase().replace(['_', '-'], "");
+        let nearest = self.nearest(&name);
+        let hint = nearest.map(|key| format!("; did you mean {key}?")).unwrap_or_default();
+        let misses_safeguard = nearest.is_some_and(|key| {
+            SAFEGUARDS.contains(&key)
+                && self.absent.contains(&key)
+                && strsim::damerau_levenshtein(&name, &key.to_ascii_lowercase()) <= MAX_EDITS_OF_NEAR_MISS
+        });
+        if self.is_label_selector() {
+            reader.refuse::<()>(format!("a selector has only matchLabels and matchExpressions{hint}"));
+        } else if misses_safeguard {
+            reader.refuse::<()>(format!("unknown key, which is not safe to ignore{hint}"));
+        } else {
+            reader.warn_here(format!("unknown key, ignored{hint}"));
+        }
+    }
+
+    /// A selector whose keys were ignored would be empty, and match everything.
+    fn is_label_selector(&self) -> bool {
+        self.known.contains(&"matchLabels")
+    }
+
     fn nearest(&self, unknown: &str) -> Option<&'static str> {
-        let unknown = unknown.to_ascii_lowercase().replace(['_', '-'], "");
-        let likeness = |key: &str| strsim::normalized_damerau_levenshtein(&unknown, &key.to_ascii_lowercase());
-        let scored = self.known.iter().map(|key| (likeness(key), *key));
-        scored.filter(|(score, _)| *score >= 0.6).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, key)| key)
+        let similarity = |key: &str| strsim::normalized_damerau_levenshtein(unknown, &key.to_ascii_lowercase());
+        let scored = self.known.iter().map(|key| (similarity(key), *key));
+        scored.filter(|(score, _)| *score >= MIN_SIMILARITY).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, key)| key)
     }
 }

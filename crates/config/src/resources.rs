@@ -2,6 +2,8 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
+use crate::value::Verbatim;
+
 section! {
     /// Where the cluster's resources live, and how they are tagged.
     pub struct Resources {
@@ -36,39 +38,20 @@ section! {
         "loadBalancerResourceGroup" => load_balancer_resource_group: String,
         /// The resource group of private link services. Defaults to `resourceGroup`.
         "privateLinkServiceResourceGroup" => private_link_service_resource_group: String,
-        /// Tags for the resources that are managed, as `a=b,c=d`.
-        "tags" => tags_text: Option<String>,
+        /// Tags for the resources that are managed, as `a=b,c=d`. A tag that Azure would refuse is an error.
+        "tags" => tags_text: Verbatim,
         /// The same as a map. It overrides `tags`.
         "tagsMap" => tags_map: BTreeMap<String, String>,
-        /// Comma-separated prefixes of tag keys. When set, tags that are neither configured nor matched are removed.
+        /// Comma-separated prefixes of tag keys. When set, tags that are neither configured nor matched are removed,
+        /// unless one of these three keys has an item that cannot be understood.
         "systemTags" => system_tags_text: Option<String>,
     }
 }
 
 impl Resources {
-    /// `tags` overridden by `tagsMap`. No two keys differ only in case.
-    pub fn tags(&self) -> BTreeMap<String, String> {
-        let listed = items(self.tags_text.as_deref()).filter_map(tag);
-        let mapped = self.tags_map.iter().map(|(key, value)| (key.trim(), value.trim()));
-        let mut tags = BTreeMap::new();
-        for (key, value) in listed.chain(mapped).filter(|(key, _)| !key.is_empty()) {
-            tags.insert(key.to_lowercase(), (key.to_owned(), value.to_owned()));
-        }
-        tags.into_values().collect()
-    }
-
-    /// The prefixes in `systemTags`, in lower case.
-    pub fn system_tags(&self) -> Vec<String> {
-        items(self.system_tags_text.as_deref()).map(str::to_lowercase).collect()
-    }
-
     /// The name and type of the edge zone, if both are set.
     pub fn extended_location(&self) -> Option<(&str, &str)> {
         self.extended_location_name.as_deref().zip(self.extended_location_type.as_deref())
-    }
-
-    pub(crate) fn has_malformed_tag(&self) -> bool {
-        items(self.tags_text.as_deref()).any(|item| tag(item).is_none())
     }
 
     pub(crate) fn apply_fallbacks(&mut self) {
@@ -87,15 +70,6 @@ impl Resources {
             group.clone_from(&self.resource_group);
         }
     }
-}
-
-fn items(list: Option<&str>) -> impl Iterator<Item = &str> {
-    list.unwrap_or_default().split(',').map(str::trim).filter(|item| !item.is_empty())
-}
-
-fn tag(item: &str) -> Option<(&str, &str)> {
-    let (key, value) = item.split_once('=')?;
-    (!key.trim().is_empty() && !value.contains('=')).then(|| (key.trim(), value.trim()))
 }
 
 section! {

@@ -15,7 +15,7 @@ section! {
 section! {
     /// A requirement on one label.
     pub struct Requirement {
-        /// The label.
+        /// The label's key.
         "key" => key: String,
         /// The test. A config that was read without error always has it.
         "operator" => operator: Option<Operator>,
@@ -40,7 +40,7 @@ choice! {
 }
 
 impl LabelSelector {
-    /// Whether it has no requirement.
+    /// Whether the selector has no requirement.
     pub fn is_empty(&self) -> bool {
         self.match_labels.is_empty() && self.match_expressions.is_empty()
     }
@@ -48,12 +48,12 @@ impl LabelSelector {
     /// Whether an object matches, given a way to look up its labels.
     pub fn matches<'a>(&self, label: impl Fn(&str) -> Option<&'a str>) -> bool {
         self.match_labels.iter().all(|(key, value)| label(key) == Some(value))
-            && self.match_expressions.iter().all(|requirement| requirement.admits(label(&requirement.key)))
+            && self.match_expressions.iter().all(|requirement| requirement.matches(label(&requirement.key)))
     }
 }
 
 impl Requirement {
-    fn admits(&self, value: Option<&str>) -> bool {
+    fn matches(&self, value: Option<&str>) -> bool {
         let listed = value.is_some_and(|value| self.values.iter().any(|candidate| candidate == value));
         match self.operator {
             Some(Operator::In) => listed,
@@ -64,7 +64,7 @@ impl Requirement {
         }
     }
 
-    pub(crate) fn fault(&self) -> Option<&'static str> {
+    pub(crate) fn problem(&self) -> Option<&'static str> {
         match self.operator {
             _ if self.key.is_empty() => Some("needs a key"),
             None => Some("needs an operator"),

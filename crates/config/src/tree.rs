@@ -14,7 +14,9 @@ const MAX_WEIGHT: usize = 2 * MAX_SIZE;
 pub(crate) struct Node {
     pub(crate) line: usize,
     pub(crate) content: Content,
+    /// The size with aliases expanded, as [`MAX_WEIGHT`] counts it.
     weight: usize,
+    /// How many levels of collections there are from this node down.
     height: usize,
 }
 
@@ -35,19 +37,39 @@ impl Node {
     }
 }
 
-struct Open {
+/// A parsed file.
+pub(crate) struct Document {
+    /// Always a mapping.
+    pub(crate) root: Node,
+    /// The line of a further YAML document, which is ignored as upstream ignores it.
+    pub(crate) ignored_from: Option<usize>,
+}
+
+/// A list or mapping whose end has not been read yet.
+struct OpenCollection {
     line: usize,
     anchor: usize,
     children: Vec<Node>,
 }
 
-/// Parses the one document of `text`, which must be a mapping.
-pub(crate) fn parse(text: &str) -> Result<Node, Problem> {
-    let mut open: Vec<Open> = Vec::new();
+/// Parses YAML. `json_error` is given for text that looks like JSON and is not. It is then the error to report, unless
+/// the text is good YAML in which nothing looks like a JSON comment.
+pub(crate) fn parse(text: &str, json_error: Option<Problem>) -> Result<Document, Problem> {
+    // The parser would take a NUL for the end of the file, and lose the rest.
+    if let Some((before, _)) = text.split_once('\0') {
+        return Err(Problem::in_text(Some(before.matches('\n').count() + 1), "holds a NUL: save it as UTF-8"));
+    }
+    let mut open: Vec<OpenCollection> = Vec::new();
     let mut anchors: HashMap<usize, Node> = HashMap::new();
     let mut root = None;
+    let mut ignored_from = None;
     for event in Parser::new_from_str(text) {
-        let (event, span) = event.map_err(|error| syntax_error(&error))?;
+        let (event, span) = event.map_err(|error| json_error.clone().unwrap_or_else(|| syntax_error(&error)))?;
+        if let (Some(error), Event::Scalar(text, ScalarStyle::Plain, ..)) = (&json_error, &event)
+            && has_json_comment(text)
+        {
+            return Err(error.clone());
+        }
         let line = span.start.line();
         let refuse = |message: &str| Problem::in_text(Some(line), message);
         let (node, anchor) = match event {
@@ -57,11 +79,11 @@ pub(crate) fn parse(text: &str) -> Result<Node, Problem> {
                 if open.len() == MAX_DEPTH {
                     return Err(refuse("nested too deeply"));
                 }
-                open.push(Open { line, anchor, children: Vec::new() });
+                open.push(OpenCollection { line, anchor, children: Vec::new() });
                 continue;
             }
             Event::SequenceEnd | Event::MappingEnd => {
-                let Some(Open { line, anchor, children }) = open.pop() else { continue };
+                let Some(OpenCollection { line, anchor, children }) = open.pop() else { continue };
                 (collection(line, children, matches!(event, Event::MappingEnd)), anchor)
             }
             _ => continue,
@@ -77,19 +99,24 @@ pub(crate) fn parse(text: &str) -> Result<Node, Problem> {
         }
         match open.last_mut() {
             Some(parent) => parent.children.push(node),
-            // Later documents are ignored, as upstream ignores them.
-            None if !matches!(node.content, Content::Null) && root.is_none() => root = Some(node),
-            None => {}
+            None if matches!(node.content, Content::Null) => {}
+            None if root.is_none() => root = Some(node),
+            None => ignored_from = ignored_from.or(Some(node.line)),
         }
     }
     match root {
         None => Err(Problem::in_text(None, "is empty")),
-        Some(root) if matches!(root.content, Content::Map(_)) => Ok(root),
+        Some(root) if matches!(root.content, Content::Map(_)) => Ok(Document { root, ignored_from }),
         Some(root) => {
             let hint = if root.text().is_some_and(is_base64) { " (it looks like base64: decode it)" } else { "" };
             Err(Problem::in_text(Some(root.line), format!("expected a JSON object or YAML mapping{hint}")))
         }
     }
+}
+
+/// To YAML, a JSON comment is part of the key or value beside it.
+fn has_json_comment(unquoted: &str) -> bool {
+    unquoted.contains("/*") || unquoted.split_whitespace().any(|word| word.starts_with("//"))
 }
 
 fn scalar(line: usize, text: &str, quoted: bool) -> Node {

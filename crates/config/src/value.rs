@@ -54,6 +54,20 @@ impl Value for String {
     }
 }
 
+/// A string that keeps the spaces at its ends, which other strings lose.
+#[derive(Clone, Debug, Default)]
+pub struct Verbatim(pub String);
+
+impl Value for Verbatim {
+    fn kind() -> String {
+        "string".into()
+    }
+
+    fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
+        string(node, reader).map(|text| Self(text.into()))
+    }
+}
+
 impl Value for PathBuf {
     fn kind() -> String {
         "path".into()
@@ -75,7 +89,7 @@ impl Value for SecretString {
 }
 
 /// Parses an unquoted scalar. Upstream refuses quoted ones, so taking them would make a config that cannot roll back.
-fn plain<T>(node: &Node, reader: &mut Reader, expected: &str, parse: fn(&str) -> Option<T>) -> Option<T> {
+fn unquoted<T>(node: &Node, reader: &mut Reader, expected: &str, parse: fn(&str) -> Option<T>) -> Option<T> {
     match (node.text().and_then(parse), &node.content) {
         (Some(value), Content::Scalar { quoted: false, .. }) => Some(value),
         (Some(_), _) => reader.refuse(format!("expected {expected}, without quotes")),
@@ -93,7 +107,7 @@ impl Value for bool {
     }
 
     fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
-        plain(node, reader, "true or false", |text| match text.to_ascii_lowercase().as_str() {
+        unquoted(node, reader, "true or false", |text| match text.to_ascii_lowercase().as_str() {
             "true" | "yes" | "on" | "y" => Some(true),
             "false" | "no" | "off" | "n" => Some(false),
             _ => None,
@@ -102,13 +116,14 @@ impl Value for bool {
 }
 
 fn positive(node: &Node, reader: &mut Reader, expected: &str) -> Option<f64> {
-    let number = plain(node, reader, expected, |text| text.parse().ok().filter(|number: &f64| number.is_finite()))?;
+    let number = unquoted(node, reader, expected, |text| text.parse().ok().filter(|number: &f64| number.is_finite()))?;
     if number < 0.0 {
-        reader.remark("is negative; the default applies");
+        reader.warn_here("is negative; the default applies");
     }
     (number > 0.0).then_some(number)
 }
 
+/// As upstream, zero selects the default.
 fn whole(node: &Node, reader: &mut Reader, max: u32) -> Option<u32> {
     match positive(node, reader, "a whole number")? {
         number if number.fract() != 0.0 => reader.refuse("expected a whole number"),
@@ -117,30 +132,60 @@ fn whole(node: &Node, reader: &mut Reader, max: u32) -> Option<u32> {
     }
 }
 
-macro_rules! numbers {
-    ($($type:ty: $kind:literal, $show:expr, $read:expr;)*) => {$(
-        impl Value for $type {
-            fn kind() -> String {
-                $kind.into()
-            }
+impl Value for f64 {
+    fn kind() -> String {
+        "number".into()
+    }
 
-            fn show(&self) -> String {
-                $show(self)
-            }
+    fn show(&self) -> String {
+        self.to_string()
+    }
 
-            fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
-                $read(node, reader)
-            }
-        }
-    )*};
+    fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
+        positive(node, reader, "a number")
+    }
 }
 
-numbers! {
-    f64: "number", f64::to_string, |node, reader| positive(node, reader, "a number");
-    u32: "integer", u32::to_string, |node, reader| whole(node, reader, u32::MAX);
-    u16: "integer", u16::to_string, |node, reader| whole(node, reader, u16::MAX.into())?.try_into().ok();
-    Duration: "seconds", |span: &Duration| span.as_secs().to_string(),
-        |node, reader| Some(Duration::from_secs(whole(node, reader, u32::MAX)?.into()));
+impl Value for u32 {
+    fn kind() -> String {
+        "integer".into()
+    }
+
+    fn show(&self) -> String {
+        self.to_string()
+    }
+
+    fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
+        whole(node, reader, u32::MAX)
+    }
+}
+
+impl Value for u16 {
+    fn kind() -> String {
+        "integer".into()
+    }
+
+    fn show(&self) -> String {
+        self.to_string()
+    }
+
+    fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
+        whole(node, reader, u16::MAX.into())?.try_into().ok()
+    }
+}
+
+impl Value for Duration {
+    fn kind() -> String {
+        "seconds".into()
+    }
+
+    fn show(&self) -> String {
+        self.as_secs().to_string()
+    }
+
+    fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
+        whole(node, reader, u32::MAX).map(|seconds| Self::from_secs(seconds.into()))
+    }
 }
 
 impl<T: Value + Default> Value for Vec<T> {
@@ -174,6 +219,7 @@ impl Value for BTreeMap<String, String> {
     }
 }
 
+/// Reads one of `words`, in any case. With a `fallback`, any other word is only a warning.
 pub(crate) fn read_choice<T: Value + Copy>(
     node: &Node,
     reader: &mut Reader,
@@ -186,6 +232,6 @@ pub(crate) fn read_choice<T: Value + Copy>(
     }
     let expected = format!("expected one of {}", T::kind());
     let Some(fallback) = fallback else { return reader.refuse(expected) };
-    reader.remark(format!("{expected}; taken as `{}`", fallback.show()));
+    reader.warn_here(format!("{expected}; taken as `{}`", fallback.show()));
     Some(fallback)
 }

@@ -20,7 +20,7 @@ impl FetchError for Fault {
     }
 }
 
-/// A cache over a source that looks at its value at once, and takes a second to say so.
+/// A cache over a source that reads its value at once, and takes a second to answer.
 pub(crate) struct Source {
     pub(crate) cache: Cache<u8, u32, Fault>,
     pub(crate) answer: Cell<Result<Option<u32>, Fault>>,

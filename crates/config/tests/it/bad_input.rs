@@ -37,12 +37,14 @@ subscription: sub",
 fn what_is_not_a_config_is_named_for_what_it_is() {
     let bomb: String = (1..12).map(|n| format!("a{n}: &a{n} [{}]\n", format!("*a{},", n - 1).repeat(9))).collect();
     let tower: String = (1..99).map(|n| format!("a{n}: &a{n} {{<<: *a{}}}\n", n - 1)).collect();
-    let cases: [(Vec<u8>, &str); 10] = [
+    let cases: [(Vec<u8>, &str); 12] = [
+        ("{'a': 1,\n// why\n\"vnetName\": \"b\"}".into(), "not valid JSON or YAML"),
+        ("{\"a\": 1 / 2 // why\n}".into(), "not valid JSON or YAML"),
         ("".into(), "is empty"),
         ("# nothing\n".into(), "is empty"),
         ("eyJzdWJzY3JpcHRpb25JZCI6ICJzdWIifQo=".into(), "looks like base64"),
         ("{\n\"a\": \"b".into(), ":2: not valid JSON or YAML"),
-        (b"a: b\nc: \xe9".into(), ":2: neither UTF-8 nor UTF-16"),
+        (b"a: b\nc: \xe9".into(), "neither UTF-8, nor UTF-16"),
         (format!("{REQUIRED}\0vnetName: x").into(), ":4: holds a NUL"),
         (format!("{REQUIRED}#{}", " ".repeat(MAX_SIZE)).into(), "larger than 1 MiB"),
         (format!("a: {}{}", "[".repeat(99), "]".repeat(99)).into(), "nested too deeply"),

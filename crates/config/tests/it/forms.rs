@@ -50,7 +50,10 @@ fn every_form_means_the_same() {
         format!("/* a\nb */{}", JSON.replace(",\n", ",/* why */\n")).into(),
         utf16(&format!("\u{feff}{JSON}"), u16::to_le_bytes),
         utf16(&format!("\u{feff}{YAML}"), u16::to_be_bytes),
-        utf16(JSON, u16::to_le_bytes),
+        JSON.replace("\": ", "\":/*prod*/").into(),
+        JSON.replace("\": ", "\":\t").into(),
+        JSON.replace('\n', "\r\n").replace(",\r", ", // why\r").into(),
+        YAML.replace('\n', "\r").into(),
     ];
     let expected = read(JSON).config;
     assert_eq!(expected.resources.tags()["Owner"], "Zoë 😀");
@@ -97,4 +100,25 @@ fn anchors_and_merges_are_followed() {
     assert!(loaded.warnings.is_empty());
     let subnets = loaded.config.client_rate_limits.subnets.unwrap();
     assert_eq!((subnets.qps, subnets.bucket), (Some(1.0), Some(3)));
+}
+
+#[test]
+fn yaml_in_flow_style_has_no_json_comments() {
+    let config =
+        read("{subscriptionId: s, resourceGroup: g, userAgent: 'a #b', resourceManagerEndpoint: https://arm,\n}")
+            .config;
+    assert_eq!(config.cloud.user_agent.as_deref(), Some("a #b"));
+    assert_eq!(config.cloud.resource_manager_endpoint.as_deref(), Some("https://arm"));
+}
+
+#[test]
+fn lines_are_counted_through_block_comments() {
+    let loaded = read(JSON.replacen('\n', "/* a\nb */\n\"zzz\": 1,", 1));
+    assert_eq!(warnings(&loaded), ["azure.json:3: zzz: unknown key, ignored"]);
+}
+
+#[test]
+fn a_second_document_is_not_ignored_in_silence() {
+    let loaded = read_with("---\nvnetName: a");
+    assert_eq!(warnings(&loaded), ["azure.json:5: a second YAML document begins here, and all its keys are ignored"]);
 }

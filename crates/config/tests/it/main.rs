@@ -4,6 +4,8 @@
 mod bad_input;
 mod forms;
 mod meaning;
+mod slips;
+mod tags;
 
 use azure_ccm_config::{Config, Loaded};
 

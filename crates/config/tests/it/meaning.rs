@@ -49,15 +49,6 @@ fn credentials_rank_and_the_environment_beats_the_file() {
 }
 
 #[test]
-fn the_tag_map_overrides_the_list_without_case() {
-    let loaded = read_with("tags: ' a = 1,b=2,bad,c=d=e,=f'\ntagsMap: {B: 'x=y'}\nsystemTags: 'Aks-, k8s'");
-    let tags: Vec<_> = loaded.config.resources.tags().into_iter().map(|(k, v)| format!("{k}:{v}")).collect();
-    assert_eq!(tags, ["B:x=y", "a:1"]);
-    assert_eq!(loaded.config.resources.system_tags(), ["aks-", "k8s"]);
-    assert_eq!(loaded.warnings.len(), 1);
-}
-
-#[test]
 fn a_ceiling_needs_the_switch_and_a_rate() {
     let none = Ceiling::default();
     assert_eq!(read_with("cloudProviderRateLimit: true").config.ceiling(None), none);
