@@ -25,6 +25,7 @@ impl State {
         }
         match (call.path.as_str(), self.store.get(&vm.id)) {
             ("/metadata/instance", Some(document)) => Answer::json(200, &self.describe(vm, document)),
+            ("/metadata/scheduledevents", _) => self.answer_scheduled_events(&call),
             ("/metadata/identity/oauth2/token", _) => self.answer_identity(request, &call),
             _ => Answer::json(404, &json!({"error": "Not found."})),
         }

@@ -25,6 +25,7 @@ mod rate_limits;
 mod reads;
 mod registry;
 mod resource_groups;
+mod scheduled_events;
 mod server;
 mod storage;
 mod store;
@@ -46,6 +47,7 @@ pub use crate::{
     identity::SignIn,
     knobs::{Collision, IfNoneMatch, ImmediateSuccess, Knobs, ParentPut, ResourceState, ScaleSetPatch},
     registry::{Exchange, RegistryKnobs},
+    scheduled_events::EventSource,
     server::Server,
 };
 
@@ -77,6 +79,7 @@ struct State {
     registries: registry::Registries,
     compute: compute::Compute,
     faults: faults::Faults,
+    scheduled_events: scheduled_events::ScheduledEvents,
     calls: Vec<Call>,
 }
 

@@ -1,4 +1,4 @@
-//! Where the service is.
+//! The address of the metadata service.
 
 use std::fmt;
 use std::str::FromStr;
@@ -16,7 +16,7 @@ pub struct Endpoint(String);
 pub struct EndpointError;
 
 impl Endpoint {
-    /// The address that every Azure VM has it at.
+    /// The address of the service on every Azure VM.
     pub const AZURE: &str = "http://169.254.169.254";
 }
 

@@ -9,13 +9,13 @@ pub enum Error {
     /// No answer came.
     #[error("the instance metadata service did not answer: {}", root_cause(.0))]
     Unreachable(reqwest::Error),
-    /// It answered with another status than 200.
+    /// The service answered with another status than 200.
     #[error("the instance metadata service answered {status}")]
     #[non_exhaustive]
     Status {
         /// The HTTP status.
         status: u16,
-        /// The wait that it asked for.
+        /// The wait that the service asked for.
         retry_after: Option<Duration>,
     },
     /// The answer is not the document asked for.
@@ -24,7 +24,7 @@ pub enum Error {
     /// The answer is larger than any real one.
     #[error("the instance metadata service sent an oversized document")]
     TooLarge,
-    /// A field that every VM has is blank or makes no sense.
+    /// A required field is blank or makes no sense.
     #[error("the instance metadata has no valid {0} yet")]
     Partial(&'static str),
 }

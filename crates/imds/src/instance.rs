@@ -1,4 +1,4 @@
-//! From the service's documents to an instance that is whole.
+//! Reads an [`Instance`] from the service's documents, and refuses one that has blank fields.
 
 use std::net::IpAddr;
 
@@ -10,25 +10,25 @@ use crate::Error;
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Instance {
-    /// Its ARM id.
+    /// The VM's ARM id.
     pub resource_id: String,
-    /// Its resource name: `<set>_<id>` in a Uniform scale set.
+    /// The VM's resource name: `<set>_<id>` in a Uniform scale set.
     pub name: Option<String>,
-    /// The host name that it was created with.
+    /// The host name that the VM was created with.
     pub computer_name: Option<String>,
-    /// Its size, such as `Standard_D4s_v5`.
+    /// The VM's size, such as `Standard_D4s_v5`.
     pub size: String,
-    /// Its region.
+    /// The VM's region.
     pub location: String,
-    /// Its availability zone. Either this or the fault domain is set.
+    /// The availability zone. Either this or the fault domain is set.
     pub zone: Option<String>,
-    /// Its fault domain.
+    /// The fault domain, which is the zone label of a VM without a zone.
     pub fault_domain: Option<u32>,
-    /// Its place within the fault domain.
+    /// The VM's place within the fault domain.
     pub sub_fault_domain: Option<String>,
-    /// Its tags, by name and value.
+    /// The VM's tags, by name and value.
     pub tags: Vec<(String, String)>,
-    /// The first address of each family on its first NIC, IPv4 first. Never empty.
+    /// The first address of each family on the VM's first NIC, IPv4 first. Never empty.
     pub addresses: Vec<Address>,
     /// False if the service would not say whether the addresses have public ones.
     pub public_addresses_known: bool,
@@ -46,37 +46,46 @@ pub struct Address {
 
 impl Instance {
     pub(crate) fn from_document(InstanceDocument { compute, network }: InstanceDocument) -> Result<Self, Error> {
-        let (zone, fault_domain) = (filled(compute.zone), compute.platform_fault_domain.parse().ok());
+        let zone = non_blank(compute.zone);
+        let mut fault_domain = compute.platform_fault_domain.parse().ok();
         if zone.is_none() && fault_domain.is_none() {
-            return Err(Error::Partial("zone or fault domain"));
+            // An instance of a Uniform set always has one of the two. Other VMs may have neither for good.
+            if compute.resource_id.to_ascii_lowercase().contains("/virtualmachinescalesets/") {
+                return Err(Error::Partial("zone or fault domain"));
+            }
+            fault_domain = Some(0);
         }
         Ok(Self {
-            resource_id: filled(compute.resource_id).ok_or(Error::Partial("resource id"))?,
-            name: filled(compute.name),
-            computer_name: filled(compute.os_profile.computer_name),
-            size: filled(compute.vm_size).ok_or(Error::Partial("VM size"))?,
-            location: filled(compute.location).ok_or(Error::Partial("location"))?,
+            resource_id: non_blank(compute.resource_id).ok_or(Error::Partial("resource id"))?,
+            name: non_blank(compute.name),
+            computer_name: non_blank(compute.os_profile.computer_name),
+            size: non_blank(compute.vm_size).ok_or(Error::Partial("VM size"))?,
+            location: non_blank(compute.location).ok_or(Error::Partial("location"))?,
             zone,
             fault_domain,
-            sub_fault_domain: filled(compute.platform_sub_fault_domain),
+            sub_fault_domain: non_blank(compute.platform_sub_fault_domain),
             tags: compute.tags_list.into_iter().map(|tag| (tag.name, tag.value)).collect(),
             addresses: network.interface.first().ok_or(Error::Partial("network interface"))?.addresses()?,
             public_addresses_known: true,
         })
     }
 
-    pub(crate) fn add_public_addresses(&mut self, document: &BalancerDocument) {
+    pub(crate) fn add_public_addresses(&mut self, document: &LoadBalancerDocument) {
         for address in &mut self.addresses {
-            let mut listed = document.loadbalancer.public_ip_addresses.iter();
-            address.public = listed.find_map(|entry| {
-                (unbracketed(&entry.private_ip_address)? == address.private)
-                    .then(|| unbracketed(&entry.frontend_ip_address))?
-            });
+            let entries = document.loadbalancer.public_ip_addresses.iter();
+            let mut matching = entries.filter(|entry| unbracketed(&entry.private_ip_address) == Some(address.private));
+            address.public = matching.find_map(|entry| unbracketed(&entry.frontend_ip_address));
         }
     }
 }
 
-fn filled(text: String) -> Option<String> {
+impl InstanceDocument {
+    pub(crate) fn vm_name(self) -> Result<String, Error> {
+        non_blank(self.compute.name).ok_or(Error::Partial("VM name"))
+    }
+}
+
+fn non_blank(text: String) -> Option<String> {
     (!text.trim().is_empty()).then_some(text)
 }
 
@@ -118,14 +127,15 @@ lenient! {
     struct Family { ip_address: Vec<IpConfiguration>, subnet: Vec<serde::de::IgnoredAny> }
     struct IpConfiguration { private_ip_address: String, public_ip_address: String }
 
-    pub(crate) struct BalancerDocument { loadbalancer: Balancer }
-    struct Balancer { public_ip_addresses: Vec<PublicAddress> }
+    pub(crate) struct LoadBalancerDocument { loadbalancer: LoadBalancer }
+    struct LoadBalancer { public_ip_addresses: Vec<PublicAddress> }
     struct PublicAddress { frontend_ip_address: String, private_ip_address: String }
 }
 
 impl Interface {
     fn addresses(&self) -> Result<Vec<Address>, Error> {
-        let (ipv4, ipv6) = (self.ipv4.first()?, self.ipv6.first()?);
+        let ipv4 = self.ipv4.first()?;
+        let ipv6 = self.ipv6.first()?;
         let expects_ipv4 = ipv6.is_none() || !self.ipv4.ip_address.is_empty() || !self.ipv4.subnet.is_empty();
         if ipv4.is_none() && expects_ipv4 {
             return Err(Error::Partial("private IP address"));

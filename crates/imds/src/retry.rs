@@ -1,35 +1,35 @@
-//! Waiting for a service that is away.
+//! Retries a read while the service is starting, updating or throttling.
 
 use std::time::Duration;
 
+use azure_ccm_backoff::Backoff;
 use tokio::time::{Instant, sleep};
 
 use crate::Error;
 
 /// Azure asks for at least a second after a 5xx, and the VM's processes share five requests a second.
-const FIRST_PAUSE: Duration = Duration::from_secs(1);
-const MAX_PAUSE: Duration = Duration::from_secs(10);
+const BACKOFF: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(10)).jitter(0.25);
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
 
-/// Tries at least once, and again after each transient failure that comes within `patience`.
-pub(crate) async fn retry<T, F>(patience: Duration, mut attempt: impl FnMut() -> F) -> Result<T, Error>
+/// Tries at least once, and again after each transient failure that comes within `retry_for`.
+pub(crate) async fn retry<T, F>(retry_for: Duration, mut attempt: impl FnMut() -> F) -> Result<T, Error>
 where
     F: Future<Output = Result<T, Error>>,
 {
     let started = Instant::now();
-    let mut pause = FIRST_PAUSE;
+    let mut retries = 0;
     loop {
         let error = match attempt().await {
-            Err(error) if error.is_transient() && started.elapsed() < patience => error,
+            Err(error) if error.is_transient() && started.elapsed() < retry_for => error,
             outcome => return outcome,
         };
-        let asked = match error {
-            Error::Status { retry_after: Some(asked), .. } => asked.min(MAX_RETRY_AFTER),
+        let retry_after = match error {
+            Error::Status { retry_after: Some(wait), .. } => wait.min(MAX_RETRY_AFTER),
             _ => Duration::ZERO,
         };
-        tracing::info!(%error, "waiting for instance metadata");
-        sleep(pause.max(asked).mul_f64(1.0 + fastrand::f64() / 4.0)).await;
-        pause = (pause * 2).min(MAX_PAUSE);
+        tracing::info!(%error, "Waiting for instance metadata");
+        sleep(BACKOFF.delay(retries).max(retry_after)).await;
+        retries += 1;
     }
 }
 
@@ -40,10 +40,11 @@ mod tests {
     use super::*;
     use crate::Client;
 
-    /// When each attempt was made, in seconds, if all are answered so.
+    /// When each attempt was made, in seconds, if every answer has this status.
     async fn attempts(status: u16, retry_after: Option<Duration>) -> Vec<f64> {
-        let (started, mut times) = (Instant::now(), Vec::new());
-        let outcome = retry(Client::PATIENCE, || {
+        let started = Instant::now();
+        let mut times = Vec::new();
+        let outcome = retry(Client::MAX_OUTAGE, || {
             times.push(started.elapsed().as_secs_f64());
             ready(Err::<(), _>(Error::Status { status, retry_after }))
         });
@@ -63,7 +64,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn retry_after_is_obeyed_within_reason() {
         assert!(attempts(429, Some(Duration::from_secs(30))).await[1] >= 30.0);
-        assert!(attempts(429, Some(Duration::MAX)).await[1] <= 76.0);
+        assert!(attempts(429, Some(Duration::MAX)).await[1] <= 61.0);
     }
 
     #[tokio::test(start_paused = true)]

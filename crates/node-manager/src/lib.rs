@@ -1,41 +1,53 @@
-//! `cloud-node-manager`: initialises the Node that it runs on, and keeps its addresses fresh.
+//! `cloud-node-manager`: looks after the Node that it runs on.
 //!
-//! It knows nothing of load balancers or of other Nodes. It runs on every node, Windows ones too, so it stays small and
-//! keeps Unix-only code behind `cfg`.
+//! It initialises the Node and keeps its addresses up to date. On request it also shows Azure's Scheduled Events on the
+//! Node, and answers the load balancer's health probe. It knows nothing of other Nodes, and never writes to ARM.
 
 mod flags;
-mod manager;
+mod health_probe;
+mod initialiser;
+mod own_node;
+mod scheduled_events;
 mod source;
 
-use std::process::ExitCode;
+use std::{future::pending, process::ExitCode};
 
 use azure_ccm_component::{
     clients::ConnectError,
     fence::Fence,
     flags::parse,
     health::Health,
+    node::Nodes,
     process,
     serving::{ServingError, Site},
 };
+use azure_ccm_health_probe_proxy::ListenError;
+use tokio::sync::watch;
 
 use crate::{
-    flags::Flags,
+    flags::{FlagError, Flags},
+    own_node::OwnNode,
+    scheduled_events::{Notice, Poller},
     source::{SetupError, Source},
 };
 
 #[derive(Debug, thiserror::Error)]
-enum Fatal {
+enum StartError {
+    #[error(transparent)]
+    Flags(#[from] FlagError),
     #[error(transparent)]
     Kubernetes(#[from] ConnectError),
     #[error(transparent)]
     Source(#[from] SetupError),
     #[error(transparent)]
+    Metadata(#[from] azure_ccm_imds::Error),
+    #[error(transparent)]
     Serving(#[from] ServingError),
-    #[error("--windows-service is not supported: run it as a HostProcess container, or under a service wrapper")]
-    WindowsService,
+    #[error(transparent)]
+    HealthProbe(#[from] ListenError),
 }
 
-/// The program.
+/// Runs the program until SIGTERM.
 pub fn main() -> ExitCode {
     let parsed = parse::<Flags>(flags::INERT, std::env::args_os()).unwrap_or_else(|error| error.exit());
     parsed.flags.logs.install();
@@ -48,20 +60,41 @@ pub fn command() -> clap::Command {
     azure_ccm_component::flags::command::<Flags>(flags::INERT)
 }
 
-async fn run(flags: Flags) -> Result<(), Fatal> {
-    if flags.windows_service {
-        return Err(Fatal::WindowsService);
-    }
+async fn run(flags: Flags) -> Result<(), StartError> {
+    flags.check()?;
     let source = Source::new(&flags)?;
-    let (clients, health) = (flags.kube.connect(Fence::new(false), false).await?, Health::default());
+    let clients = flags.kube.connect(Fence::new(false), false).await?;
+    let health = Health::default();
     let configz =
         serde_json::json!({"nodeName": flags.node_name(), "useInstanceMetadata": flags.use_instance_metadata});
     let site = Site { program: "cloud-node-manager", health: health.clone(), configz, client: clients.unfenced() };
     flags.serving.serve(flags.secure_port, site).await?;
     tracing::info!(version = env!("CARGO_PKG_VERSION"), node = flags.node_name(), "Starting");
+
+    let own_node = OwnNode::watch(flags.node_name(), clients.unfenced());
+    let nodes = Nodes::new(clients.own());
+    let poller = if flags.scheduled_events { Some(Poller::new(&flags, own_node.clone())?) } else { None };
+    let first_notice = if flags.scheduled_events { None } else { Some(Notice::default()) };
+    let (notice_sender, notices) = watch::channel(first_notice);
+
+    let follow_events = async {
+        let Some(poller) = poller else {
+            scheduled_events::remove_leftovers(&own_node, &nodes).await;
+            return pending().await;
+        };
+        tokio::join!(poller.run(notice_sender, &health), scheduled_events::publish(&own_node, &nodes, notices.clone()));
+    };
+    let until_termination = async {
+        if flags.health_probe_port == 0 {
+            process::termination().await;
+            return Ok(());
+        }
+        health_probe::run(&flags, own_node.clone(), notices.clone(), process::termination()).await
+    };
     tokio::select! {
-        () = process::termination() => {}
-        () = manager::run(&flags, &clients, &source, &health) => {}
+        outcome = until_termination => outcome?,
+        () = follow_events => {}
+        () = initialiser::run(&flags, &own_node, &nodes, &source, &health) => {}
     }
     Ok(())
 }

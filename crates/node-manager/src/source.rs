@@ -1,4 +1,4 @@
-//! Where the Node's identity comes from.
+//! Reads the Node's provider ID, labels and addresses, from instance metadata or from ARM.
 
 use std::path::Path;
 
@@ -30,7 +30,7 @@ pub(crate) enum SetupError {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum Unknown {
+pub(crate) enum ReadError {
     #[error(transparent)]
     Machine(#[from] Unidentified),
     #[error(transparent)]
@@ -49,9 +49,12 @@ impl Source {
         }
         let path = given(&flags.cloud_config).ok_or(SetupError::NoConfig)?;
         let loaded = Config::load(Path::new(path))?;
-        loaded.warnings.iter().for_each(|warning| tracing::warn!("{}", warning.describe(path)));
-        let (config, metadata) = (&loaded.config, flags.instance_metadata_endpoint.to_string());
-        // A fence that is never opened: this program has no business writing to Azure.
+        for warning in &loaded.warnings {
+            tracing::warn!("{}", warning.describe(path));
+        }
+        let config = &loaded.config;
+        let metadata = flags.instance_metadata_endpoint.to_string();
+        // The fence is never opened, so this program cannot write to ARM.
         let settings = azure_ccm_connect::settings(
             config,
             &process_environment,
@@ -64,11 +67,13 @@ impl Source {
         Ok(Self::Arm(Box::new(Registry::new(inventory, kinds)), azure_ccm_connect::own_group(config)))
     }
 
-    pub(crate) async fn identity(&self, node: &NodeView) -> Result<Identity, Unknown> {
+    pub(crate) async fn identity(&self, node: &NodeView) -> Result<Identity, ReadError> {
+        if node.is_outside_azure() {
+            return Ok(Identity::default());
+        }
         match self {
-            _ if identity::is_unmanaged(node) => Ok(Identity::default()),
             Self::Metadata(client) => {
-                let instance = client.instance(azure_ccm_imds::Client::PATIENCE).await?;
+                let instance = client.instance(azure_ccm_imds::Client::MAX_OUTAGE).await?;
                 Ok(identity::from_instance(node, &instance).map_err(Unidentified::from)?)
             }
             Self::Arm(registry, group) => {

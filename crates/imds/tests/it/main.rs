@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use axum::Router;
 use axum::http::{HeaderMap, StatusCode, Uri};
-use azure_ccm_imds::{Client, Endpoint, Error, Instance};
+use azure_ccm_imds::{Client, Endpoint, Error, EventKind, Instance, ScheduledEvent};
 use serde_json::{Value, json};
 
 fn document() -> Value {
@@ -24,9 +24,18 @@ fn document() -> Value {
 }
 
 async fn read(instance: Value, balancer: (StatusCode, Value)) -> Result<Instance, Error> {
+    read_with_version("api-version=", instance, balancer).await
+}
+
+/// The service answers 400 to a query that lacks `version`.
+async fn read_with_version(
+    version: &'static str,
+    instance: Value,
+    balancer: (StatusCode, Value),
+) -> Result<Instance, Error> {
     let answer = move |uri: Uri, headers: HeaderMap| async move {
         let well_formed = headers.get("metadata").is_some_and(|value| value == "true")
-            && uri.query().is_some_and(|query| query.contains("api-version="));
+            && uri.query().is_some_and(|query| query.contains(version));
         match uri.path() {
             "/metadata/instance" if well_formed => (StatusCode::OK, instance.to_string()),
             "/metadata/loadbalancer" if well_formed => (balancer.0, balancer.1.to_string()),
@@ -58,6 +67,12 @@ async fn reads_the_first_address_of_each_family_on_the_first_nic() {
 }
 
 #[tokio::test]
+async fn reads_azure_stack_hubs_older_version() {
+    let instance = read_with_version("api-version=2021-05-01", document(), no_balancer()).await.unwrap();
+    assert_eq!(addresses(&instance), ["10.0.0.4", "fd00::4"]);
+}
+
+#[tokio::test]
 async fn matches_the_balancers_public_addresses_by_private_address() {
     let listed = json!({"loadbalancer": {"publicIpAddresses": [
         {"frontendIpAddress": "203.0.113.5", "privateIpAddress": "10.0.0.5"},
@@ -82,7 +97,6 @@ async fn a_partial_document_is_an_error() {
         ("/compute/resourceId", json!("")),
         ("/compute/vmSize", json!("")),
         ("/compute/location", json!(null)),
-        ("/compute/platformFaultDomain", json!("")),
         ("/network", json!({})),
         ("/network/interface/0", json!({"macAddress": "000D3AF806EC"})),
         (first_address, json!("")),
@@ -93,6 +107,50 @@ async fn a_partial_document_is_an_error() {
         *partial.pointer_mut(field).unwrap() = value;
         assert!(matches!(read(partial, no_balancer()).await, Err(Error::Partial(_))), "{field}");
     }
+}
+
+#[tokio::test]
+async fn a_vm_outside_uniform_sets_may_have_no_fault_domain() {
+    let mut document = document();
+    document["compute"]["platformFaultDomain"] = "".into();
+    assert_eq!(read(document.clone(), no_balancer()).await.unwrap().fault_domain, Some(0));
+    document["compute"]["resourceId"] =
+        "/subscriptions/s/resourceGroups/g/providers/Microsoft.Compute/virtualMachineScaleSets/set/virtualMachines/0"
+            .into();
+    assert!(matches!(read(document, no_balancer()).await, Err(Error::Partial(_))));
+}
+
+fn events(event: Value) -> Result<Vec<ScheduledEvent>, Error> {
+    ScheduledEvent::parse_all(json!({"DocumentIncarnation": 2, "Events": [event]}).to_string().as_bytes())
+}
+
+fn reboot() -> Value {
+    json!({
+        "EventId": "id", "EventType": "Reboot", "ResourceType": "VirtualMachine", "Resources": ["Set_10"],
+        "EventStatus": "Scheduled", "NotBefore": "Thu, 01 Jan 1970 00:15:00 GMT", "EventSource": "User", "DurationInSeconds": -1,
+    })
+}
+
+#[test]
+fn an_event_affects_only_the_vms_that_it_names_in_full() {
+    let event = events(reboot()).unwrap().remove(0);
+    assert_eq!(event.kind, EventKind::Reboot);
+    assert_eq!(event.not_before, Some(std::time::UNIX_EPOCH + Duration::from_mins(15)));
+    assert!(event.is_user_initiated);
+    assert!(event.affects("set_10"));
+    assert!(!event.affects("set_1"));
+}
+
+#[test]
+fn an_unreadable_answer_is_not_an_empty_one() {
+    for answer in ["", "{}", "null", "<html>", r#"{"Events": null}"#, r#"{"Events": [{}]}"#] {
+        assert!(ScheduledEvent::parse_all(answer.as_bytes()).is_err(), "{answer}");
+    }
+    let mut event = reboot();
+    event["NotBefore"] = "soon".into();
+    assert!(events(event.clone()).is_err());
+    event["EventType"] = "Preempt".into();
+    assert_eq!(events(event).unwrap()[0].not_before, None);
 }
 
 #[tokio::test]

@@ -10,6 +10,8 @@ fn a_bad_flag_is_named() {
         ("--instance-metadata-endpoint=nowhere", "--instance-metadata-endpoint"),
         ("--node-status-update-frequency=0", "--node-status-update-frequency"),
         ("--windows-service", "--windows-service"),
+        ("--acknowledge-scheduled-events", "needs --scheduled-events"),
+        ("--health-probe-port=10256", "--health-probe-target-port"),
     ];
     for (flag, named) in cases {
         let mut command = Command::new(env!("CARGO_BIN_EXE_cloud-node-manager"));
@@ -18,7 +20,7 @@ fn a_bad_flag_is_named() {
             .args(["--master=http://127.0.0.1:1", "--instance-metadata-endpoint=http://127.0.0.1:1", flag])
             .output()
             .unwrap();
-        let said = String::from_utf8(output.stderr).unwrap();
-        assert!(!output.status.success() && said.contains(named), "{flag}: {said}");
+        let stderr = String::from_utf8(output.stderr).unwrap();
+        assert!(!output.status.success() && stderr.contains(named), "{flag}: {stderr}");
     }
 }
