@@ -40,6 +40,9 @@ cloudNodeManager:
   enabled: use nodeManager.enabled
   cloudConfig: add --cloud-config to nodeManager.extraArgs
   containerResourceManagement: use nodeManager.resources
+  enableHealthProbeProxy: use nodeManager.healthProbePort=10356
+  healthCheckPort: use nodeManager.healthProbePort
+  healthProbeProxyImage: leave it out; the node manager answers the probe itself
   imageName: use image.repository; one image has every program
   imagePullPolicy: use image.pullPolicy
   imageRepository: use image.repository; one image has every program
@@ -50,5 +53,6 @@ cloudNodeManager:
   logVerbosity: use verbosity
   master: add --master to nodeManager.extraArgs
   nodeStatusUpdateFrequency: add --node-status-update-frequency to nodeManager.extraArgs
+  targetPort: add --health-probe-target-port to nodeManager.extraArgs
   useInstanceMetadata: add --use-instance-metadata to nodeManager.extraArgs
   waitRoutes: leave it out; it follows configureCloudRoutes

@@ -67,10 +67,18 @@ tolerations:
   - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoSchedule}
   - {key: node.kubernetes.io/network-unavailable, operator: Exists}
 
-# With this, each Linux node initialises itself from instance metadata, which costs no request to ARM. Without it, the
-# controller manager initialises all Nodes.
+# With the node manager, each Linux node initialises itself from instance metadata, which costs no request to ARM. The
+# controller manager initialises all other Nodes, such as those with Windows.
 nodeManager:
   enabled: false
+  # Each of the next three installs the node manager too. See docs/draining.md.
+  # Show Azure's notices of evictions and maintenance on the Node. Azure then delays users' own restarts of its VM.
+  scheduledEvents: false
+  # The same, and let a restart or a deletion start as soon as the Node has drained.
+  acknowledgeScheduledEvents: false
+  # Answer the load balancer's shared probe on this port, such as 10356, and fail it while the Node drains. Once this has
+  # rolled out, set clusterServiceSharedLoadBalancerHealthProbePort to it. Undo that before you change this.
+  healthProbePort: 0
   extraArgs: []
   resources:
     requests: {cpu: 10m, memory: 16Mi}

@@ -6,12 +6,12 @@ use azure_ccm_autoscaler::{Autoscaler, Listener, Settings};
 use azure_ccm_component::{node::NodeView, watch::Index};
 use azure_ccm_vmset::ProviderId;
 
-use crate::{context::Context, nodes::Departures};
+use crate::{context::Context, nodes::ExpectedDeletions};
 
 /// The cluster's Nodes, as the provider needs them.
 struct Nodes {
     index: Index<NodeView>,
-    departures: Departures,
+    expected_deletions: ExpectedDeletions,
 }
 
 fn provider_id(node: &NodeView) -> Option<ProviderId> {
@@ -29,13 +29,18 @@ impl azure_ccm_autoscaler::Nodes for Nodes {
         }
         for node in self.index.all() {
             if provider_id(&node).is_some_and(|id| machines.contains(&id)) {
-                self.departures.expect(&node);
+                self.expected_deletions.expect(&node);
             }
         }
     }
 }
 
-pub(crate) async fn run(context: Arc<Context>, listener: Listener, index: Index<NodeView>, departures: Departures) {
+pub(crate) async fn run(
+    context: Arc<Context>,
+    listener: Listener,
+    index: Index<NodeView>,
+    expected_deletions: ExpectedDeletions,
+) {
     // Cluster-autoscaler deletes a VM that seems to have no Node, so the Nodes must be listed first.
     drop(index.subscribe().await);
     let config = &context.config;
@@ -43,7 +48,7 @@ pub(crate) async fn run(context: Arc<Context>, listener: Listener, index: Index<
     settings.members_ttl = config.caches.vmss_vms;
     settings.force_delete = config.autoscaler.force_delete;
     settings.fast_delete = config.autoscaler.fast_delete;
-    let nodes = Arc::new(Nodes { index, departures });
+    let nodes = Arc::new(Nodes { index, expected_deletions });
     let autoscaler = Autoscaler::new(settings, context.machines.registry.clone(), nodes);
     tokio::join!(autoscaler.watch(), listener.serve(&autoscaler));
 }

@@ -22,9 +22,9 @@ struct Lasting {
     nodes: Index<NodeView>,
     /// Ranges and routes concern every Node: one that was hidden would lose its routes, and have its range given away.
     all_nodes: Index<NodeView>,
-    initialised: Arc<nodes::Initialised>,
-    ranges: Arc<nodes::Ranges>,
-    departures: nodes::Departures,
+    initialised: Arc<nodes::InitialisedNodes>,
+    ranges: Arc<nodes::PodRanges>,
+    expected_deletions: nodes::ExpectedDeletions,
     listener: Option<Listener>,
 }
 
@@ -49,12 +49,12 @@ pub(crate) async fn run(flags: Arc<Flags>, clients: Clients, health: Health, mut
         selector.is_some() && (flags.runs(Controller::Route) || flags.runs(Controller::Ipam) || listener.is_some());
     let all_nodes = if needs_all { watch_nodes(None) } else { nodes.clone() };
     let lasting = Lasting {
-        departures: nodes::Departures::new(nodes.clone()),
+        expected_deletions: nodes::ExpectedDeletions::new(nodes.clone()),
         listener,
         nodes,
         all_nodes,
         initialised: Arc::default(),
-        ranges: Arc::new(nodes::Ranges::new(&flags)),
+        ranges: Arc::new(nodes::PodRanges::new(&flags)),
     };
 
     loop {
@@ -80,25 +80,30 @@ fn start(context: &Arc<Context>, lasting: &Lasting, controllers: &mut JoinSet<()
     controllers.spawn(crate::metrics::export_caches(context.machines.registry.inventory().clone()));
     if flags.runs(Controller::Node) {
         let initialiser = Initialiser::new(context, nodes.clone(), Arc::clone(&lasting.initialised));
-        controllers.spawn(nodes::drive(initialiser, nodes.clone(), health.clone()));
+        controllers.spawn(nodes::run_queue(initialiser, nodes.clone(), health.clone()));
     }
     if flags.runs(Controller::Lifecycle) {
-        controllers.spawn(nodes::drive(
-            Lifecycle::new(context, nodes.clone(), lasting.departures.clone()),
+        controllers.spawn(nodes::run_queue(
+            Lifecycle::new(context, nodes.clone(), lasting.expected_deletions.clone()),
             nodes.clone(),
             health.clone(),
         ));
     }
+    if flags.runs(Controller::Lifecycle) || flags.runs(Controller::Service) {
+        let events = context.recorder("node-controller", "cloud-node-lifecycle-controller");
+        controllers.spawn(nodes::report_draining(nodes.clone(), events));
+    }
     if flags.runs(Controller::Ipam) {
+        controllers.spawn(Arc::clone(&lasting.ranges).export_metrics());
         let ipam = Ipam::new(context, all_nodes, Arc::clone(&lasting.ranges));
-        controllers.spawn(nodes::drive(ipam, all_nodes.clone(), health.clone()));
+        controllers.spawn(nodes::run_queue(ipam, all_nodes.clone(), health.clone()));
     }
     if let Some(listener) = lasting.listener.clone().filter(|_| !flags.dry_run) {
         controllers.spawn(autoscaler::run(
             Arc::clone(context),
             listener,
             all_nodes.clone(),
-            lasting.departures.clone(),
+            lasting.expected_deletions.clone(),
         ));
     }
     if flags.runs(Controller::Service) {

@@ -33,6 +33,8 @@ macro_rules! declare {
 declare! {
     CONFIG_IS_CURRENT: GaugeVec = gauge("azure_ccm_config_last_reload_successful", "0 while a bad config leaves the old in force.", &[]);
     NODES_DELETED: IntCounterVec = counter("azure_ccm_nodes_deleted_total", "Nodes deleted on proof that their VM is gone.", &[]);
+    NODES_DRAINING: GaugeVec = gauge("azure_ccm_nodes_draining", "Nodes that are draining, by the reason.", &["reason"]);
+    GUARD_REFUSALS: IntCounterVec = counter("azure_ccm_guard_refusals_total", "Writes that the guard held back. Each is a bug.", &["resource"]);
     NODE_QUESTIONS: IntCounterVec = counter("azure_ccm_node_questions_total", "Questions about NotReady Nodes.", &["answer"]);
     NODE_SYNC_DELAY: HistogramVec =
         histogram("node_controller_initial_node_sync_delay_seconds", "From a Node's creation to its initialisation.", &[], NODE_DELAYS);

@@ -1,4 +1,4 @@
-//! The lists of ranges that the flags take.
+//! The values of `--cluster-cidr` and `--service-cluster-ip-range`.
 
 use std::str::FromStr;
 

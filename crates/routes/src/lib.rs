@@ -1,6 +1,6 @@
 //! Pod networking: which range each Node gets ([`ipam`]), and the routes that lead to it ([`table`]).
 //!
-//! It knows no Kubernetes client. The caller tells it about Nodes, and tells the Nodes what came of it.
+//! This crate has no Kubernetes client. The caller describes the Nodes, and writes the results back to them.
 
 mod cidr;
 pub mod ipam;

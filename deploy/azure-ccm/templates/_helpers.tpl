@@ -24,3 +24,8 @@ seccompProfile: {type: RuntimeDefault}
 {{- define "azure-ccm.routes" -}}
 {{ and (not (empty .Values.clusterCIDR)) .Values.configureCloudRoutes }}
 {{- end }}
+
+{{/* Not empty if the node manager is installed: for its own sake, or for a feature that needs it. */}}
+{{- define "azure-ccm.nodeManager" -}}
+{{- with .Values.nodeManager }}{{ if or .enabled .scheduledEvents .acknowledgeScheduledEvents .healthProbePort }}true{{ end }}{{ end }}
+{{- end }}

@@ -41,7 +41,9 @@ spec:
           command: [cloud-controller-manager]
           args:
             - --cluster-name={{ .Values.clusterName }}
-            - --controllers=*{{ if .Values.nodeManager.enabled }},-cloud-node{{ end }}
+            {{- if include "azure-ccm.nodeManager" . }}
+            - --node-manager-os=linux
+            {{- end }}
             - --enable-dynamic-reloading=true
             {{- if .Values.cloudConfig.secretName }}
             - --cloud-config=

@@ -1,4 +1,4 @@
-{{- if .Values.nodeManager.enabled }}
+{{- if include "azure-ccm.nodeManager" . }}
 {{- $name := printf "%s-node-manager" .Release.Name }}
 apiVersion: v1
 kind: ServiceAccount
@@ -28,6 +28,13 @@ metadata:
   name: {{ $name }}
   namespace: {{ .Release.Namespace }}
 spec:
+  {{- if .Values.nodeManager.healthProbePort }}
+  # A Node gets no new connections while nothing answers its probe. So the new pod starts first and shares the port, and the
+  # old one stops only once the new one has stayed up. A containerPort would keep the two from running side by side.
+  minReadySeconds: 10
+  updateStrategy:
+    rollingUpdate: {maxSurge: 10%, maxUnavailable: 0}
+  {{- end }}
   selector:
     matchLabels: {app.kubernetes.io/name: azure-ccm-node-manager, app.kubernetes.io/instance: {{ .Release.Name }}}
   template:
@@ -49,6 +56,15 @@ spec:
           args:
             - --node-name=$(NODE_NAME)
             - --wait-routes={{ include "azure-ccm.routes" . }}
+            {{- if or .Values.nodeManager.scheduledEvents .Values.nodeManager.acknowledgeScheduledEvents }}
+            - --scheduled-events=true
+            {{- end }}
+            {{- if .Values.nodeManager.acknowledgeScheduledEvents }}
+            - --acknowledge-scheduled-events=true
+            {{- end }}
+            {{- with .Values.nodeManager.healthProbePort }}
+            - --health-probe-port={{ . }}
+            {{- end }}
             - --v={{ .Values.verbosity }}
             {{- range .Values.nodeManager.extraArgs }}
             - {{ quote . }}

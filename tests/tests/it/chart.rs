@@ -78,7 +78,7 @@ async fn the_chart_installs_and_its_accounts_have_enough_rights() -> Result<()> 
     let Cluster { api, sim, .. } = &cluster;
     helm(&cluster, &format!("lint --strict {CHART}"))?;
     let optional_parts = "--set autoscaler.enabled=true,autoscaler.tlsSecretName=grpc,autoscaler.nodes={0:5:workers}
-        --set workloadIdentity.enabled=true,monitoring.dashboard.enabled=true";
+        --set workloadIdentity.enabled=true,monitoring.dashboard.enabled=true,nodeManager.healthProbePort=10356";
     helm(&cluster, &format!("install optional {CHART} {optional_parts}"))?;
     let autoscaler = api.get("/api/v1/namespaces/kube-system/services/optional-autoscaler").await?;
     assert_eq!(autoscaler["spec"]["clusterIP"], "None");
@@ -101,7 +101,9 @@ async fn the_chart_installs_and_its_accounts_have_enough_rights() -> Result<()> 
     )
     .await?;
 
-    api.create(NODES, &objects::new_node("solo")).await?;
+    let mut node = objects::new_node("solo");
+    node["metadata"]["labels"] = json!({"kubernetes.io/os": "linux"});
+    api.create(NODES, &node).await?;
     api.create(SERVICES, &objects::service("web", &[])).await?;
     let is_working = async || {
         let node = api.node("solo").await?;
@@ -117,6 +119,37 @@ async fn the_chart_installs_and_its_accounts_have_enough_rights() -> Result<()> 
         .await?;
     let logs = manager.log() + &node_manager.log();
     assert!(!logs.contains("forbidden"), "{logs}");
+    Ok(())
+}
+
+#[test]
+fn one_value_turns_on_each_feature_of_the_node_manager() -> Result<()> {
+    let arguments = |pod: &Value| pod["spec"]["containers"][0]["args"].to_string();
+    assert!(!arguments(pod_template(&render(&json!({}))?)).contains("--node-manager-os"));
+    for (values, flag) in [
+        (json!({"enabled": true}), "--node-name"),
+        (json!({"scheduledEvents": true}), "--scheduled-events=true"),
+        (
+            json!({"acknowledgeScheduledEvents": true}),
+            r#""--scheduled-events=true","--acknowledge-scheduled-events=true""#,
+        ),
+        (json!({"healthProbePort": 10356}), "--health-probe-port=10356"),
+    ] {
+        let objects = render(&json!({"nodeManager": values}))?;
+        assert!(arguments(&find(&objects, "DaemonSet").unwrap()["spec"]["template"]).contains(flag), "{flag}");
+        let controller_manager = arguments(pod_template(&objects));
+        assert!(controller_manager.contains("--node-manager-os=linux") && !controller_manager.contains("-cloud-node"));
+    }
+    Ok(())
+}
+
+#[test]
+fn a_node_manager_that_answers_probes_is_replaced_without_a_gap() -> Result<()> {
+    let objects = render(&json!({"nodeManager": {"healthProbePort": 10356}}))?;
+    let daemon_set = &find(&objects, "DaemonSet").unwrap()["spec"];
+    assert_eq!(daemon_set["updateStrategy"]["rollingUpdate"]["maxUnavailable"], 0);
+    assert_eq!(daemon_set["minReadySeconds"], 10);
+    assert_eq!(daemon_set["template"]["spec"]["containers"][0]["ports"], Value::Null);
     Ok(())
 }
 

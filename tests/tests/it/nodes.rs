@@ -129,3 +129,43 @@ async fn a_cached_address_is_not_put_back_on_a_node_that_a_new_vm_has_taken_over
     assert_eq!(addresses().await?[0]["address"], new.addresses[0].to_string());
     Ok(())
 }
+
+#[tokio::test]
+async fn cloud_node_keeps_only_the_provided_address_and_keeps_labels_in_step() -> Result<()> {
+    let cluster = Cluster::start().await?;
+    let Cluster { api, sim, .. } = &cluster;
+    sim.configure(|knobs| knobs.dual_stack = true);
+    let vm = sim.add_vm("alone", "alone");
+    let mut node = objects::new_node("alone");
+    node["metadata"]["annotations"] = json!({"alpha.kubernetes.io/provided-node-ip": vm.addresses[1]});
+    api.create(NODES, &node).await?;
+    let _manager = cluster.controller_manager(&[])?;
+    until("synced", async || Ok(api.events("alone").await? == ["Synced: Node synced successfully"])).await?;
+    assert_eq!(
+        api.node("alone").await?["status"]["addresses"],
+        json!([{"type": "InternalIP", "address": vm.addresses[1]}, {"type": "Hostname", "address": "alone"}])
+    );
+
+    let labels = json!({"failure-domain.beta.kubernetes.io/zone": "eastus-9", "topology.kubernetes.io/region": null});
+    api.patch(&format!("{NODES}/alone"), json!({"metadata": {"labels": labels}})).await?;
+    until("the stable labels follow", async || {
+        let labels = api.node("alone").await?["metadata"]["labels"].take();
+        Ok(labels["topology.kubernetes.io/zone"] == "eastus-9" && labels["topology.kubernetes.io/region"] == "eastus")
+    })
+    .await?;
+    Ok(())
+}
+
+/// Initialisation makes two patches. If this test ever fails, one will do.
+#[tokio::test]
+async fn no_single_patch_sets_both_a_nodes_addresses_and_its_taints() -> Result<()> {
+    let cluster = Cluster::start().await?;
+    let both =
+        json!({"spec": {"taints": null}, "status": {"addresses": [{"type": "InternalIP", "address": "10.0.0.4"}]}});
+    for (name, subresource) in [("a", ""), ("b", "/status")] {
+        cluster.api.create(NODES, &objects::new_node(name)).await?;
+        let node = cluster.api.patch(&format!("{NODES}/{name}{subresource}"), both.clone()).await?;
+        assert_ne!(is_initialised(&node), node["status"]["addresses"].is_array());
+    }
+    Ok(())
+}

@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     flags::Controller,
-    nodes::{Verdict, verdicts},
+    nodes::{LifecycleAction, planned_actions},
     routes,
     services::{self, DryRunResult, Patch},
 };
@@ -126,21 +126,23 @@ impl Plan {
         let mut deleted = BTreeSet::new();
         if flags.runs(Controller::Lifecycle) {
             progress("Asking about Nodes that are NotReady");
-            deleted = self.judge(verdicts(context, &nodes).await);
+            deleted = self.add_lifecycle_actions(planned_actions(context, &nodes).await);
         }
         if flags.runs(Controller::Ipam) || flags.runs(Controller::Route) {
-            let mut all =
+            let all =
                 if selector.is_some() { snapshot::<NodeView>(&context.clients, None).await?.all() } else { nodes };
-            all.retain(|node| !deleted.contains(&node.name));
+            let (going, all): (Vec<_>, Vec<_>) = all.into_iter().partition(|node| deleted.contains(&node.name));
             let unranged =
                 all.iter().filter(|node| flags.runs(Controller::Ipam) && node.pod_cidrs.is_empty() && !node.deleting);
             self.objects.extend(unranged.map(|node| entry("node", &node.name, "give a pod range", "it has none")));
             if flags.runs(Controller::Route) {
                 progress("Planning routes");
-                let unrouted = routes::rehearse(context, &all)
+                let unrouted = routes::dry_run(context, &all, &going)
                     .await
                     .map_err(|error| format!("cannot plan the routes: {error}"))?;
-                self.warnings.extend(unrouted.into_iter().map(|(name, why)| entry("node", &name, "unrouted", why)));
+                self.warnings.extend(
+                    unrouted.into_iter().map(|unrouted| entry("node", &unrouted.node, "unrouted", unrouted.reason)),
+                );
             }
         }
         if !flags.runs(Controller::Service) || context.config.load_balancer.sku == LoadBalancerSku::Basic {
@@ -150,20 +152,24 @@ impl Plan {
         Ok(self.take_services(services::rehearse(context, index, &deleted).await?))
     }
 
-    /// Gives the Nodes that would go.
-    fn judge(&mut self, verdicts: Vec<(Arc<str>, Verdict)>) -> BTreeSet<Arc<str>> {
-        let deleted = verdicts
-            .iter()
-            .filter(|(_, verdict)| matches!(verdict, Verdict::Delete(_)))
-            .map(|(name, _)| Arc::clone(name))
-            .collect();
-        for (name, verdict) in verdicts {
-            match verdict {
-                Verdict::Delete(proof) => self.objects.push(entry("node", &name, "delete", proof)),
-                Verdict::Taint(why) => self.objects.push(entry("node", &name, "taint", why)),
-                Verdict::Lift => self.objects.push(entry("node", &name, "lift the shutdown taints", "it is Ready")),
-                Verdict::Keep(why) => self.warnings.push(entry("node", &name, "kept", why)),
-                Verdict::Unknown(why) => _ = self.errors.insert(format!("cannot read the VM of node {name}: {why}")),
+    /// Returns the names of the Nodes that would be deleted.
+    fn add_lifecycle_actions(&mut self, actions: Vec<(Arc<str>, LifecycleAction)>) -> BTreeSet<Arc<str>> {
+        let mut deleted = BTreeSet::new();
+        for (name, action) in actions {
+            match action {
+                LifecycleAction::Nothing => {}
+                LifecycleAction::Delete(proof) => {
+                    self.objects.push(entry("node", &name, "delete", proof.to_string()));
+                    deleted.insert(name);
+                }
+                LifecycleAction::Taint(why) => self.objects.push(entry("node", &name, "taint", why.to_string())),
+                LifecycleAction::RemoveTaints => {
+                    self.objects.push(entry("node", &name, "lift the shutdown taints", "it is Ready"));
+                }
+                LifecycleAction::Keep(why) => self.warnings.push(entry("node", &name, "kept", why.to_string())),
+                LifecycleAction::Unknown(why) => {
+                    self.errors.insert(format!("cannot read the VM of node {name}: {why}"));
+                }
             }
         }
         deleted

@@ -10,6 +10,7 @@ use azure_ccm_component::{
     flags::{Inert, period},
     lease::LeaseFlags,
     logs::LogFlags,
+    node::NodeView,
     serving::ServingFlags,
 };
 use azure_ccm_imds::Endpoint;
@@ -72,6 +73,9 @@ pub(crate) struct Flags {
     /// A label selector for the Nodes to initialise, look after and put in pools
     #[arg(long, default_value = "", hide_default_value = true, value_name = "SELECTOR", help_heading = "Controllers")]
     pub(crate) node_filter_requirements: String,
+    /// The operating systems whose Nodes have a node manager, such as linux. The cloud-node controller takes all other Nodes
+    #[arg(long, value_delimiter = ',', value_parser = ["linux", "windows"], value_name = "LIST", help_heading = "Controllers")]
+    node_manager_os: Vec<String>,
     /// The first interval between questions about a NotReady Node. It doubles, up to a minute
     #[arg(long, default_value = "5s", value_parser = period, value_name = "DURATION", help_heading = "Controllers")]
     pub(crate) node_monitor_period: Duration,
@@ -128,6 +132,11 @@ pub(crate) enum AllocatorType {
 }
 
 impl Flags {
+    /// Whether `--node-manager-os` keeps the `cloud-node` controller away from this Node.
+    pub(crate) fn leaves_to_node_manager(&self, node: &NodeView) -> bool {
+        self.node_manager_os.iter().any(|os| node.operating_system() == Some(os))
+    }
+
     pub(crate) fn runs(&self, controller: Controller) -> bool {
         let is_configured = match controller {
             Controller::Route => self.configure_cloud_routes,

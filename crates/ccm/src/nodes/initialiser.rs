@@ -1,4 +1,4 @@
-//! `cloud-node`: gives new Nodes their provider ID, labels and addresses, and keeps those addresses fresh.
+//! `cloud-node`: gives new Nodes their provider ID, labels and addresses, and keeps those up to date.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -8,33 +8,63 @@ use azure_ccm_component::{
     clock,
     events::Recorder,
     metrics::UNLABELLED,
-    node::{Identity, Initialisation, NodeError, NodeView, Nodes, UNINITIALIZED},
+    node::{Identity, Initialisation, NodeError, NodeView, Nodes, TopologyLabels, UNINITIALIZED},
     process::host_name,
-    watch::{Index, ObjectKey},
+    watch::{Entry, Index, ObjectKey},
 };
-use azure_ccm_connect::identity::{self, Unidentified, is_unmanaged};
+use azure_ccm_connect::identity::{self, Unidentified};
 use azure_ccm_vmset::{Detail, Freshness, ProviderId, Read};
 use futures::{FutureExt, StreamExt, stream};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::chore::{Chore, Job};
+use super::queue::{Job, NodeReconciler};
 use crate::{
     context::{Context, Machines},
+    flags::Flags,
     metrics,
 };
 
-/// The UIDs of the Nodes that this process initialised. Any other may have a node manager, whose addresses would differ.
-pub(crate) type Initialised = Mutex<HashMap<ObjectKey, Arc<str>>>;
+const MAX_CONCURRENT_NODES: usize = 8;
+const FAILURE_BACKOFF: Backoff = Backoff::new(Duration::from_secs(2), Duration::from_mins(1));
+/// Every attempt asks Azure again, so conflicts that a lagging watch causes must not be retried at once.
+const CONFLICT_BACKOFF: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(10));
+/// ARM is often a few seconds behind the kubelet, so the first failures raise no Warning.
+const QUIET_ATTEMPTS: u32 = 2;
+
+/// The Nodes that this process initialised, by name, with their UIDs. Only their addresses are refreshed: any other Node
+/// may have a node manager, which would write a different list.
+#[derive(Default)]
+pub(crate) struct InitialisedNodes(Mutex<HashMap<ObjectKey, Arc<str>>>);
+
+impl InitialisedNodes {
+    fn insert(&self, node: &NodeView) {
+        self.0.lock().insert(Arc::clone(&node.name), Arc::clone(&node.uid));
+    }
+
+    /// Whether this very Node is among them. An entry for an earlier Node of the same name is dropped.
+    fn check(&self, name: &str, node: Option<&NodeView>) -> bool {
+        let mut uids = self.0.lock();
+        if uids.get(name) != node.map(|node| &node.uid) {
+            uids.remove(name);
+        }
+        uids.contains_key(name)
+    }
+}
 
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Need {
-    Initialise { uid: Arc<str>, provider_id: Option<Arc<str>> },
-    Refresh,
+pub(crate) enum Work {
+    Initialise {
+        uid: Arc<str>,
+        provider_id: Option<Arc<str>>,
+    },
+    /// Copy the beta labels to the stable ones, as Kubernetes' own `cloud-node` controller does.
+    SyncLabels,
+    RefreshAddresses,
 }
 
 #[derive(Debug, thiserror::Error)]
-enum Failure {
+enum SyncError {
     #[error(transparent)]
     Machine(#[from] Unidentified),
     #[error(transparent)]
@@ -43,164 +73,203 @@ enum Failure {
     Node(#[from] NodeError),
 }
 
+/// With `useInstanceMetadata`, the Node that this process runs on is read from instance metadata, not from ARM.
+struct LocalNode {
+    name: String,
+    metadata: azure_ccm_imds::Client,
+}
+
+impl LocalNode {
+    fn new(context: &Context) -> Option<Self> {
+        if !context.config.nodes.use_instance_metadata {
+            return None;
+        }
+        let name = std::env::var("NODE_NAME").ok().filter(|name| !name.is_empty()).unwrap_or_else(host_name);
+        let metadata = azure_ccm_imds::Client::new(context.flags.instance_metadata_endpoint.clone()).ok()?;
+        Some(Self { name: name.to_lowercase(), metadata })
+    }
+}
+
 pub(crate) struct Initialiser {
+    flags: Arc<Flags>,
     machines: Machines,
     index: Index<NodeView>,
     nodes: Nodes,
     events: Recorder,
-    initialised: Arc<Initialised>,
-    refresh_period: Duration,
-    /// With `useInstanceMetadata`, the Node that we run on, and where to ask about it.
-    local: Option<(String, azure_ccm_imds::Client)>,
+    initialised: Arc<InitialisedNodes>,
+    local_node: Option<LocalNode>,
 }
 
-impl Chore for Initialiser {
-    type Need = Need;
+impl NodeReconciler for Initialiser {
+    type Work = Work;
     const NAME: &'static str = "cloud-node";
-    const TICK: Duration = Duration::from_millis(500);
+    const BATCH_INTERVAL: Duration = Duration::from_millis(500);
 
-    fn need(&self, key: &str, node: Option<&NodeView>) -> Option<Need> {
-        let mut initialised = self.initialised.lock();
-        if initialised.get(key) != node.map(|node| &node.uid) {
-            initialised.remove(key);
-        }
+    fn work_for(&self, name: &str, node: Option<&NodeView>) -> Option<Work> {
+        let was_initialised_here = self.initialised.check(name, node);
         let node = node?;
-        match node.has_taint(UNINITIALIZED) {
-            true => Some(Need::Initialise { uid: Arc::clone(&node.uid), provider_id: node.provider_id.clone() }),
-            false => (initialised.contains_key(key) && !is_unmanaged(node)).then_some(Need::Refresh),
+        if self.flags.leaves_to_node_manager(node) {
+            None
+        } else if node.has_taint(UNINITIALIZED) {
+            Some(Work::Initialise { uid: Arc::clone(&node.uid), provider_id: node.provider_id.clone() })
+        } else if node.is_outside_azure() {
+            None
+        } else if !node.labels_out_of_step(TopologyLabels::Beta).is_empty() {
+            Some(Work::SyncLabels)
+        } else {
+            was_initialised_here.then_some(Work::RefreshAddresses)
         }
     }
 
-    fn delay(&self, need: &Need) -> Duration {
-        if *need == Need::Refresh { self.refresh_period } else { Duration::ZERO }
+    fn initial_delay(&self, work: &Work) -> Duration {
+        match work {
+            Work::RefreshAddresses => self.flags.node_status_update_frequency,
+            Work::Initialise { .. } | Work::SyncLabels => Duration::ZERO,
+        }
     }
 
-    async fn run(&self, batch: Vec<Job<Need>>) {
-        let (refreshes, new): (Vec<_>, Vec<_>) = batch.into_iter().partition(|job| job.need == Need::Refresh);
-        // Names and instance ids are reused, so nothing counts that was read before the Node was seen.
-        let since = new.iter().map(|job| if job.turns == 0 { job.arose } else { job.began }).max();
-        let read = Read::new(since.map_or(Freshness::Ttl, Freshness::Since), Priority::Normal);
-        tokio::join!(
-            self.serve_all(new, read),
-            self.serve_all(refreshes, Read::new(Freshness::Ttl, Priority::Background))
-        );
+    async fn reconcile(&self, batch: Vec<Job<Work>>) {
+        let (new_nodes, others): (Vec<_>, Vec<_>) =
+            batch.into_iter().partition(|job| matches!(job.work, Work::Initialise { .. }));
+        // VM names and instance ids are reused, so an answer from before the Node was seen may describe another VM.
+        let since = new_nodes.iter().map(|job| if job.attempts == 0 { job.queued_at } else { job.started_at }).max();
+        let fresh = Read::new(since.map_or(Freshness::Ttl, Freshness::Since), Priority::Normal);
+        let cached = Read::new(Freshness::Ttl, Priority::Background);
+        tokio::join!(self.run_jobs(new_nodes, fresh), self.run_jobs(others, cached));
     }
 }
 
 impl Initialiser {
-    pub(crate) fn new(context: &Context, index: Index<NodeView>, initialised: Arc<Initialised>) -> Self {
-        let local = context.config.nodes.use_instance_metadata.then(|| {
-            let name = std::env::var("NODE_NAME").ok().filter(|name| !name.is_empty()).unwrap_or_else(host_name);
-            Some((
-                name.to_lowercase(),
-                azure_ccm_imds::Client::new(context.flags.instance_metadata_endpoint.clone()).ok()?,
-            ))
-        });
+    pub(crate) fn new(context: &Context, index: Index<NodeView>, initialised: Arc<InitialisedNodes>) -> Self {
         Self {
+            flags: Arc::clone(&context.flags),
             machines: context.machines.clone(),
             index,
             nodes: Nodes::new(context.clients.controller("node-controller")),
             events: context.recorder("node-controller", "cloud-node-controller"),
             initialised,
-            refresh_period: context.flags.node_status_update_frequency,
-            local: local.flatten(),
+            local_node: LocalNode::new(context),
         }
     }
 
     fn metadata_for(&self, node: &NodeView) -> Option<&azure_ccm_imds::Client> {
-        self.local.as_ref().filter(|(name, _)| **name == *node.name).map(|(_, client)| client)
+        let local = self.local_node.as_ref()?;
+        (*local.name == *node.name && !node.is_outside_azure()).then_some(&local.metadata)
     }
 
-    async fn serve_all(&self, jobs: Vec<Job<Need>>, read: Read) {
-        let (by_arm, others): (Vec<_>, Vec<_>) =
-            jobs.into_iter().partition(|job| !is_unmanaged(&job.node) && self.metadata_for(&job.node).is_none());
-        let others = stream::iter(others).for_each_concurrent(8, |job| self.serve(job, None, read)).boxed();
-        let by_arm = async {
-            let ids = self
-                .machines
-                .identify(&by_arm.iter().map(|job| &*job.node).collect::<Vec<_>>(), Detail::Machine, read)
-                .await;
-            stream::iter(by_arm.into_iter().zip(ids))
-                .for_each_concurrent(8, |(job, id)| self.serve(job, Some(id), read))
+    fn needs_arm(&self, job: &Job<Work>) -> bool {
+        job.work != Work::SyncLabels && !job.node.is_outside_azure() && self.metadata_for(&job.node).is_none()
+    }
+
+    /// Jobs that need nothing from ARM do not wait for its lists.
+    async fn run_jobs(&self, jobs: Vec<Job<Work>>, read: Read) {
+        let (with_arm, without_arm): (Vec<_>, Vec<_>) = jobs.into_iter().partition(|job| self.needs_arm(job));
+        let without_arm =
+            stream::iter(without_arm).for_each_concurrent(MAX_CONCURRENT_NODES, |job| self.run_job(job, None, read));
+        let with_arm = async {
+            let nodes: Vec<_> = with_arm.iter().map(|job| &*job.node).collect();
+            let ids = self.machines.identify(&nodes, Detail::Machine, read).await;
+            stream::iter(with_arm.into_iter().zip(ids))
+                .for_each_concurrent(MAX_CONCURRENT_NODES, |(job, id)| self.run_job(job, Some(id), read))
                 .await;
         };
-        tokio::join!(others, by_arm);
+        tokio::join!(without_arm.boxed(), with_arm);
     }
 
-    async fn serve(&self, job: Job<Need>, id: Option<Result<ProviderId, Unidentified>>, read: Read) {
-        let outcome = async {
-            let id = id.transpose()?;
-            let mut identity = self.identity(&job.node, id.as_ref(), read).await?;
-            if self.index.get(&job.node.name).is_some_and(|node| may_be_outdated(&identity, &job, &node)) {
-                identity = self.identity(&job.node, id.as_ref(), read.with(Freshness::Since(Instant::now()))).await?;
-            }
-            self.write(&job, &identity).await
-        }
-        .await;
+    async fn run_job(&self, job: Job<Work>, id: Option<Result<ProviderId, Unidentified>>, read: Read) {
+        let outcome = match id.transpose() {
+            Ok(id) => self.sync(&job, id.as_ref(), read).await,
+            Err(error) => Err(error.into()),
+        };
         let node = &*job.node.name;
-        let time = match (outcome, &job.need) {
-            (Ok(()), Need::Initialise { .. }) => return,
-            // Each turn asks Azure anew, and a watch that lags would make them many.
-            (Err(Failure::Node(NodeError::Outdated)), _) => {
-                Instant::now() + Backoff::new(Duration::from_millis(250), Duration::from_secs(10)).delay(job.turns)
+        let next_refresh = job.started_at + self.flags.node_status_update_frequency;
+        let retry_at = job.started_at + FAILURE_BACKOFF.delay(job.attempts);
+        let requeue_at = match (outcome, &job.work) {
+            (Ok(()), Work::RefreshAddresses) => next_refresh,
+            (Ok(()), _) => return,
+            (Err(SyncError::Node(NodeError::Outdated)), _) => Instant::now() + CONFLICT_BACKOFF.delay(job.attempts),
+            (Err(error), Work::RefreshAddresses) => {
+                tracing::warn!(node, %error, "Cannot refresh the Node's addresses");
+                next_refresh
             }
-            (outcome, Need::Refresh) => {
-                outcome.unwrap_or_else(|error| tracing::warn!(node, %error, "Cannot refresh the Node's addresses"));
-                job.began + self.refresh_period
+            (Err(error), Work::SyncLabels) => {
+                tracing::warn!(node, %error, "Cannot bring the Node's topology labels into step");
+                retry_at
             }
-            (Err(error), Need::Initialise { .. }) => {
-                // Azure is often a few seconds behind the kubelet.
-                if job.turns >= 2 {
-                    self.events.warning(job.node.object_ref(), "InitializationFailed", error);
-                } else {
+            (Err(error), Work::Initialise { .. }) => {
+                if job.attempts < QUIET_ATTEMPTS {
                     tracing::info!(node, %error, "Cannot initialise the Node yet");
+                } else {
+                    self.events.warning(job.node.object_ref(), "InitializationFailed", error);
                 }
-                job.began + Backoff::new(Duration::from_secs(2), Duration::from_mins(1)).delay(job.turns)
+                retry_at
             }
         };
-        job.again_at(time);
+        job.requeue_at(requeue_at);
     }
 
-    async fn identity(&self, node: &NodeView, id: Option<&ProviderId>, read: Read) -> Result<Identity, Failure> {
+    async fn sync(&self, job: &Job<Work>, id: Option<&ProviderId>, read: Read) -> Result<(), SyncError> {
+        if job.work == Work::SyncLabels {
+            return Ok(self.nodes.copy_topology_labels(&self.current(job)?, TopologyLabels::Beta).await?);
+        }
+        let mut identity = self.read_identity(&job.node, id, read).await?;
+        if may_be_outdated(&identity, job, &self.current(job)?.view) {
+            identity = self.read_identity(&job.node, id, read.with(Freshness::Since(Instant::now()))).await?;
+        }
+        let node = self.current(job)?;
+        if node.view.is_outside_azure() {
+            // Nothing is known of this Node's machine, so there is nothing to check the kubelet's --node-ip against.
+            let view = Arc::new(NodeView { provided_ips: None, ..NodeView::clone(&node.view) });
+            return self.initialise(&Entry { view, ..node }, &identity).await;
+        }
+        identity.drop_addresses_not_provided(&node.view).map_err(NodeError::from)?;
+        if job.work == Work::RefreshAddresses {
+            self.nodes.refresh_addresses(&node.view, &identity).await?;
+            return Ok(());
+        }
+        self.initialise(&node, &identity).await
+    }
+
+    /// The job's Node as it is now, unless it has been replaced or given another provider ID.
+    fn current(&self, job: &Job<Work>) -> Result<Entry<NodeView>, NodeError> {
+        let is_same = |node: &NodeView| node.uid == job.node.uid && node.provider_id == job.node.provider_id;
+        self.index.entry(&job.node.name).filter(|entry| is_same(&entry.view)).ok_or(NodeError::Outdated)
+    }
+
+    async fn read_identity(&self, node: &NodeView, id: Option<&ProviderId>, read: Read) -> Result<Identity, SyncError> {
         if let Some(id) = id {
             let machine = self.machines.registry.machine(id, read).await.map_err(Unidentified::from)?;
             return Ok(identity::from_machine(node, id, &machine));
         }
-        match self.metadata_for(node).filter(|_| !is_unmanaged(node)) {
-            Some(metadata) => {
-                Ok(identity::from_instance(node, &metadata.instance(Duration::ZERO).await?)
-                    .map_err(Unidentified::from)?)
-            }
-            None => Ok(Identity::default()),
-        }
+        let Some(metadata) = self.metadata_for(node) else { return Ok(Identity::default()) };
+        let instance = metadata.instance(Duration::ZERO).await?;
+        Ok(identity::from_instance(node, &instance).map_err(Unidentified::from)?)
     }
 
-    async fn write(&self, job: &Job<Need>, identity: &Identity) -> Result<(), Failure> {
-        let is_same = |node: &NodeView| node.uid == job.node.uid && node.provider_id == job.node.provider_id;
-        let node = self.index.entry(&job.node.name).filter(|node| is_same(&node.view)).ok_or(NodeError::Outdated)?;
-        if job.need == Need::Refresh {
-            self.nodes.refresh_addresses(&node.view, identity).await?;
-            return Ok(());
-        }
+    async fn initialise(&self, node: &Entry<NodeView>, identity: &Identity) -> Result<(), SyncError> {
         if !node.view.has_taint(UNINITIALIZED) {
             return Ok(());
         }
-        // Before the write, since the watch may show its effect before its answer comes.
-        self.initialised.lock().insert(Arc::clone(&node.view.name), Arc::clone(&node.view.uid));
-        self.nodes.initialise(&node, identity, Initialisation { beta_labels: true, wait_for_routes: false }).await?;
+        // Recorded first, because the watch may show the patch's effect before the patch is answered.
+        self.initialised.insert(&node.view);
+        self.nodes.initialise(node, identity, Initialisation { beta_labels: true, wait_for_routes: false }).await?;
 
-        tracing::info!(node = &*node.view.name, "Initialised a Node");
+        self.events.normal(node.view.object_ref(), "Synced", "Node synced successfully");
         let age = node.view.created.map_or(0.0, |created| clock::now().duration_since(created).as_secs_f64());
-        for histogram in [&metrics::NODE_SYNC_DELAY, &metrics::TAINT_REMOVAL_DELAY] {
-            histogram.with_label_values(UNLABELLED).observe(age);
-        }
+        metrics::NODE_SYNC_DELAY.with_label_values(UNLABELLED).observe(age);
+        metrics::TAINT_REMOVAL_DELAY.with_label_values(UNLABELLED).observe(age);
         Ok(())
     }
 }
 
-/// Whether an answer lacks an address that the Node may have been given since Azure was read, as when a new VM takes it over.
-fn may_be_outdated(identity: &Identity, job: &Job<Need>, node: &NodeView) -> bool {
+/// Whether the Node has an address that `identity` lacks and that may be newer than Azure's answer. That happens when a new
+/// VM takes over the Node.
+fn may_be_outdated(identity: &Identity, job: &Job<Work>, current: &NodeView) -> bool {
     let is_known = |ip| identity.addresses.iter().any(|known| known.address.parse() == Ok(ip));
-    !node.internal_ips().all(is_known)
-        && (job.need == Need::Refresh || !node.internal_ips().eq(job.node.internal_ips()))
+    if current.internal_ips().all(is_known) {
+        return false;
+    }
+    let answer_was_cached = job.work == Work::RefreshAddresses;
+    let changed_meanwhile = !current.internal_ips().eq(job.node.internal_ips());
+    answer_was_cached || changed_meanwhile
 }

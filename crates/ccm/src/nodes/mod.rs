@@ -1,20 +1,17 @@
 //! The controllers that work Node by Node.
 
-mod chore;
-mod departures;
+mod drain_events;
+mod expected_deletions;
 mod initialiser;
 mod ipam;
 mod lifecycle;
-mod rules;
-#[cfg(test)]
-mod tests;
-mod verdict;
+mod queue;
 
 pub(crate) use self::{
-    chore::drive,
-    departures::Departures,
-    initialiser::{Initialised, Initialiser},
-    ipam::{Ipam, Ranges},
-    lifecycle::Lifecycle,
-    verdict::{Verdict, verdicts},
+    drain_events::report_draining,
+    expected_deletions::ExpectedDeletions,
+    initialiser::{InitialisedNodes, Initialiser},
+    ipam::{Ipam, PodRanges},
+    lifecycle::{Lifecycle, LifecycleAction, planned_actions},
+    queue::run_queue,
 };

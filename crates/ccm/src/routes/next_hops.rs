@@ -1,101 +1,144 @@
-//! The addresses that routes lead to. They come from Azure, since a kubelet may write any address into its Node; a
-//! change of the Node's addresses is the cue to ask again.
+//! The addresses that routes lead to.
+//!
+//! They come from Azure, because a kubelet can write any address into its Node. A change of a Node's addresses is only the
+//! cue to ask Azure again.
 
 use std::{collections::HashMap, net::IpAddr, sync::Arc, time::Duration};
 
 use azure_ccm_arm::Priority;
 use azure_ccm_backoff::Backoff;
 use azure_ccm_component::{node::NodeView, watch::ObjectKey};
-use azure_ccm_connect::identity::{Unidentified, is_unmanaged};
-use azure_ccm_vmset::{Detail, Freshness, Read};
+use azure_ccm_connect::identity::Unidentified;
+use azure_ccm_vmset::{Detail, Freshness, ProviderId, Read};
 use futures::{StreamExt, stream};
 use tokio::time::{Instant, sleep};
 
 use crate::context::Machines;
 
-/// After this, the routes that can be written are, and the other Nodes wait for the next round.
-const ROUND: Duration = Duration::from_secs(20);
+/// After this long, the routes that are known are written, and the other Nodes wait for the next update.
+const UPDATE_TIMEOUT: Duration = Duration::from_secs(20);
+const MAX_CONCURRENT_LOOKUPS: usize = 16;
+const BACKOFF: Backoff = Backoff::new(Duration::from_secs(2), Duration::from_mins(2));
+/// Another provider's Node may never be found, and each search by name lists every scale set.
+const FOREIGN_NODE_BACKOFF: Backoff = Backoff::new(Duration::from_secs(2), Duration::from_mins(30));
+/// A kubelet may use a secondary address for good, so a Node that disagrees with Azure is not looked up for ever.
+const MAX_RETRIES_ON_DISAGREEMENT: u32 = 6;
 
-struct Known {
-    /// The Node as it was when it was last asked about.
+/// The last lookup of one Node's VM.
+struct Lookup {
+    /// The Node as it was at the time.
     node: Arc<NodeView>,
+    /// The latest addresses that Azure gave, which outlast a failed lookup.
     addresses: Option<Vec<IpAddr>>,
-    failure: Option<String>,
+    error: Option<String>,
     /// Set while Azure has not answered, or disagrees with the Node.
-    again: Option<Instant>,
-    tries: u32,
+    retry_at: Option<Instant>,
+    retries: u32,
 }
 
 #[derive(Default)]
-pub(super) struct NextHops(HashMap<ObjectKey, Known>);
+pub(super) struct NextHops(HashMap<ObjectKey, Lookup>);
 
 impl NextHops {
-    fn known(&self, node: &NodeView) -> Option<&Known> {
-        self.0.get(&node.name).filter(|known| known.node.uid == node.uid)
+    /// The addresses of the primary NIC of a Node's VM, if they are known.
+    pub(super) fn addresses(&self, node: &NodeView) -> Option<&Vec<IpAddr>> {
+        self.lookup(node)?.addresses.as_ref()
     }
 
-    pub(super) fn of(&self, node: &NodeView) -> Option<&Vec<IpAddr>> {
-        self.known(node)?.addresses.as_ref()
+    /// Why the last lookup for a Node failed.
+    pub(super) fn error(&self, node: &NodeView) -> Option<&str> {
+        self.lookup(node)?.error.as_deref()
     }
 
-    pub(super) fn is_unasked(&self, node: &NodeView) -> bool {
-        self.known(node).is_none() && !node.pod_cidrs.is_empty() && !is_unmanaged(node)
+    /// Whether every Node has been looked up at least once. An update may run out of time before that.
+    pub(super) fn has_tried_all(&self, nodes: &[Arc<NodeView>]) -> bool {
+        nodes.iter().all(|node| !needs_next_hop(node) || self.lookup(node).is_some())
     }
 
-    pub(super) fn failure(&self, node: &NodeView) -> Option<String> {
-        self.known(node)?.failure.clone()
-    }
-
-    /// Asks about the Nodes that are new, changed or due. Gives whether none is left to ask about.
-    pub(super) async fn update(&mut self, machines: &Machines, nodes: &[Arc<NodeView>]) -> bool {
+    /// Whether no lookup is due or waiting for a retry.
+    pub(super) fn is_settled(&self, nodes: &[Arc<NodeView>]) -> bool {
         let now = Instant::now();
-        let mut old = std::mem::take(&mut self.0);
-        self.0.extend(
-            nodes
-                .iter()
-                .filter_map(|node| old.remove_entry(&node.name).filter(|(_, known)| known.node.uid == node.uid)),
-        );
-        let is_due = |node: &&Arc<NodeView>| {
-            self.known(node).is_none_or(|known| {
-                // A Node that gets the addresses which Azure has already given us has not changed.
-                let has_moved =
-                    !known.node.internal_ips().eq(node.internal_ips()) && !agrees(node, known.addresses.as_deref());
-                has_moved
-                    || known.again.is_some_and(|time| time <= now)
-                    || (known.failure.is_some() && known.node.provider_id != node.provider_id)
-            })
-        };
-        let due: Vec<_> = nodes.iter().filter(is_due).filter(|node| !is_unmanaged(node)).cloned().collect();
+        self.0.values().all(|lookup| lookup.retry_at.is_none()) && !nodes.iter().any(|node| self.is_due(node, now))
+    }
+
+    /// Looks up the Nodes that are new, changed or due for a retry, and forgets those that are gone.
+    pub(super) async fn update(&mut self, machines: &Machines, nodes: &[Arc<NodeView>]) {
+        let now = Instant::now();
+        let uids: HashMap<_, _> =
+            nodes.iter().filter(|node| needs_next_hop(node)).map(|node| (&node.name, &node.uid)).collect();
+        self.0.retain(|name, lookup| uids.get(name) == Some(&&lookup.node.uid));
+        let due: Vec<_> = nodes.iter().filter(|node| self.is_due(node, now)).cloned().collect();
 
         let read = Read::new(Freshness::Since(now), Priority::Normal);
-        let ids = machines.identify(&due.iter().map(Arc::as_ref).collect::<Vec<_>>(), Detail::Machine, read).await;
-        let mut unanswered = due.len();
-        let ask = |(node, id): (Arc<NodeView>, Result<_, Unidentified>)| async move {
-            (node, async { Ok::<_, Unidentified>(machines.registry.machine(&id?, read).await?) }.await)
-        };
-        let answers: Vec<_> = stream::iter(due.into_iter().zip(ids))
-            .map(ask)
-            .buffer_unordered(16)
-            .take_until(sleep(ROUND))
-            .collect()
-            .await;
+        let searchable: Vec<_> = due.iter().map(without_foreign_provider_id).collect();
+        let ids =
+            machines.identify(&searchable.iter().map(Arc::as_ref).collect::<Vec<_>>(), Detail::Machine, read).await;
+        let look_up = |(node, id)| async move { (node, read_addresses(machines, id, read).await) };
+        let lookups = stream::iter(due.into_iter().zip(ids)).map(look_up).buffer_unordered(MAX_CONCURRENT_LOOKUPS);
+        let answers: Vec<_> = lookups.take_until(sleep(UPDATE_TIMEOUT)).collect().await;
         for (node, answer) in answers {
-            unanswered -= 1;
-            let before = self.0.remove(&node.name);
-            let tries = before.as_ref().filter(|known| known.again.is_some()).map_or(0, |known| known.tries + 1);
-            let failure = answer.as_ref().err().map(ToString::to_string);
-            let found = answer.ok().map(|machine| machine.addresses.iter().map(|address| address.private).collect());
-            let addresses: Option<Vec<_>> = found.or(before.and_then(|known| known.addresses));
-            // A kubelet may use a secondary address for good, so a disagreement is not pursued for long.
-            let is_open = failure.is_some() || (!agrees(&node, addresses.as_deref()) && tries < 6);
-            let again =
-                is_open.then(|| now + Backoff::new(Duration::from_secs(2), Duration::from_mins(2)).delay(tries));
-            self.0.insert(Arc::clone(&node.name), Known { node, addresses, failure, again, tries });
+            self.record(node, answer, now);
         }
-        unanswered == 0 && self.0.values().all(|known| known.again.is_none())
+    }
+
+    fn lookup(&self, node: &NodeView) -> Option<&Lookup> {
+        self.0.get(&node.name).filter(|lookup| lookup.node.uid == node.uid)
+    }
+
+    fn is_due(&self, node: &NodeView, now: Instant) -> bool {
+        if !needs_next_hop(node) {
+            return false;
+        }
+        let Some(lookup) = self.lookup(node) else { return true };
+        // A Node that is only now given the addresses which Azure has already told us has not moved.
+        let has_moved =
+            !lookup.node.internal_ips().eq(node.internal_ips()) && !agrees(node, lookup.addresses.as_deref());
+        let has_new_provider_id = lookup.error.is_some() && lookup.node.provider_id != node.provider_id;
+        has_moved || has_new_provider_id || lookup.retry_at.is_some_and(|time| time <= now)
+    }
+
+    fn record(&mut self, node: Arc<NodeView>, answer: Result<Vec<IpAddr>, Unidentified>, asked_at: Instant) {
+        let previous = self.0.remove(&node.name);
+        let retries = match &previous {
+            Some(previous) if previous.retry_at.is_some() => previous.retries + 1,
+            _ => 0,
+        };
+        let is_elsewhere = node.has_foreign_provider_id() && matches!(answer, Err(Unidentified::NoSuchName(_)));
+        let backoff = if is_elsewhere { FOREIGN_NODE_BACKOFF } else { BACKOFF };
+        let (addresses, error) = match answer {
+            Ok(addresses) => (Some(addresses), None),
+            Err(error) => (previous.and_then(|previous| previous.addresses), Some(error.to_string())),
+        };
+        let disagrees = !agrees(&node, addresses.as_deref()) && retries < MAX_RETRIES_ON_DISAGREEMENT;
+        let retry_at = (error.is_some() || disagrees).then(|| asked_at + backoff.delay(retries));
+        self.0.insert(Arc::clone(&node.name), Lookup { node, addresses, error, retry_at, retries });
     }
 }
 
+/// An Azure Node is looked up even before it has a range, so that its route need not wait for Azure then.
+fn needs_next_hop(node: &NodeView) -> bool {
+    let may_never_need_one = node.has_foreign_provider_id() && node.pod_cidrs.is_empty();
+    !node.is_unmanaged() && !may_never_need_one
+}
+
+/// k3s gives Azure VMs provider IDs of its own. Without its provider ID, such a Node is found by name.
+fn without_foreign_provider_id(node: &Arc<NodeView>) -> Arc<NodeView> {
+    if !node.has_foreign_provider_id() {
+        return Arc::clone(node);
+    }
+    Arc::new(NodeView { provider_id: None, ..NodeView::clone(node) })
+}
+
+async fn read_addresses(
+    machines: &Machines,
+    id: Result<ProviderId, Unidentified>,
+    read: Read,
+) -> Result<Vec<IpAddr>, Unidentified> {
+    let machine = machines.registry.machine(&id?, read).await?;
+    Ok(machine.addresses.iter().map(|address| address.private).collect())
+}
+
+/// Whether every `InternalIP` of the Node is among the addresses that Azure gave.
 fn agrees(node: &NodeView, addresses: Option<&[IpAddr]>) -> bool {
     addresses.is_some_and(|addresses| node.internal_ips().all(|ip| addresses.contains(&ip)))
 }

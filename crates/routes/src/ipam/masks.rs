@@ -1,4 +1,4 @@
-//! How large a Node's ranges are.
+//! The mask sizes of Nodes' pod ranges.
 
 use ipnet::IpNet;
 
@@ -13,15 +13,15 @@ const MAX_IPV6_BITS: u8 = 16;
 /// The prefix length of a Node's range in each family.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MaskSizes {
-    /// For IPv4.
+    /// The prefix length of an IPv4 range.
     pub ipv4: i64,
-    /// For IPv6.
+    /// The prefix length of an IPv6 range.
     pub ipv6: i64,
 }
 
 /// A mask that cannot be cut from a cluster's range.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("a node mask of /{mask} does not fit {pool}: it must be from /{} to /{}", pool.prefix_len(), longest(*pool))]
+#[error("a node mask of /{mask} does not fit {pool}: it must be from /{} to /{}", pool.prefix_len(), max_mask(*pool))]
 #[non_exhaustive]
 pub struct MaskError {
     /// The mask asked for.
@@ -53,17 +53,18 @@ impl MaskSizes {
 
     /// Checks the size of each family that `cluster` has.
     pub fn check(&self, cluster: &Cidrs) -> Result<(), MaskError> {
-        cluster.ranges().iter().try_for_each(|pool| self.within(*pool).map(drop))
+        cluster.ranges().iter().try_for_each(|pool| self.mask_for(*pool).map(drop))
     }
 
-    pub(super) fn within(&self, pool: IpNet) -> Result<u8, MaskError> {
+    /// The prefix length of a range that is cut from `pool`.
+    pub(super) fn mask_for(&self, pool: IpNet) -> Result<u8, MaskError> {
         let mask = if pool.addr().is_ipv4() { self.ipv4 } else { self.ipv6 };
-        let fitting = pool.prefix_len()..=longest(pool);
+        let fitting = pool.prefix_len()..=max_mask(pool);
         u8::try_from(mask).ok().filter(|mask| fitting.contains(mask)).ok_or(MaskError { mask, pool })
     }
 }
 
-fn longest(pool: IpNet) -> u8 {
+fn max_mask(pool: IpNet) -> u8 {
     match pool {
         IpNet::V4(_) => pool.max_prefix_len(),
         IpNet::V6(_) => pool.max_prefix_len().min(pool.prefix_len() + MAX_IPV6_BITS),

@@ -5,34 +5,36 @@
 //! the Node is gone, or has other ranges. The outcome of a patch frees nothing, as a patch that failed may have landed.
 
 mod masks;
-mod taken;
+mod used_ranges;
 
 use std::collections::HashMap;
 
 use ipnet::IpNet;
 
 pub use self::masks::{MaskError, MaskSizes};
-use self::taken::Taken;
+use self::used_ranges::UsedRanges;
 use crate::Cidrs;
 
-/// Hands out pod ranges. Show it every Node before the first [`offer`](Self::offer), and every change after.
+/// Hands out pod ranges. Call [`observe`](Self::observe) for every Node before the first [`offer`](Self::offer), and for
+/// every change after that.
 #[derive(Debug)]
 pub struct Allocator {
     pools: Vec<Pool>,
-    taken: Taken,
-    nodes: HashMap<String, Holder>,
+    used: UsedRanges,
+    nodes: HashMap<String, NodeRanges>,
 }
 
 #[derive(Debug)]
 struct Pool {
     range: IpNet,
+    /// The range that was handed out last. The next search starts after it.
     previous: Option<IpNet>,
     allocations: u64,
     releases: u64,
 }
 
 #[derive(Debug)]
-struct Holder {
+struct NodeRanges {
     uid: String,
     /// What the Node has, or may have by now.
     held: Vec<IpNet>,
@@ -80,23 +82,25 @@ pub enum OfferError {
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct PoolStats {
-    /// The range.
+    /// One of the ranges of `--cluster-cidr`.
     pub range: IpNet,
     /// How many ranges Nodes have taken from it, those found at start included.
     pub allocations: u64,
-    /// How many have come back.
+    /// How many ranges Nodes have given back.
     pub releases: u64,
-    /// The fraction of its addresses that is taken.
+    /// The fraction of the range's addresses that is in use.
     pub usage: f64,
 }
 
 impl Allocator {
     /// An allocator over `cluster` that keeps clear of `services`.
     pub fn new(cluster: &Cidrs, services: &Cidrs) -> Self {
-        let mut taken = Taken::default();
-        services.ranges().iter().for_each(|range| taken.insert(*range));
+        let mut used = UsedRanges::default();
+        for range in services.ranges() {
+            used.insert(*range);
+        }
         let pools = cluster.ranges().iter().map(|&range| Pool { range, previous: None, allocations: 0, releases: 0 });
-        Self { pools: pools.collect(), taken, nodes: HashMap::new() }
+        Self { pools: pools.collect(), used, nodes: HashMap::new() }
     }
 
     /// Records a Node as the API server shows it.
@@ -111,17 +115,19 @@ impl Allocator {
             }
         }
         self.forget(name);
-        ranges.iter().for_each(|range| self.take(*range));
+        self.take(ranges);
         let state = if ranges.is_empty() { State::Waiting } else { State::Assigned };
-        self.nodes.insert(name.to_owned(), Holder { uid: uid.to_owned(), held: ranges.to_vec(), state });
+        self.nodes.insert(name.to_owned(), NodeRanges { uid: uid.to_owned(), held: ranges.to_vec(), state });
     }
 
     /// Records that a Node is gone, and says whether that freed anything.
     pub fn forget(&mut self, name: &str) -> bool {
         let held = self.nodes.remove(name).map(|node| node.held).unwrap_or_default();
         for range in &held {
-            self.taken.remove(*range);
-            self.pools.iter_mut().filter(|pool| pool.range.contains(range)).for_each(|pool| pool.releases += 1);
+            self.used.remove(*range);
+            if let Some(pool) = self.pool_of(*range) {
+                pool.releases += 1;
+            }
         }
         !held.is_empty()
     }
@@ -132,7 +138,7 @@ impl Allocator {
         let node = self.nodes.get(name).filter(|node| node.uid == uid).ok_or(OfferError::NotWaiting)?;
         match &node.state {
             State::Assigned => return Err(OfferError::NotWaiting),
-            State::Offered(ranges) if ranges.iter().all(|range| has_one_holder(&mut self.taken, *range)) => {
+            State::Offered(ranges) if ranges.iter().all(|range| is_used_once(&mut self.used, *range)) => {
                 return Ok(Offer { ranges: ranges.clone(), tries: Vec::new() });
             }
             State::Offered(_) | State::Waiting => {}
@@ -140,14 +146,16 @@ impl Allocator {
 
         let mut offer = Offer { ranges: Vec::new(), tries: Vec::new() };
         for pool in &self.pools {
-            let mask = sizes.within(pool.range)?;
-            let found = self.taken.find_free(pool.range, mask, pool.previous);
+            let mask = sizes.mask_for(pool.range)?;
+            let found = self.used.find_free(pool.range, mask, pool.previous);
             let found = found.ok_or(OfferError::Exhausted { pool: pool.range, mask })?;
             offer.ranges.push(found.range);
             offer.tries.push(found.tries);
         }
-        offer.ranges.iter().for_each(|range| self.take(*range));
-        self.pools.iter_mut().zip(&offer.ranges).for_each(|(pool, range)| pool.previous = Some(*range));
+        self.take(&offer.ranges);
+        for (pool, range) in self.pools.iter_mut().zip(&offer.ranges) {
+            pool.previous = Some(*range);
+        }
         if let Some(node) = self.nodes.get_mut(name) {
             node.held.extend(&offer.ranges);
             node.state = State::Offered(offer.ranges.clone());
@@ -161,21 +169,29 @@ impl Allocator {
             range,
             allocations,
             releases,
-            usage: self.taken.usage(range),
+            usage: self.used.usage(range),
         };
         self.pools.iter().map(stats).collect()
     }
 
-    fn take(&mut self, range: IpNet) {
-        self.taken.insert(range);
-        self.pools.iter_mut().filter(|pool| pool.range.contains(&range)).for_each(|pool| pool.allocations += 1);
+    fn take(&mut self, ranges: &[IpNet]) {
+        for range in ranges {
+            self.used.insert(*range);
+            if let Some(pool) = self.pool_of(*range) {
+                pool.allocations += 1;
+            }
+        }
+    }
+
+    fn pool_of(&mut self, range: IpNet) -> Option<&mut Pool> {
+        self.pools.iter_mut().find(|pool| pool.range.contains(&range))
     }
 }
 
 /// False once somebody else has given a part of an offered range to another Node.
-fn has_one_holder(taken: &mut Taken, range: IpNet) -> bool {
-    taken.remove(range);
-    let alone = taken.blocked_until(range).is_none();
-    taken.insert(range);
-    alone
+fn is_used_once(used: &mut UsedRanges, range: IpNet) -> bool {
+    used.remove(range);
+    let is_otherwise_free = used.blocked_until(range).is_none();
+    used.insert(range);
+    is_otherwise_free
 }

@@ -1,47 +1,33 @@
-//! From Nodes and the routes that exist to the routes that should. No I/O, no clock.
+//! From the cluster and the routes that exist to the one write that is needed. No I/O, no clock.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
-use std::net::IpAddr;
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
+    net::IpAddr,
+};
 
 use ipnet::IpNet;
 
-use super::name::{node_of, route_name};
+use super::{
+    ClusterState, NodeRoutes, Removal,
+    evidence::{Classifier, NodeRoute, RouteClass, is_same_family},
+    name,
+};
 use crate::Cidrs;
 
-/// Every Node of the cluster, by name. A Node that is left out loses its routes.
-pub type Nodes = BTreeMap<String, NodeRoutes>;
-
-/// What one Node needs.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct NodeRoutes {
-    /// Its pod ranges.
-    pub ranges: Vec<IpNet>,
-    /// The addresses of its primary NIC. While they are unknown, its routes stay as they are.
-    pub addresses: Option<Vec<IpAddr>>,
-}
-
-impl NodeRoutes {
-    /// A Node with these ranges and, if known, addresses.
-    pub fn new(ranges: Vec<IpNet>, addresses: Option<Vec<IpAddr>>) -> Self {
-        Self { ranges, addresses }
-    }
-}
-
-/// What the plan needs to know of a route. Anybody may have made it, so any part may be missing.
+/// What the planner needs to know of a route. Anybody may have made the route, so any part may be missing.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Route {
-    /// Its name, which compares without case.
+    /// The name, which Azure compares without case.
     pub name: String,
-    /// Its destination, unless that is a service tag.
+    /// The destination, unless that is a service tag.
     pub prefix: Option<IpNet>,
-    /// Its next hop, if that is a virtual appliance.
+    /// The next hop's address, if the next hop is a virtual appliance.
     pub next_hop: Option<IpAddr>,
 }
 
 impl Route {
-    /// A route with these parts.
+    /// A route with these parts. The prefix loses its host bits.
     pub fn new(name: impl Into<String>, prefix: Option<IpNet>, next_hop: Option<IpAddr>) -> Self {
         Self { name: name.into(), prefix: prefix.map(|prefix| prefix.trunc()), next_hop }
     }
@@ -51,13 +37,13 @@ impl Route {
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Obstacle {
-    /// The Node's addresses are not known.
+    /// The addresses of the Node's VM are not known.
     #[error("the next hop for {0} is not known")]
     UnknownNextHop(IpNet),
-    /// The NIC has no address of the range's family.
+    /// The VM's NIC has no address of the range's family.
     #[error("the primary NIC has no address of the same family as {0}")]
     NoAddress(IpNet),
-    /// Another route has the prefix or the name.
+    /// A route that we may not change has the prefix or the name.
     #[error("route {route:?} is in the way of a route for {range}")]
     InTheWay {
         /// The pod range.
@@ -74,175 +60,146 @@ pub enum Obstacle {
         capacity: usize,
     },
     /// Azure refuses the route: the table is full, or the route is not acceptable.
-    #[error("Azure refuses it in a table that has {routes} routes: {said}")]
+    #[error("Azure refuses it in a table that has {routes} routes: {reason}")]
     Refused {
         /// How many routes the table has.
         routes: usize,
-        /// Azure's reason.
-        said: String,
+        /// Azure's error.
+        reason: String,
     },
-    /// No route name can hold the Node's.
-    #[error("the Node's name is too long for the name of a route")]
-    NameTooLong,
 }
 
-/// One write of the table, and where it leaves each Node.
+/// One write of the table, and the Nodes that it leaves without a route.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Plan {
-    /// The positions of the routes to drop, ascending.
-    pub remove: Vec<usize>,
-    /// The routes to write, each with its Node. One replaces the route of its name, if there is one.
+    /// The routes to remove.
+    pub remove: Vec<Removal>,
+    /// The routes to write, each with its Node's name. A route replaces an existing one of the same name.
     pub put: Vec<(String, Route)>,
-    /// The Nodes that will still lack a route, with the first reason.
+    /// The Nodes that will still lack a route, each with the first reason.
     pub unrouted: BTreeMap<String, Obstacle>,
+    /// The next hops of routes that match no Node, and that would go if no VM had these addresses.
+    pub unexplained_next_hops: BTreeSet<IpAddr>,
 }
 
 impl Plan {
-    /// Whether the table is already as it should be.
+    /// Whether the table needs no write.
     pub fn is_empty(&self) -> bool {
         self.remove.is_empty() && self.put.is_empty()
     }
-
-    /// Makes the changes to a copy of the routes that the plan was made from.
-    pub fn apply(&self, routes: &[Route]) -> Vec<Route> {
-        let replaced: HashSet<_> = self.put.iter().map(|(_, route)| route.name.to_ascii_lowercase()).collect();
-        let kept = routes.iter().enumerate().filter(|(position, route)| {
-            self.remove.binary_search(position).is_err() && !replaced.contains(&route.name.to_ascii_lowercase())
-        });
-        kept.map(|(_, route)| route).chain(self.put.iter().map(|(_, route)| route)).cloned().collect()
-    }
 }
 
-/// Plans the one write that makes our routes match `nodes`, in a table that takes `capacity` routes.
-pub fn plan(routes: &[Route], nodes: &Nodes, cluster: &Cidrs, capacity: usize) -> Plan {
-    let mut draft = Draft { capacity, ..Draft::default() };
-    for (position, route) in routes.iter().enumerate() {
-        match judge(route, nodes, cluster) {
-            Verdict::Stale => draft.plan.remove.push(position),
-            Verdict::Serves(node) => draft.keep(route, Some((node, position))),
-            Verdict::Foreign => draft.keep(route, None),
-        }
-    }
-    for (name, node) in nodes {
-        for &range in &node.ranges {
-            if let Err(obstacle) = draft.route(name, node, range) {
-                draft.plan.unrouted.entry(name.clone()).or_insert(obstacle);
+/// Plans the write that gives each Node its routes, in a table that takes `capacity` routes.
+///
+/// `cluster_ranges` is `--cluster-cidr`. A route outside those ranges is never removed for lack of a Node.
+pub fn plan(routes: &[Route], cluster: &ClusterState, cluster_ranges: &Cidrs, capacity: usize) -> Plan {
+    let classifier = Classifier::new(cluster, cluster_ranges);
+    let mut planner = Planner { capacity, ..Planner::default() };
+    for route in routes {
+        match classifier.classify(route) {
+            RouteClass::Stale(removal) => planner.plan.remove.push(removal),
+            RouteClass::Wanted(wanted) => planner.keep(route, PrefixOwner::Node(wanted)),
+            RouteClass::Foreign => planner.keep(route, PrefixOwner::Foreign(route)),
+            RouteClass::Unexplained => {
+                planner.keep(route, PrefixOwner::Foreign(route));
+                planner.plan.unexplained_next_hops.extend(route.next_hop);
             }
         }
     }
-    draft.plan.remove.sort_unstable();
-    draft.plan
-}
-
-enum Verdict<'a> {
-    /// Ours, and for a range that this Node has.
-    Serves(&'a str),
-    /// Ours, and wanted by no Node.
-    Stale,
-    Foreign,
-}
-
-fn judge<'a>(route: &Route, nodes: &'a Nodes, cluster: &Cidrs) -> Verdict<'a> {
-    let name = route.name.to_ascii_lowercase();
-    let current_form = node_of(&name);
-    let in_cluster = route.prefix.is_some_and(|prefix| cluster.contains(&prefix));
-    // Older releases of upstream named a route after its Node alone.
-    let Some((node_name, node)) = nodes.get_key_value(current_form.unwrap_or(&name)) else {
-        // Clusters can share a table: the same form of name outside our range is another's.
-        return if current_form.is_some() && in_cluster { Verdict::Stale } else { Verdict::Foreign };
-    };
-    if route.prefix.is_some_and(|prefix| node.ranges.contains(&prefix)) {
-        return Verdict::Serves(node_name);
-    }
-    let is_ours = match current_form {
-        Some(_) => {
-            let leads_to_node = node.addresses.iter().flatten().any(|address| Some(*address) == route.next_hop);
-            let has_wanted_name = node.ranges.iter().any(|range| route_name(node_name, *range).as_ref() == Some(&name));
-            in_cluster || leads_to_node || has_wanted_name
+    for (name, node) in &cluster.nodes {
+        for &range in &node.ranges {
+            if let Err(obstacle) = planner.ensure_route(name, node, range) {
+                planner.plan.unrouted.entry(name.clone()).or_insert(obstacle);
+            }
         }
-        None => in_cluster && route.next_hop.is_some(),
-    };
-    if is_ours { Verdict::Stale } else { Verdict::Foreign }
+    }
+    planner.plan
 }
 
-/// The table as the plan so far would leave it.
+/// The plan so far, and the table as that plan would leave it.
 #[derive(Default)]
-struct Draft<'a> {
+struct Planner<'a> {
     plan: Plan,
     capacity: usize,
-    size: usize,
+    route_count: usize,
+    /// In lower case.
     names: HashSet<String>,
-    by_prefix: HashMap<IpNet, Holder<'a>>,
+    prefixes: HashMap<IpNet, PrefixOwner<'a>>,
 }
 
+/// The route that has a prefix. Azure allows only one.
 #[derive(Clone)]
-struct Holder<'a> {
-    route: Route,
-    /// The Node that an existing route serves, and its position in the table.
-    serves: Option<(&'a str, usize)>,
+enum PrefixOwner<'a> {
+    Node(NodeRoute<'a>),
+    Foreign(&'a Route),
+    /// A route of this name that the plan adds.
+    Planned(String),
 }
 
-impl<'a> Draft<'a> {
-    fn keep(&mut self, route: &Route, serves: Option<(&'a str, usize)>) {
-        self.size += 1;
+impl<'a> Planner<'a> {
+    fn keep(&mut self, route: &Route, owner: PrefixOwner<'a>) {
+        self.route_count += 1;
         self.names.insert(route.name.to_ascii_lowercase());
         if let Some(prefix) = route.prefix {
-            self.by_prefix.entry(prefix).or_insert_with(|| Holder { route: route.clone(), serves });
+            self.prefixes.entry(prefix).or_insert(owner);
         }
     }
 
-    fn route(&mut self, name: &str, node: &NodeRoutes, range: IpNet) -> Result<(), Obstacle> {
+    fn ensure_route(&mut self, node_name: &str, node: &NodeRoutes, range: IpNet) -> Result<(), Obstacle> {
         let next_hop = next_hop(node, range);
-        let Some(Holder { route, serves }) = self.by_prefix.get(&range).cloned() else {
-            return self.add(name, range, next_hop?);
-        };
-        match (serves.filter(|(served, _)| *served == name), next_hop) {
-            (Some((_, position)), Ok(next_hop)) => {
-                self.repair(name, range, &route, position, next_hop);
-                Ok(())
+        let other_route = match self.prefixes.get(&range).cloned() {
+            None => return self.add(node_name, range, next_hop?),
+            Some(PrefixOwner::Node(existing)) if existing.node == node_name => {
+                // Failing to learn the VM's address is no reason to call the Node's own route broken.
+                if next_hop.is_err() && existing.is_named_after_node() && existing.route.next_hop.is_some() {
+                    return Ok(());
+                }
+                self.repair(existing, range, next_hop?);
+                return Ok(());
             }
-            // An answer with no address proves too little to call a route that exists broken.
-            (Some(_), Err(_)) if route.next_hop.is_some() => Ok(()),
-            // Somebody else's route does the job.
-            (None, Ok(next_hop)) if serves.is_none() && route.next_hop == Some(next_hop) => Ok(()),
-            (None, Ok(_)) => Err(Obstacle::InTheWay { range, route: route.name }),
-            (_, Err(obstacle)) => Err(obstacle),
-        }
+            Some(PrefixOwner::Foreign(route)) if route.next_hop == Some(next_hop.clone()?) => return Ok(()),
+            Some(PrefixOwner::Node(NodeRoute { route, .. }) | PrefixOwner::Foreign(route)) => route.name.clone(),
+            Some(PrefixOwner::Planned(name)) => name,
+        };
+        next_hop?;
+        Err(Obstacle::InTheWay { range, route: other_route })
     }
 
     fn add(&mut self, node: &str, range: IpNet, next_hop: IpAddr) -> Result<(), Obstacle> {
-        let name = route_name(node, range).ok_or(Obstacle::NameTooLong)?;
-        if self.names.contains(&name) {
-            return Err(Obstacle::InTheWay { range, route: name });
-        }
-        if self.size >= self.capacity {
+        let Some(name) = self.free_name(node, range) else {
+            return Err(Obstacle::InTheWay { range, route: name::candidates(node, range).next().unwrap_or_default() });
+        };
+        if self.route_count >= self.capacity {
             return Err(Obstacle::TableFull { range, capacity: self.capacity });
         }
-        let route = Route::new(name, Some(range), Some(next_hop));
-        self.keep(&route, None);
+        let route = Route::new(name.clone(), Some(range), Some(next_hop));
+        self.keep(&route, PrefixOwner::Planned(name));
         self.plan.put.push((node.to_owned(), route));
         Ok(())
     }
 
-    /// Corrects the next hop and replaces an older name. Both happen within one write, so routing has no gap.
-    fn repair(&mut self, node: &str, range: IpNet, route: &Route, position: usize, next_hop: IpAddr) {
-        let has_older_name = node_of(&route.name).is_none();
-        let new_name = route_name(node, range).filter(|name| has_older_name && !self.names.contains(name));
-        if new_name.is_none() && route.next_hop == Some(next_hop) {
-            return;
-        }
-        if let Some(name) = &new_name {
+    /// Corrects a route's next hop and name. Both change within one write, so the range is never without a route.
+    fn repair(&mut self, existing: NodeRoute<'_>, range: IpNet, next_hop: IpAddr) {
+        let mut repaired = Route::new(existing.route.name.clone(), Some(range), Some(next_hop));
+        if existing.needs_new_name()
+            && let Some(name) = self.free_name(existing.node, range)
+        {
             self.names.insert(name.clone());
-            self.plan.remove.push(position);
+            repaired.name = name;
+            self.plan.remove.push(existing.replace_with(&repaired));
         }
-        let repaired = Route::new(new_name.unwrap_or_else(|| route.name.clone()), Some(range), Some(next_hop));
-        self.plan.put.push((node.to_owned(), repaired));
+        if repaired != *existing.route {
+            self.plan.put.push((existing.node.to_owned(), repaired));
+        }
+    }
+
+    fn free_name(&self, node: &str, range: IpNet) -> Option<String> {
+        name::candidates(node, range).find(|name| !self.names.contains(name))
     }
 }
 
 fn next_hop(node: &NodeRoutes, range: IpNet) -> Result<IpAddr, Obstacle> {
     let addresses = node.addresses.as_deref().ok_or(Obstacle::UnknownNextHop(range))?;
-    let same_family = |address: &&IpAddr| address.is_ipv4() == range.addr().is_ipv4();
-    addresses.iter().find(same_family).copied().ok_or(Obstacle::NoAddress(range))
+    addresses.iter().copied().find(|address| is_same_family(range, *address)).ok_or(Obstacle::NoAddress(range))
 }

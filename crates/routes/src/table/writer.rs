@@ -1,46 +1,54 @@
-//! Reads the table, plans, writes, and again until the plan is empty.
+//! Reads the table, plans, has the guard check the write and sends it, until the plan is empty.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
     time::Duration,
 };
 
 use azure_ccm_arm::{
-    Call, Child, Client, Error, Name, Precondition, Priority, ResourceId, Tagging,
-    network::{self, RouteProperties, RouteTable},
+    Call, Cause, Child, Client, Error, Name, Priority, ProvisioningState, ResourceId, Tagging,
+    network::{self, NextHopType, RouteProperties, RouteTable},
 };
 use tokio::time::{Instant, sleep};
 
-use super::{Nodes, Obstacle, Plan, Route, plan, room::Room};
+use super::{
+    ClusterState, Obstacle, Plan, Route,
+    absence::{Absence, Confirmation},
+    capacity::Capacity,
+    guard, plan,
+    tags::{TagAttempts, TagChange},
+};
 use crate::Cidrs;
 
-/// Enough to halve any batch down to one route, and to survive a few collisions.
-const MAX_WRITES: usize = 32;
-/// How long a refusal is believed, at first and at most: locks are lifted, limits raised, and faults mended.
-const REFUSAL_MEMORY: (Duration, Duration) = (Duration::from_secs(30), Duration::from_mins(30));
+/// Enough to halve any batch down to one route, and to survive a few collisions with other writers.
+const MAX_WRITES_PER_SYNC: usize = 32;
 
-/// The table to keep.
+/// The route table to keep, and how.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Table {
-    /// Its id. It is created if it is missing.
+    /// The table's id. A missing table is created.
     pub id: ResourceId,
-    /// The region to create it in.
+    /// The cluster's region.
     pub location: Name,
-    /// The cluster's pod ranges. No route outside them is ever removed for lack of a Node.
+    /// `--cluster-cidr`. A route outside these ranges is never removed for lack of a Node.
     pub cluster: Cidrs,
-    /// Its tags.
+    /// The Nodes' subnet, if the config names one.
+    pub subnet: Option<ResourceId>,
+    /// The tags that the table should have.
     pub tagging: Tagging,
-    /// How long a reading of it is trusted.
+    /// How long a copy of the table is used before it is read again.
     pub ttl: Duration,
-    /// A pause after each write.
+    /// How long to wait after each write.
     pub pause: Duration,
 }
 
 impl Table {
     /// A table with no tags, which is read again after two minutes.
     pub fn new(id: ResourceId, location: Name, cluster: Cidrs) -> Self {
-        Self { id, location, cluster, tagging: Tagging::default(), ttl: Duration::from_mins(2), pause: Duration::ZERO }
+        let ttl = Duration::from_mins(2);
+        Self { id, location, cluster, subnet: None, tagging: Tagging::default(), ttl, pause: Duration::ZERO }
     }
 }
 
@@ -50,10 +58,29 @@ impl Table {
 pub struct Synced {
     /// The Nodes that lack a route, with the reason. All others have theirs.
     pub unrouted: BTreeMap<String, Obstacle>,
+    /// The next hops of routes that match no Node and were kept for lack of evidence.
+    pub unexplained_next_hops: BTreeSet<IpAddr>,
     /// The Nodes whose routes were written.
     pub written: BTreeSet<String>,
     /// How many routes were removed.
     pub removed: usize,
+}
+
+/// Why a sync did not finish. Each is worth another try after a backoff.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum SyncError {
+    /// A read or a write failed.
+    #[error(transparent)]
+    Azure(#[from] Error),
+    /// The planned write was not sent.
+    #[error("a write of the route table was held back, because {0}")]
+    Guard(#[from] guard::Refusal),
+    /// Azure answers 404, and there is reason to doubt that.
+    #[error(
+        "Azure answers 404 for the route table, which has existed; it is created again if that lasts for two minutes"
+    )]
+    TableNotShown,
 }
 
 /// The one writer of a route table.
@@ -61,138 +88,215 @@ pub struct Synced {
 pub struct Writer {
     client: Client,
     table: Table,
-    read: Option<(Option<RouteTable>, Instant)>,
-    room: Room,
-    /// What Azure said, and until when that is believed.
-    refusal: Option<(String, Instant)>,
-    refusal_memory: Duration,
-}
-
-fn summary(route: &network::Route) -> Route {
-    let properties = &route.properties;
-    let next_hop = properties
-        .next_hop
-        .as_ref()
-        .filter(|_| properties.next_hop_type == azure_ccm_arm::network::NextHopType::VirtualAppliance);
-    Route::new(
-        route.name.as_str(),
-        properties.prefix.as_ref().and_then(|text| text.parse().ok()),
-        next_hop.and_then(|text| text.parse().ok()),
-    )
-}
-
-fn apply(plan: &Plan, routes: &mut Vec<network::Route>) {
-    plan.remove.iter().rev().for_each(|position| drop(routes.remove(*position)));
-    for (_, route) in &plan.put {
-        let position = routes.iter().position(|held| held.name == route.name.as_str()).unwrap_or_else(|| {
-            routes.push(Child::new(route.name.as_str(), RouteProperties::default()));
-            routes.len() - 1
-        });
-        let properties = &mut routes[position].properties;
-        properties.prefix = route.prefix.map(|prefix| prefix.to_string());
-        properties.next_hop = route.next_hop.map(|address| address.to_string());
-        properties.next_hop_type = "VirtualAppliance".into();
-    }
+    cached: Option<(RouteTable, Instant)>,
+    absence: Absence,
+    capacity: Capacity,
+    tag_attempts: TagAttempts,
 }
 
 impl Writer {
     /// A writer that has not yet read its table.
     pub fn new(client: Client, table: Table) -> Self {
-        Self { client, table, read: None, room: Room::default(), refusal: None, refusal_memory: REFUSAL_MEMORY.0 }
+        Self {
+            client,
+            table,
+            cached: None,
+            absence: Absence::default(),
+            capacity: Capacity::default(),
+            tag_attempts: TagAttempts::default(),
+        }
     }
 
     /// When a sync would try again the routes that Azure has refused.
     pub fn retries_at(&self) -> Option<Instant> {
-        self.refusal.as_ref().map(|(_, until)| *until)
+        self.capacity.retries_at()
     }
 
-    /// Has the next sync read the table.
-    pub fn forget(&mut self) {
-        self.read = None;
+    /// Makes the next sync read the table from Azure.
+    pub fn invalidate(&mut self) {
+        self.cached = None;
     }
 
-    /// Makes our routes match `nodes`, which must be every Node of the cluster.
-    pub async fn sync(&mut self, nodes: &Nodes) -> Result<Synced, Error> {
-        if self.refusal.take_if(|(_, until)| *until <= Instant::now()).is_some() {
-            (self.room, self.refusal_memory) = (Room::default(), REFUSAL_MEMORY.1.min(self.refusal_memory * 2));
-        } else if self.refusal.is_none() {
-            self.refusal_memory = REFUSAL_MEMORY.0;
-        }
+    /// Gives each Node its routes, and removes the routes that are known to be unused.
+    pub async fn sync(&mut self, cluster: &ClusterState) -> Result<Synced, SyncError> {
+        self.capacity.expire();
+        let mut cluster = cluster.clone();
         let mut synced = Synced::default();
-        let mut failure = Error::UnknownOutcome("the route table does not keep what is written to it".into());
-        for _ in 0..MAX_WRITES {
-            let found = self.current().await?;
-            let precondition = found.as_ref().map_or(Precondition::Absent, RouteTable::unchanged);
+        let mut last_error = Error::UnknownOutcome("the route table does not keep what is written to it".into());
+        for _ in 0..MAX_WRITES_PER_SYNC {
+            let found = self.read().await?;
             let exists = found.is_some();
-            let mut document =
+            let before =
                 found.unwrap_or_else(|| RouteTable { location: self.table.location.clone(), ..Default::default() });
-            let size = document.properties.routes.len();
-            let plan = self.plan(&document, nodes);
-            let needs_repair = document.properties.provisioning_state == azure_ccm_arm::ProvisioningState::Failed;
-            let retagged = self.table.tagging.apply(&mut document.tags);
-            if plan.is_empty() && !(exists && (retagged || needs_repair)) {
-                return Ok(Synced { unrouted: plan.unrouted, ..synced });
+            let tag_change = self.tag_attempts.change(&self.table.tagging, &before.tags);
+            cluster.unused_addresses.retain(|unused| !unused.has_expired());
+            let plan = self.plan(&before, &cluster);
+            // Any write takes a resource out of the state Failed.
+            if plan.is_empty() && before.properties.provisioning_state != ProvisioningState::Failed {
+                return Ok(Synced {
+                    unrouted: plan.unrouted,
+                    unexplained_next_hops: plan.unexplained_next_hops,
+                    ..synced
+                });
+            }
+            if !exists
+                && let Confirmation::Exists =
+                    self.absence.confirm(&self.client, &self.table, cluster.has_had_routes).await?
+            {
+                continue;
             }
 
-            apply(&plan, &mut document.properties.routes);
-            let wanted = document.properties.routes.len();
-            let names: Vec<_> = plan.put.iter().take(5).map(|(node, _)| node.as_str()).collect();
-            let cause =
-                format!("{} routes to write ({}), {} to remove", plan.put.len(), names.join(", "), plan.remove.len());
-            let call = Call::new(Priority::Normal).because(cause);
-            let write = async { self.client.put(&self.table.id, &document, precondition, &call).await?.finish().await };
-            match write.await {
+            let mut after = before.clone();
+            apply(&plan, &mut after.properties.routes);
+            let tag_change = tag_change.filter(|change| self.tag_attempts.is_untried(change));
+            let old_size = before.properties.routes.len();
+            let new_size = after.properties.routes.len();
+            match self.write(&before, after, tag_change.as_ref(), &cluster, cause(&plan)).await {
                 Ok(()) => {
-                    if wanted > size {
-                        self.room.accepted();
+                    if new_size > old_size {
+                        self.capacity.record_growth();
+                    }
+                    for removal in &plan.remove {
+                        tracing::info!(route = removal.route(), evidence = %removal.evidence(), "A route is removed");
                     }
                     synced.removed += plan.remove.len();
                     synced.written.extend(plan.put.into_iter().map(|(node, _)| node));
-                    self.forget();
                     sleep(self.table.pause).await;
                 }
-                Err(Error::Refused(fault)) if wanted > size && fault.status == 400 => {
-                    self.room.refused(size, wanted, plan.put.last().map_or("", |(node, _)| node));
-                    self.refusal = Some((fault.to_string(), Instant::now() + self.refusal_memory));
-                    failure = Error::Refused(fault);
+                // A policy may have denied the tags. The next write leaves them as they are.
+                Err(SyncError::Azure(error)) if tag_change.is_some() && is_refusal(&error) => last_error = error,
+                Err(SyncError::Azure(Error::Refused(fault))) if new_size > old_size && fault.status == 400 => {
+                    let node = plan.put.last().map_or("", |(node, _)| node);
+                    self.capacity.record_refusal(old_size, new_size, node, fault.to_string());
+                    last_error = Error::Refused(fault);
                 }
+                Err(SyncError::Azure(error @ Error::Changed(_))) => last_error = error,
                 Err(error) => {
-                    self.forget();
-                    if !matches!(error, Error::Changed(_)) {
-                        return Err(error);
-                    }
-                    failure = error;
+                    self.invalidate();
+                    return Err(error);
                 }
             }
         }
-        Err(failure)
+        Err(last_error.into())
     }
 
-    async fn current(&mut self) -> Result<Option<RouteTable>, Error> {
-        if let Some((document, _)) = self.read.as_ref().filter(|(_, at)| at.elapsed() < self.table.ttl) {
-            return Ok(document.clone());
+    /// Corrects the table's tags, if they are worth a write of their own. No Node should be made to wait for this.
+    pub async fn sync_tags(&mut self) -> Result<(), SyncError> {
+        if self.table.tagging == Tagging::default() {
+            return Ok(());
         }
-        let document = self.client.find::<RouteTable>(&self.table.id, &Call::new(Priority::Normal)).await?;
-        if document.as_ref().is_some_and(|table| table.etag.is_none()) {
+        let Some(before) = self.read().await? else { return Ok(()) };
+        let Some(change) = self.tag_attempts.change(&self.table.tagging, &before.tags) else { return Ok(()) };
+        if !self.tag_attempts.is_worth_a_write(&change) {
+            return Ok(());
+        }
+        self.write(&before, before.clone(), Some(&change), &ClusterState::default(), "set the tags".into()).await
+    }
+
+    async fn read(&mut self) -> Result<Option<RouteTable>, Error> {
+        if let Some((document, read_at)) = &self.cached
+            && read_at.elapsed() < self.table.ttl
+        {
+            return Ok(Some(document.clone()));
+        }
+        let Some(document) = self.client.find::<RouteTable>(&self.table.id, &Call::new(Priority::Normal)).await? else {
+            self.absence.record_404();
+            return Ok(None);
+        };
+        self.absence.record_present();
+        if document.etag.is_none() {
             return Err(Error::Malformed("the route table has no ETag, so it cannot be written safely".into()));
         }
-        self.read = Some((document.clone(), Instant::now()));
-        Ok(document)
+        self.cached = Some((document.clone(), Instant::now()));
+        Ok(Some(document))
     }
 
-    fn plan(&self, document: &RouteTable, nodes: &Nodes) -> Plan {
-        let routes: Vec<_> = document.properties.routes.iter().map(summary).collect();
-        let mut nodes = nodes.clone();
-        for name in self.room.set_aside() {
-            nodes.entry(name.clone()).and_modify(|node| node.addresses = None);
+    /// Every write of the table passes through here, and so through the guard.
+    async fn write(
+        &mut self,
+        before: &RouteTable,
+        mut after: RouteTable,
+        tag_change: Option<&TagChange>,
+        cluster: &ClusterState,
+        cause: Cause,
+    ) -> Result<(), SyncError> {
+        if let Some(change) = tag_change {
+            after.tags.clone_from(&change.tags);
         }
-        let mut plan = plan(&routes, &nodes, &self.table.cluster, self.room.capacity(routes.len()));
-        let said = self.refusal.as_ref().map(|(said, _)| said.clone()).unwrap_or_default();
+        guard::check(before, &after, &self.table, cluster)?;
+
+        let call = Call::new(Priority::Normal).because(cause);
+        // A new table has no ETag, so it is created with no precondition, as upstream creates it.
+        let outcome = match self.client.replace(&self.table.id, before, &after, before.unchanged(), &call).await {
+            Ok(operation) => operation.finish().await,
+            Err(error) => Err(error),
+        };
+        let was_refused = outcome.as_ref().is_err_and(is_refusal);
+        if !was_refused {
+            self.invalidate();
+        }
+        if outcome.is_ok() {
+            self.absence.record_present();
+        }
+        if let Some(change) = tag_change
+            && (outcome.is_ok() || was_refused)
+        {
+            self.tag_attempts.record(change);
+        }
+        Ok(outcome?)
+    }
+
+    /// Plans within what Azure has shown that it accepts.
+    fn plan(&self, document: &RouteTable, cluster: &ClusterState) -> Plan {
+        let routes: Vec<_> = document.properties.routes.iter().map(summarise).collect();
+        let mut cluster = cluster.clone();
+        for name in self.capacity.skipped_nodes() {
+            if let Some(node) = cluster.nodes.get_mut(name) {
+                node.addresses = None;
+            }
+        }
+        let mut plan = plan(&routes, &cluster, &self.table.cluster, self.capacity.next_limit(routes.len()));
         for (name, obstacle) in &mut plan.unrouted {
-            if matches!(obstacle, Obstacle::TableFull { .. }) || self.room.set_aside().any(|aside| aside == name) {
-                *obstacle = Obstacle::Refused { routes: routes.len(), said: said.clone() };
+            let is_skipped = self.capacity.skipped_nodes().any(|skipped| skipped == name);
+            if is_skipped || matches!(obstacle, Obstacle::TableFull { .. }) {
+                *obstacle = Obstacle::Refused { routes: routes.len(), reason: self.capacity.reason().to_owned() };
             }
         }
         plan
+    }
+}
+
+fn is_refusal(error: &Error) -> bool {
+    matches!(error, Error::Refused(_) | Error::Forbidden(_))
+}
+
+fn cause(plan: &Plan) -> Cause {
+    let action = format!("write {} routes and remove {}", plan.put.len(), plan.remove.len());
+    let nodes: BTreeSet<_> = plan.put.iter().map(|(node, _)| node.as_str()).collect();
+    Cause::new(action, nodes)
+}
+
+fn summarise(route: &network::Route) -> Route {
+    let properties = &route.properties;
+    let prefix = properties.prefix.as_ref().and_then(|text| text.parse().ok());
+    let next_hop = match properties.next_hop_type.known() {
+        Some(NextHopType::VirtualAppliance) => properties.next_hop.as_ref().and_then(|text| text.parse().ok()),
+        _ => None,
+    };
+    Route::new(route.name.as_str(), prefix, next_hop)
+}
+
+/// Edits the routes in place, so that the fields which the planner does not know are written back.
+fn apply(plan: &Plan, routes: &mut Vec<network::Route>) {
+    routes.retain(|route| !plan.remove.iter().any(|removal| route.name == removal.route()));
+    for (_, wanted) in &plan.put {
+        let position = routes.iter().position(|route| route.name == wanted.name.as_str()).unwrap_or_else(|| {
+            routes.push(Child::new(wanted.name.as_str(), RouteProperties::default()));
+            routes.len() - 1
+        });
+        let properties = &mut routes[position].properties;
+        properties.prefix = wanted.prefix.map(|prefix| prefix.to_string());
+        properties.next_hop = wanted.next_hop.map(|address| address.to_string());
+        properties.next_hop_type = NextHopType::VirtualAppliance.into();
     }
 }

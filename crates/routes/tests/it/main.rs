@@ -1,10 +1,12 @@
-//! Tests of the allocator, the plan and the writer.
+//! Tests of the allocator, the planner, the guard and the writer.
 #![allow(clippy::unwrap_used)]
 
+mod guard;
 mod ipam;
 mod ipam_properties;
 mod plan;
 mod plan_properties;
+mod unused_addresses;
 mod writer;
 
 use ipnet::IpNet;

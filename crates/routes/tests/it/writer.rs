@@ -1,32 +1,74 @@
-use azure_ccm_arm::{Client, Cloud, Credential, ManagedIdentity, MetadataSource, Settings, Transport};
+use std::time::Duration;
+
+use azure_ccm_arm::{Client, Cloud, Credential, ManagedIdentity, MetadataSource, Settings, Tagging, Transport};
 use azure_ccm_arm_sim::{Fault, LOCATION, Sim, URL, network_id};
-use azure_ccm_routes::table::{NodeRoutes, Nodes, Table, Writer};
+use azure_ccm_routes::table::{ClusterState, DeletedNode, NodeRoutes, SyncError, Table, Writer};
 use serde_json::{Value, json};
 
 use crate::net;
 
-fn start() -> (Sim, Writer) {
-    let sim = Sim::new();
+pub(crate) fn client(sim: &Sim) -> Client {
     let credential = Credential::Managed(ManagedIdentity::System, MetadataSource::Instance(URL.into()));
-    let settings = Settings::new(
-        Cloud::Described { url: URL.into(), name: None },
-        credential,
-        Transport::from_service(sim.clone()),
-    );
-    let table = Table::new(id().parse().unwrap(), LOCATION.into(), "10.244.0.0/16".parse().unwrap());
-    (sim, Writer::new(Client::new(settings), table))
+    let cloud = Cloud::Described { url: URL.into(), name: None };
+    Client::new(Settings::new(cloud, credential, Transport::from_service(sim.clone())))
 }
 
-fn id() -> String {
+pub(crate) fn subnet() -> String {
+    format!("{}/subnets/nodes", network_id("virtualNetworks", "vnet"))
+}
+
+pub(crate) fn table() -> Table {
+    let mut table = Table::new(id().parse().unwrap(), LOCATION.into(), "10.244.0.0/16".parse().unwrap());
+    table.subnet = Some(subnet().parse().unwrap());
+    table
+}
+
+fn start() -> (Sim, Writer) {
+    let sim = Sim::new();
+    let writer = Writer::new(client(&sim), table());
+    (sim, writer)
+}
+
+/// A writer that wants the tag `team=shop`, and no others.
+fn tagging_writer(sim: &Sim) -> Writer {
+    let mut table = table();
+    table.tagging = Tagging::new([("team".into(), "shop".into())], vec!["hidden-".into()]);
+    Writer::new(client(sim), table)
+}
+
+fn writes(sim: &Sim) -> usize {
+    sim.calls().iter().filter(|call| call.is_write()).count()
+}
+
+fn add_firewall_route(sim: &Sim) -> Value {
+    let properties = json!({"addressPrefix": "0.0.0.0/0", "nextHopType": "VirtualNetworkGateway", "unknownToUs": true});
+    let mut all = routes(sim);
+    all.push(json!({"name": "firewall", "properties": properties}));
+    sim.edit(&id(), |table| table["properties"]["routes"] = all.into());
+    properties
+}
+
+/// Has Azure answer 404 to this many GETs of the table, which exists.
+fn answer_false_404s(sim: &Sim, mut count: u32) {
+    sim.inject(move |call| {
+        if call.kind() != "GET routetables/*" || count == 0 {
+            return None;
+        }
+        count -= 1;
+        Some(Fault::code(404, "ResourceNotFound"))
+    });
+}
+
+pub(crate) fn id() -> String {
     network_id("routeTables", "routes")
 }
 
-fn nodes(count: u8) -> Nodes {
+fn nodes(count: u8) -> ClusterState {
     let node = |n| NodeRoutes::new(vec![net(&format!("10.244.{n}.0/24"))], Some(vec![[10, 0, 0, n].into()]));
-    (0..count).map(|n| (format!("n{n:03}"), node(n))).collect()
+    ClusterState { nodes: (0..count).map(|n| (format!("n{n:03}"), node(n))).collect(), ..ClusterState::default() }
 }
 
-fn routes(sim: &Sim) -> Vec<Value> {
+pub(crate) fn routes(sim: &Sim) -> Vec<Value> {
     sim.get(&id())["properties"]["routes"].as_array().cloned().unwrap_or_default()
 }
 
@@ -36,20 +78,99 @@ async fn a_missing_table_is_made_in_one_write_and_a_settled_one_is_not_written()
     sim.remove(&id());
     for _ in 0..2 {
         assert!(writer.sync(&nodes(200)).await.unwrap().unrouted.is_empty());
-        writer.forget();
+        writer.invalidate();
     }
-    assert_eq!((routes(&sim).len(), sim.calls().iter().filter(|call| call.is_write()).count()), (200, 1));
+    assert_eq!(routes(&sim).len(), 200);
+    assert_eq!(writes(&sim), 1);
+    assert!(sim.calls().iter().all(|call| !call.headers.contains_key("if-none-match")));
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_route_added_after_our_read_survives_our_write() {
     let (sim, mut writer) = start();
     writer.sync(&nodes(1)).await.unwrap();
-    let properties = json!({"addressPrefix": "0.0.0.0/0", "hasBgpOverride": true, "provisioningState": "Succeeded"});
-    let theirs = json!({"name": "firewall", "properties": properties});
-    sim.edit(&id(), |table| table["properties"]["routes"].as_array_mut().unwrap().push(theirs.clone()));
+    let theirs = add_firewall_route(&sim);
     writer.sync(&nodes(2)).await.unwrap();
-    assert_eq!((routes(&sim).len(), &routes(&sim)[1]["properties"]), (3, &theirs["properties"]));
+    assert_eq!(routes(&sim).len(), 3);
+    for (field, value) in theirs.as_object().unwrap() {
+        assert_eq!(routes(&sim)[1]["properties"][field], *value);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_false_404_does_not_replace_the_table() {
+    let (sim, mut writer) = start();
+    add_firewall_route(&sim);
+    sim.hide_from_lists(&id(), true);
+    answer_false_404s(&sim, 1);
+    writer.sync(&nodes(1)).await.unwrap();
+    assert_eq!(routes(&sim).len(), 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn lasting_404s_do_not_replace_a_table_that_a_list_or_the_subnet_shows() {
+    for is_listed in [true, false] {
+        let (sim, mut writer) = start();
+        if !is_listed {
+            sim.hide_from_lists(&id(), true);
+            sim.edit(&subnet(), |subnet| subnet["properties"]["routeTable"] = json!({"id": id()}));
+        }
+        answer_false_404s(&sim, u32::MAX);
+        for _ in 0..60 {
+            assert!(matches!(writer.sync(&nodes(1)).await, Err(SyncError::TableNotShown)));
+        }
+        assert_eq!(writes(&sim), 0);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_table_that_has_had_routes_is_created_again_only_after_two_minutes() {
+    let (sim, mut writer) = start();
+    sim.remove(&id());
+    let cluster = ClusterState { has_had_routes: true, ..nodes(1) };
+    let started = tokio::time::Instant::now();
+    while writer.sync(&cluster).await.is_err() {
+        assert!(started.elapsed() < Duration::from_mins(3));
+    }
+    assert!(started.elapsed() > Duration::from_mins(2));
+    assert_eq!(routes(&sim).len(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn tags_that_a_policy_adds_or_rewrites_are_written_twice_and_then_accepted() {
+    for policy in [json!({"team": "shop", "costCentre": "42"}), json!({"team": "platform"})] {
+        let sim = Sim::new();
+        let mut writer = tagging_writer(&sim);
+        for _ in 0..10 {
+            assert!(writer.sync(&nodes(1)).await.unwrap().unrouted.is_empty());
+            sim.edit(&id(), |table| table["tags"] = policy.clone());
+            writer.invalidate();
+            writer.sync_tags().await.unwrap();
+            sim.edit(&id(), |table| table["tags"] = policy.clone());
+        }
+        assert!((2..=3).contains(&writes(&sim)), "{} writes", writes(&sim));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_tag_that_someone_removes_is_put_back_every_time() {
+    let sim = Sim::new();
+    let mut writer = tagging_writer(&sim);
+    for _ in 0..4 {
+        sim.edit(&id(), |table| table["tags"] = json!({}));
+        writer.invalidate();
+        writer.sync_tags().await.unwrap();
+        assert_eq!(sim.get(&id())["tags"], json!({"team": "shop"}));
+        writer.sync(&nodes(0)).await.unwrap();
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn tags_that_a_policy_denies_hold_up_no_route() {
+    let sim = Sim::new();
+    sim.inject(|call| call.body["tags"]["team"].is_string().then(|| Fault::code(403, "RequestDisallowedByPolicy")));
+    assert!(tagging_writer(&sim).sync(&nodes(3)).await.unwrap().unrouted.is_empty());
+    assert_eq!(routes(&sim).len(), 3);
 }
 
 #[tokio::test(start_paused = true)]
@@ -64,7 +185,8 @@ async fn a_full_table_routes_the_nodes_that_fit_and_is_not_tried_again() {
     writer.sync(&nodes(101)).await.unwrap();
     assert!(sim.calls().is_empty());
     let mut fewer = nodes(100);
-    fewer.remove("n000");
+    let (name, node) = fewer.nodes.pop_first().unwrap();
+    fewer.deleted_nodes.push(DeletedNode { name, ranges: node.ranges });
     assert_eq!(writer.sync(&fewer).await.unwrap().unrouted.len(), 22);
 }
 

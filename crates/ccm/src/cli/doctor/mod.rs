@@ -4,6 +4,7 @@ mod azure_rights;
 mod findings;
 mod kubernetes_rights;
 mod load_balancers;
+mod node_managers;
 mod resources;
 
 use std::sync::Arc;
@@ -58,6 +59,7 @@ async fn check_all(session: &Session, findings: &mut Findings) {
     }
     if let Some(nodes) = &nodes {
         check_provider_ids(context, nodes, findings);
+        node_managers::check(context, nodes, findings).await;
         check_pod_ranges(context, nodes.len(), findings);
     }
     check_quota(context, findings);

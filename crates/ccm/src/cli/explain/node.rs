@@ -4,7 +4,6 @@ use std::{collections::BTreeSet, net::IpAddr, sync::Arc};
 
 use azure_ccm_arm::{Call, Priority, ResourceId};
 use azure_ccm_component::{node::NodeView, watch::snapshot};
-use azure_ccm_connect::identity::is_unmanaged;
 use azure_ccm_lb::Settings;
 use azure_ccm_vmset::{Condition, Detail, Freshness, Read};
 use serde::Serialize;
@@ -16,13 +15,17 @@ use crate::{
         session::{Output, Session},
     },
     context::Context,
-    nodes::{Verdict, verdicts},
+    nodes::{LifecycleAction, planned_actions},
 };
 
 #[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
 struct Explanation {
     node: String,
     ready: bool,
+    /// Why the Node is draining, if it is.
+    draining: Option<String>,
+    scheduled_event: Option<String>,
     /// `None` for a Node that is not Azure's.
     vm: Option<Vm>,
     action: Action,
@@ -60,9 +63,16 @@ pub(in crate::cli) async fn node(session: &Session, name: &str) -> Result<u8, St
     printer::progress("Reading Nodes");
     let nodes = snapshot::<NodeView>(&context.clients, None).await?;
     let node = nodes.get(name).ok_or_else(|| format!("there is no node {name}"))?;
-    let mut explanation =
-        Explanation { node: name.into(), ready: node.is_ready(), vm: None, action: Action::None, reason: None };
-    if !is_unmanaged(&node) {
+    let mut explanation = Explanation {
+        node: name.into(),
+        ready: node.is_ready(),
+        draining: node.draining().map(|reason| reason.to_string()),
+        scheduled_event: node.scheduled_event.as_deref().map(Into::into),
+        vm: None,
+        action: Action::None,
+        reason: None,
+    };
+    if !node.is_outside_azure() {
         explanation.vm = Some(read_vm(context, &node).await?);
         (explanation.action, explanation.reason) = decide(context, node).await?;
     }
@@ -123,19 +133,26 @@ async fn ip_based_pools(context: &Context, addresses: &[IpAddr]) -> Result<BTree
 }
 
 async fn decide(context: &Context, node: Arc<NodeView>) -> Result<(Action, Option<String>), String> {
-    let Some((_, verdict)) = verdicts(context, &[node]).await.pop() else { return Ok((Action::None, None)) };
-    match verdict {
-        Verdict::Keep(why) => Ok((Action::None, Some(why.to_string()))),
-        Verdict::Delete(proof) => Ok((Action::Delete, Some(proof.to_string()))),
-        Verdict::Taint(why) => Ok((Action::Taint, Some(why.to_string()))),
-        Verdict::Lift => Ok((Action::Untaint, None)),
-        Verdict::Unknown(why) => Err(why),
+    let Some((_, action)) = planned_actions(context, &[node]).await.pop() else { return Ok((Action::None, None)) };
+    match action {
+        LifecycleAction::Nothing => Ok((Action::None, None)),
+        LifecycleAction::Keep(why) => Ok((Action::None, Some(why.to_string()))),
+        LifecycleAction::Delete(proof) => Ok((Action::Delete, Some(proof.to_string()))),
+        LifecycleAction::Taint(why) => Ok((Action::Taint, Some(why.to_string()))),
+        LifecycleAction::RemoveTaints => Ok((Action::Untaint, None)),
+        LifecycleAction::Unknown(why) => Err(why.to_string()),
     }
 }
 
 impl Explanation {
     fn print(&self) {
         row("node", format!("{}, {}", self.node, if self.ready { "Ready" } else { "NotReady" }));
+        if let Some(reason) = &self.draining {
+            row("draining", reason);
+        }
+        if let Some(event) = &self.scheduled_event {
+            row("event", event);
+        }
         let Some(vm) = &self.vm else { return row("VM", "none: the Node is not Azure's, and is left alone") };
         vm.print();
         let verdict = match (self.action, &self.reason) {

@@ -8,7 +8,7 @@ use ipnet::IpNet;
 
 /// A multiset of ranges of any size. They may nest or repeat, since others can set a Node's ranges too.
 #[derive(Debug, Default)]
-pub(super) struct Taken(BTreeMap<(IpAddr, u8), usize>);
+pub(super) struct UsedRanges(BTreeMap<(IpAddr, u8), usize>);
 
 /// What a search found, and how many candidates it passed over.
 pub(super) struct Found {
@@ -16,7 +16,7 @@ pub(super) struct Found {
     pub(super) tries: u64,
 }
 
-impl Taken {
+impl UsedRanges {
     pub(super) fn insert(&mut self, range: IpNet) {
         *self.0.entry(key(range)).or_default() += 1;
     }
@@ -30,7 +30,8 @@ impl Taken {
         }
     }
 
-    /// The last address of the widest range that covers `range`, or of `range` itself if only parts of it are taken.
+    /// The last address of the widest range that covers `range`, or of `range` itself if only parts of it are used.
+    /// `None` if `range` is free.
     pub(super) fn blocked_until(&self, range: IpNet) -> Option<IpAddr> {
         let mut covering = (0..=range.prefix_len()).filter_map(|mask| IpNet::new(range.addr(), mask).ok());
         if let Some(wider) = covering.find(|wider| self.0.contains_key(&key(*wider))) {
@@ -42,11 +43,13 @@ impl Taken {
     /// The first free range of size `mask` in `pool` after `previous`, wrapping at the pool's end.
     pub(super) fn find_free(&self, pool: IpNet, mask: u8, previous: Option<IpNet>) -> Option<Found> {
         let first = IpNet::new(pool.network(), mask).ok();
-        let onward = previous.and_then(|previous| following(previous.broadcast(), mask));
+        let after_previous = previous.and_then(|previous| following(previous.broadcast(), mask));
         let mut tries = 0;
-        for mut candidate in [onward, first] {
+        for mut candidate in [after_previous, first] {
             while let Some(range) = candidate.filter(|range| pool.contains(range)) {
-                let Some(end) = self.blocked_until(range) else { return Some(Found { range, tries }) };
+                let Some(end) = self.blocked_until(range) else {
+                    return Some(Found { range, tries });
+                };
                 tries += 1;
                 candidate = following(end, mask);
             }
@@ -54,7 +57,7 @@ impl Taken {
         None
     }
 
-    /// The fraction of `pool`'s addresses that is taken.
+    /// The fraction of `pool`'s addresses that is in use.
     pub(super) fn usage(&self, pool: IpNet) -> f64 {
         let mut counted: Option<IpNet> = None;
         let mut usage = 0.0;

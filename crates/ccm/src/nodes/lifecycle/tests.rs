@@ -6,6 +6,7 @@ use std::{convert::Infallible, sync::Arc, time::Duration};
 use async_trait::async_trait;
 use azure_ccm_arm::{GroupId, Name, ResourceId};
 use azure_ccm_arm_sim::{GROUP, SUBSCRIPTION, Sim, Vm};
+use azure_ccm_backoff::Backoff;
 use azure_ccm_component::{clock, events::Recorder, health::Health, node::Nodes, watch::Index};
 use azure_ccm_vmset::{
     Detail, Error, Existence, Machine, ParentSet, PoolChange, PoolOutcome, PowerStatus, ProviderId, ProvisioningState,
@@ -20,8 +21,11 @@ use tokio::{
     time::{Instant, timeout},
 };
 
-use super::{Departures, Lifecycle, drive, rules::SHUTDOWN};
-use crate::context::Machines;
+use super::{Lifecycle, MAX_CHECK_INTERVAL, decision::SHUTDOWN_TAINT};
+use crate::{
+    context::Machines,
+    nodes::{ExpectedDeletions, run_queue},
+};
 
 const GRACE: Duration = Duration::from_mins(5);
 
@@ -44,7 +48,7 @@ mockall::mock! {
     }
 }
 
-/// It claims every machine, and fails the test at any question that it has not been told to expect.
+/// A kind of VM that claims every machine, and fails the test at any call that it has not been told to expect.
 fn kind() -> MockKind {
     let mut kind = MockKind::new();
     kind.expect_claims().returning(|_, _| Ok(true));
@@ -67,10 +71,12 @@ async fn writes_to(
     kinds: Vec<Arc<dyn VmSet>>,
     time: Duration,
 ) -> Vec<(Duration, Method, Value)> {
-    let (writes, began) = (Arc::new(Mutex::new(Vec::new())), Instant::now());
+    let writes = Arc::new(Mutex::new(Vec::new()));
+    let began = Instant::now();
     let recorded = Arc::clone(&writes);
     let server = tower::service_fn(move |request: Request<Body>| {
-        let (writes, node) = (Arc::clone(&recorded), node.clone());
+        let writes = Arc::clone(&recorded);
+        let node = node.clone();
         async move {
             let (head, body) = request.into_parts();
             let body = serde_json::from_slice(&body.collect_bytes().await.unwrap()).unwrap_or_default();
@@ -88,25 +94,26 @@ async fn writes_to(
             Ok::<_, Infallible>(Response::new(Body::from(answer.to_string().into_bytes())))
         }
     });
-    let (client, index) = (Client::new(server, "default"), Index::default());
+    let client = Client::new(server, "default");
+    let index = Index::default();
     let lifecycle = Lifecycle {
         machines: Machines {
             registry: Registry::new(conformance::inventory(sim), kinds),
             own_group: GroupId::new(SUBSCRIPTION, GROUP),
         },
         index: index.clone(),
-        departures: Departures::new(index.clone()),
+        expected_deletions: ExpectedDeletions::new(index.clone()),
         nodes: Nodes::new(client.clone()),
         events: Recorder::new(client.clone(), "test"),
-        grace: GRACE,
-        period: Duration::from_secs(5),
-        questions: Semaphore::new(8),
-        repeats: Semaphore::new(8),
-        unknown: Default::default(),
+        grace_period: GRACE,
+        check_backoff: Backoff::new(Duration::from_secs(5), MAX_CHECK_INTERVAL),
+        checks: Semaphore::new(8),
+        rechecks: Semaphore::new(8),
+        unknown_nodes: Default::default(),
         is_dry_run: false,
     };
     tokio::spawn(index.clone().follow(Api::all(client), Default::default()));
-    timeout(time, drive(lifecycle, index, Health::default())).await.expect_err("the controller has stopped");
+    timeout(time, run_queue(lifecycle, index, Health::default())).await.expect_err("the controller has stopped");
     writes.lock().clone()
 }
 
@@ -121,7 +128,9 @@ async fn a_ready_node_is_not_asked_about() {
 
 #[tokio::test(start_paused = true)]
 async fn an_unknown_state_costs_nothing_and_is_asked_about_at_growing_intervals() {
-    let (sim, mut kind, asked) = (Sim::new(), kind(), Arc::new(Mutex::new(vec![Instant::now()])));
+    let sim = Sim::new();
+    let mut kind = kind();
+    let asked = Arc::new(Mutex::new(vec![Instant::now()]));
     let times = Arc::clone(&asked);
     kind.expect_node_exists_by_provider_id().returning(move |id, _| {
         times.lock().push(Instant::now());
@@ -133,7 +142,7 @@ async fn an_unknown_state_costs_nothing_and_is_asked_about_at_growing_intervals(
 }
 
 #[tokio::test(start_paused = true)]
-async fn only_a_vm_that_has_come_to_rest_is_tainted() {
+async fn only_a_vm_that_is_shut_down_and_provisioned_is_tainted() {
     let states = [
         (PowerStatus::Deallocated, ProvisioningState::Succeeded, true),
         (PowerStatus::Stopped, ProvisioningState::Succeeded, true),
@@ -142,7 +151,8 @@ async fn only_a_vm_that_has_come_to_rest_is_tainted() {
         (PowerStatus::Running, ProvisioningState::Succeeded, false),
     ];
     for (power, provisioning, is_tainted) in states {
-        let (sim, mut kind) = (Sim::new(), kind());
+        let sim = Sim::new();
+        let mut kind = kind();
         kind.expect_node_exists_by_provider_id().returning(|_, _| Ok(Existence::Present));
         kind.expect_power_status().returning(move |_, _| Ok(power));
         kind.expect_provisioning_state().returning(move |_, _| Ok(provisioning));
@@ -150,7 +160,7 @@ async fn only_a_vm_that_has_come_to_rest_is_tainted() {
             writes_to(node(&sim.add_vm("vm", "vm"), "False"), &sim, vec![Arc::new(kind)], Duration::from_secs(3)).await;
         let taints: Vec<_> = writes
             .iter()
-            .map(|(_, method, body)| *method == Method::PATCH && body.to_string().contains(SHUTDOWN))
+            .map(|(_, method, body)| *method == Method::PATCH && body.to_string().contains(SHUTDOWN_TAINT))
             .collect();
         assert_eq!(taints, Vec::from_iter(is_tainted.then_some(true)), "{power:?} {provisioning:?}");
     }
@@ -175,7 +185,7 @@ async fn a_node_is_deleted_only_once_it_is_old_enough_and_only_as_it_was_seen() 
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_node_that_comes_of_age_during_a_question_does_not_wait_for_another_turn() {
+async fn a_node_whose_grace_period_ends_during_a_check_does_not_wait_for_the_next() {
     let sim = Sim::new();
     let vm = sim.add_vm("vm", "vm");
     sim.add_vm("witness", "witness");
