@@ -1,13 +1,11 @@
 //! Models of `Microsoft.Compute`.
 
-use crate::{Child, Extensible, Name, ProvisioningState, Resource, ResourceId, SubResource};
+use crate::{Child, Extensible, Name, ProvisioningState, Resource, ResourceId, SubResource, Tags};
 
 /// A VM, or an instance of a Uniform scale set.
 pub type VirtualMachine = Resource<VirtualMachineProperties>;
 /// A scale set of either mode.
 pub type ScaleSet = Resource<ScaleSetProperties>;
-/// An availability set.
-pub type AvailabilitySet = Resource<AvailabilitySetProperties>;
 
 enums! {
     /// Whether a scale set's VMs are its child resources (`Uniform`) or ordinary VMs (`Flexible`).
@@ -15,21 +13,56 @@ enums! {
         Uniform = "Uniform",
         Flexible = "Flexible",
     }
+
+    /// The operating system on a disk.
+    OsType {
+        Linux = "Linux",
+        Windows = "Windows",
+    }
+
+    /// What the host caches of a disk.
+    CachingType {
+        None = "None",
+        ReadOnly = "ReadOnly",
+        ReadWrite = "ReadWrite",
+    }
+
+    /// Where a disk's contents come from.
+    DiskCreateOption {
+        Attach = "Attach",
+        Copy = "Copy",
+        Empty = "Empty",
+        FromImage = "FromImage",
+    }
+
+    /// How a data disk is detached, if not in the ordinary way.
+    DetachOption {
+        ForceDetach = "ForceDetach",
+    }
+
+    /// The SKU of a managed disk.
+    StorageAccountType {
+        StandardLrs = "Standard_LRS",
+        StandardSsdLrs = "StandardSSD_LRS",
+        StandardSsdZrs = "StandardSSD_ZRS",
+        PremiumLrs = "Premium_LRS",
+        PremiumZrs = "Premium_ZRS",
+        PremiumV2Lrs = "PremiumV2_LRS",
+        UltraSsdLrs = "UltraSSD_LRS",
+    }
 }
 
 models! {
     /// The properties of a [`VirtualMachine`].
     VirtualMachineProperties {
         "provisioningState" => provisioning_state: Extensible<ProvisioningState>,
-        /// Tells apart two VMs that have had the same name.
-        "vmId" => vm_id: Name,
         "hardwareProfile" => hardware_profile: HardwareProfile,
         "osProfile" => os_profile: OsProfile,
         "networkProfile" => network_profile: NetworkProfile,
-        /// Only instances of Uniform sets have it.
+        /// Only instances of Uniform sets have this field.
         "networkProfileConfiguration" => network_profile_configuration: NetworkTemplate,
         "availabilitySet" => availability_set: Option<SubResource>,
-        /// Only VMs of Flexible sets have it.
+        /// Only VMs of Flexible sets have this field.
         "virtualMachineScaleSet" => scale_set: Option<SubResource>,
         "instanceView" => instance_view: Option<InstanceView>,
         "storageProfile" => storage_profile: StorageProfile,
@@ -67,7 +100,7 @@ models! {
         "networkInterfaceConfigurations" => interfaces: Vec<Child<InterfaceTemplate>>,
     }
 
-    /// One such NIC.
+    /// One NIC of a [`NetworkTemplate`].
     InterfaceTemplate {
         "primary" => primary: Option<bool>,
         "ipConfigurations" => ip_configurations: Vec<crate::network::IpConfiguration>,
@@ -108,7 +141,7 @@ models! {
 
     /// The disk that a VM starts from.
     OsDisk {
-        "osType" => os: Name,
+        "osType" => os: Extensible<OsType>,
         "diskSizeGB" => size_gib: Option<i64>,
         "diffDiskSettings" => ephemeral: Option<EphemeralSettings>,
         "managedDisk" => managed: ManagedDisk,
@@ -123,18 +156,18 @@ models! {
     DataDisk {
         "name" => name: Name,
         "lun" => lun: Option<i32>,
-        "caching" => caching: Name,
-        "createOption" => create_option: Name,
+        "caching" => caching: Extensible<CachingType>,
+        "createOption" => create_option: Extensible<DiskCreateOption>,
         "managedDisk" => managed: ManagedDisk,
         "writeAcceleratorEnabled" => write_accelerator: Option<bool>,
         "toBeDetached" => to_be_detached: Option<bool>,
-        "detachOption" => detach_option: Name,
+        "detachOption" => detach_option: Extensible<DetachOption>,
     }
 
     /// A VM's reference to a managed disk.
     ManagedDisk {
         "id" => id: ResourceId,
-        "storageAccountType" => tier: Name,
+        "storageAccountType" => tier: Extensible<StorageAccountType>,
         "diskEncryptionSet" => encryption_set: Option<SubResource>,
     }
 
@@ -143,9 +176,10 @@ models! {
         "id" => id: ResourceId,
     }
 
-    /// The properties of an [`AvailabilitySet`].
-    AvailabilitySetProperties {
-        "virtualMachines" => virtual_machines: Vec<SubResource>,
+    /// An availability set.
+    AvailabilitySet {
+        "id" => id: ResourceId,
+        "tags" => tags: Tags,
     }
 }
 

@@ -21,23 +21,26 @@ models! {
 
 /// The calls on the deployments of one resource group. `deploymentRateLimit` applies.
 #[derive(Clone, Copy, Debug)]
-pub struct Deployments<'a>(&'a Client, &'a GroupId);
+pub struct Deployments<'a> {
+    client: &'a Client,
+    group: &'a GroupId,
+}
 
 impl Client {
     /// The calls on the deployments of a group.
     pub fn deployments<'a>(&'a self, group: &'a GroupId) -> Deployments<'a> {
-        Deployments(self, group)
+        Deployments { client: self, group }
     }
 }
 
 impl Deployments<'_> {
-    /// Every deployment.
+    /// Every deployment in the group, without its parameters and outputs, which can be large and hold secrets.
     pub async fn list(self, call: &Call) -> Result<Vec<Deployment>> {
         let trimmed = |mut deployment: Deployment| {
             deployment.properties.extra = Default::default();
             Some(deployment)
         };
-        self.0.list(self.1.collection(Kind::Deployment), call, trimmed).await
+        self.client.list(self.group.collection(Kind::Deployment), call, trimmed).await
     }
 
     /// The template that a deployment was made from.
@@ -47,20 +50,26 @@ impl Deployments<'_> {
             #[serde(default)]
             template: Value,
         }
-        let export: Export = self.0.ask(self.1.resource(Kind::Deployment, name).join("exportTemplate"), call).await?;
-        Some(export.template)
-            .filter(Value::is_object)
-            .ok_or_else(|| Error::Malformed(format!("deployment {name} has no template").into()))
+        let export: Export =
+            self.client.ask(self.group.resource(Kind::Deployment, name).join("exportTemplate"), call).await?;
+        if !export.template.is_object() {
+            return Err(Error::Malformed(format!("deployment {name} has no template").into()));
+        }
+        Ok(export.template)
     }
 
-    /// Deploys a template incrementally: what it does not mention stays.
+    /// Deploys a template incrementally: resources that the template lacks stay.
     pub async fn deploy(self, name: &str, template: &Value, parameters: &Value, call: &Call) -> Result<Operation> {
         let body = json!({"properties": {"mode": "Incremental", "template": template, "parameters": parameters}});
-        self.0.put(self.1.resource(Kind::Deployment, name), &body, Precondition::None, call).await
+        self.client.put(self.group.resource(Kind::Deployment, name), &body, Precondition::None, call).await
     }
 
-    /// Deletes the record of a deployment. What it made stays.
+    /// Deletes the record of a deployment. The resources that the deployment made stay.
     pub async fn delete(self, name: &str, call: &Call) -> Result<()> {
-        self.0.remove(&self.1.resource(Kind::Deployment, name), Kind::Deployment, false, call).await?.finish().await
+        self.client
+            .remove(&self.group.resource(Kind::Deployment, name), Kind::Deployment, false, call)
+            .await?
+            .finish()
+            .await
     }
 }

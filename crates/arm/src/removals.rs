@@ -1,4 +1,4 @@
-//! Deleting VMs, instances and NICs. Each call checks what kind of thing it is given, since the verb is the same for all.
+//! Deleting VMs, instances and NICs. Each call checks the resource type of the id that it is given, since the verb is the same for all.
 
 use std::str::FromStr;
 
@@ -17,9 +17,10 @@ impl FromStr for InstanceId {
 
     fn from_str(text: &str) -> Result<Self> {
         let is_plain = !text.is_empty() && text.chars().all(|c| c.is_alphanumeric() || "_.-".contains(c));
-        is_plain
-            .then(|| Self(text.into()))
-            .ok_or_else(|| Error::Invalid(format!("{text:?} is not the id of one instance").into()))
+        if !is_plain {
+            return Err(Error::Invalid(format!("{text:?} is not the id of one instance").into()));
+        }
+        Ok(Self(text.into()))
     }
 }
 
@@ -36,7 +37,7 @@ impl Client {
         self.delete(target(id, kind, None, force)?, Precondition::None, call).await
     }
 
-    /// Deletes a VM that is a resource of its own. `force` does not wait for it to shut down.
+    /// Deletes a VM that is a resource of its own. `force` does not wait for the VM to shut down.
     pub async fn delete_vm(&self, id: &ResourceId, force: bool, call: &Call) -> Result<Operation> {
         self.remove(id, Kind::VirtualMachine, force, call).await
     }
@@ -57,11 +58,7 @@ impl Client {
         if instances.is_empty() {
             return Err(Error::Invalid("no instance is named".into()));
         }
-        self.post(
-            target(set, Kind::VirtualMachineScaleSet, Some("delete"), force)?,
-            &json!({"instanceIds": instances}),
-            call,
-        )
-        .await
+        let action = target(set, Kind::VirtualMachineScaleSet, Some("delete"), force)?;
+        self.post(action, &json!({"instanceIds": instances}), call).await
     }
 }

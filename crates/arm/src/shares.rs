@@ -2,18 +2,33 @@
 
 use serde_json::json;
 
-use crate::{Call, Client, Error, Kind, Name, Precondition, Resource, ResourceId, Result};
+use crate::{Call, Client, Error, Extensible, Kind, Precondition, Resource, ResourceId, Result, disks::already_exists};
 
 /// A file share.
 pub type Share = Resource<ShareProperties>;
+
+enums! {
+    /// How a share is mounted.
+    ShareProtocol {
+        Smb = "SMB",
+        Nfs = "NFS",
+    }
+
+    /// How a share's storage and transactions are priced.
+    ShareAccessTier {
+        TransactionOptimized = "TransactionOptimized",
+        Hot = "Hot",
+        Cool = "Cool",
+        Premium = "Premium",
+    }
+}
 
 models! {
     /// The properties of a [`Share`].
     ShareProperties {
         "shareQuota" => quota_gib: Option<i64>,
-        /// `SMB` or `NFS`.
-        "enabledProtocols" => protocol: Name,
-        "accessTier" => tier: Name,
+        "enabledProtocols" => protocol: Extensible<ShareProtocol>,
+        "accessTier" => tier: Extensible<ShareAccessTier>,
     }
 }
 
@@ -33,14 +48,13 @@ impl Client {
 
 impl Shares<'_> {
     fn id(&self, name: &str) -> Result<ResourceId> {
-        let is_valid =
-            (3..=63).contains(&name.len()) && name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'));
-        let invalid = || {
-            Error::Invalid(
-                format!("{name:?} is not the name of a share: 3 to 63 lower-case letters, digits and hyphens").into(),
-            )
-        };
-        is_valid.then(|| self.service.child("shares", name)).ok_or_else(invalid)
+        let has_valid_characters = name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'));
+        if !has_valid_characters || !(3..=63).contains(&name.len()) {
+            let message =
+                format!("{name:?} is not the name of a share: 3 to 63 lower-case letters, digits and hyphens");
+            return Err(Error::Invalid(message.into()));
+        }
+        Ok(self.service.child("shares", name))
     }
 
     /// A share, if there is one.
@@ -51,13 +65,15 @@ impl Shares<'_> {
         }
     }
 
-    /// Makes a share.
+    /// Makes a share. One that exists is left as it is, and the error is [`Error::Changed`].
     pub async fn create(&self, name: &str, properties: ShareProperties, call: &Call) -> Result<()> {
-        self.client
-            .put(self.id(name)?, &Share { properties, ..Default::default() }, Precondition::Absent, call)
-            .await?
-            .finish()
-            .await
+        let id = self.id(name)?;
+        // Upstream never sends `If-None-Match` for a share, and Azure may ignore or refuse it.
+        if self.get(name, call).await?.is_some() {
+            return Err(already_exists(&id));
+        }
+        let share = Share { properties, ..Default::default() };
+        self.client.put(id, &share, Precondition::None, call).await?.finish().await
     }
 
     /// Raises a share's quota. A quota that is as large already stays.
@@ -67,14 +83,11 @@ impl Shares<'_> {
         if share.properties.quota_gib >= Some(quota_gib) {
             return Ok(());
         }
-        self.client
-            .patch(id, &json!({"properties": {"shareQuota": quota_gib}}), share.unchanged(), call)
-            .await?
-            .finish()
-            .await
+        let patch = json!({"properties": {"shareQuota": quota_gib}});
+        self.client.patch(id, &patch, share.unchanged(), call).await?.finish().await
     }
 
-    /// Deletes a share, if there is one. Azure refuses while it has snapshots.
+    /// Deletes a share, if there is one. Azure refuses while the share has snapshots.
     pub async fn delete(&self, name: &str, call: &Call) -> Result<()> {
         self.client.remove(&self.id(name)?, Kind::FileShare, false, call).await?.finish().await
     }

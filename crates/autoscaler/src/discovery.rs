@@ -1,4 +1,4 @@
-//! Which scale sets and agent pools are node groups, in the syntax of the autoscaler's own flags.
+//! Which scale sets and agent pools are node groups, in the syntax of cluster-autoscaler's own flags.
 
 use std::{ops::RangeInclusive, str::FromStr};
 
@@ -23,25 +23,29 @@ pub struct TagSpec {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum InvalidSpec {
-    /// It is not three parts.
+    /// The spec does not have three parts.
     #[error("expected MIN:MAX:NAME")]
     Nodes,
-    /// It names no tag.
+    /// The spec names no tag.
     #[error("expected label:KEY=VALUE,KEY=VALUE with at least one tag, and perhaps min=N,max=N")]
     Tags,
-    /// A limit is no count, or they are the wrong way round.
+    /// A limit is not a whole number, or the minimum is above the maximum.
     #[error("expected limits that are whole numbers, the minimum no more than the maximum")]
     Limits,
 }
 
-/// All the specs.
+/// The specs that together choose the node groups.
 #[derive(Clone, Debug, Default)]
 pub struct Discovery {
     named: Vec<NodesSpec>,
     tagged: Vec<TagSpec>,
 }
 
-/// The wire has signed 32 bits.
+fn limits(min: u32, max: u32) -> Result<RangeInclusive<u32>, InvalidSpec> {
+    if min <= max { Ok(min..=max) } else { Err(InvalidSpec::Limits) }
+}
+
+/// A number of nodes, which must fit the signed 32 bits of the wire format.
 fn count(text: &str) -> Result<u32, InvalidSpec> {
     text.trim().parse::<i32>().ok().and_then(|count| count.try_into().ok()).ok_or(InvalidSpec::Limits)
 }
@@ -51,9 +55,11 @@ impl FromStr for NodesSpec {
 
     fn from_str(text: &str) -> Result<Self, InvalidSpec> {
         let [min, max, name] = text.split(':').collect::<Vec<_>>()[..] else { return Err(InvalidSpec::Nodes) };
-        let name =
-            Some(name.trim()).filter(|name| !name.is_empty() && !name.contains('/')).ok_or(InvalidSpec::Nodes)?;
-        let limits = Some(count(min)?..=count(max)?).filter(|limits| !limits.is_empty()).ok_or(InvalidSpec::Limits)?;
+        let name = name.trim();
+        if name.is_empty() || name.contains('/') {
+            return Err(InvalidSpec::Nodes);
+        }
+        let limits = limits(count(min)?, count(max)?)?;
         Ok(Self { name: name.into(), limits })
     }
 }
@@ -88,25 +94,29 @@ impl Discovery {
         self.named.iter().map(|spec| &spec.name)
     }
 
-    /// `None` if it is no node group. An error if it has the tags of one, and no sound limits.
-    pub(crate) fn limits(&self, name: &Name, tags: Option<&Tags>) -> Option<Result<RangeInclusive<u32>, InvalidSpec>> {
+    /// The limits of a scale set or agent pool, or `None` if it is no node group. An error if a set has the tags of a node
+    /// group and no valid limits.
+    pub(crate) fn limits(&self, name: &Name, tags: Option<&Tags>) -> Result<Option<RangeInclusive<u32>>, InvalidSpec> {
         if let Some(spec) = self.named.iter().rfind(|spec| spec.name == *name) {
-            return Some(Ok(spec.limits.clone()));
+            return Ok(Some(spec.limits.clone()));
         }
-        let tags = tags.filter(|_| !self.tagged.is_empty())?;
-        // As the autoscaler does, and Azure does not, this minds case.
-        let tag = |key: &str| {
-            tags.get_key_value(&key.into())
-                .filter(|(held, _)| held.as_str() == key)
-                .and_then(|(_, value)| value.as_deref())
+        let Some(tags) = tags else { return Ok(None) };
+        let has_tag = |(key, value): &(String, String)| exact_tag(tags, key) == Some(value);
+        if self.tagged.is_empty() || !self.tagged.iter().flat_map(|spec| &spec.tags).all(has_tag) {
+            return Ok(None);
+        }
+        let limit = |key, from_specs: Option<u32>| match exact_tag(tags, key) {
+            Some(text) => count(text),
+            None => from_specs.ok_or(InvalidSpec::Limits),
         };
-        if !self.tagged.iter().flat_map(|spec| &spec.tags).all(|(key, value)| tag(key) == Some(value)) {
-            return None;
-        }
-        let limit =
-            |key, from_specs: Option<u32>| tag(key).map_or_else(|| from_specs.ok_or(InvalidSpec::Limits), count);
-        let min = limit("min", self.tagged.iter().filter_map(|spec| spec.min).max());
-        let max = limit("max", self.tagged.iter().filter_map(|spec| spec.max).min());
-        Some(min.and_then(|min| Some(min..=max?).filter(|limits| !limits.is_empty()).ok_or(InvalidSpec::Limits)))
+        let min = limit("min", self.tagged.iter().filter_map(|spec| spec.min).max())?;
+        let max = limit("max", self.tagged.iter().filter_map(|spec| spec.max).min())?;
+        limits(min, max).map(Some)
     }
+}
+
+/// Cluster-autoscaler compares the keys of tags with case, though Azure does not.
+fn exact_tag<'a>(tags: &'a Tags, key: &str) -> Option<&'a str> {
+    let (_, value) = tags.iter().find(|(spelling, _)| spelling.as_str() == key)?;
+    value.as_deref()
 }

@@ -1,6 +1,11 @@
-//! What is remembered of one node group. Nothing here does I/O.
+//! What is remembered of one node group, and what may be done with it. Nothing here does I/O.
 
-use std::{collections::HashMap, ops::RangeInclusive, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeSet, HashMap},
+    ops::RangeInclusive,
+    sync::Arc,
+    time::Duration,
+};
 
 use azure_ccm_vmset::{
     PowerStatus, ProviderId, ProvisioningState,
@@ -8,146 +13,345 @@ use azure_ccm_vmset::{
 };
 use tokio::time::Instant;
 
-use crate::proto::{self, instance_status::InstanceState};
+use crate::{
+    proto::{self, instance_status::InstanceState},
+    refusal::Refusal,
+};
 
-/// The autoscaler's own loop.
-pub(crate) const TICK: Duration = Duration::from_secs(10);
+/// The period of cluster-autoscaler's own loop.
+pub(crate) const SCAN_INTERVAL: Duration = Duration::from_secs(10);
+/// The error class of an instance that cluster-autoscaler calls "out of resources".
+const OUT_OF_RESOURCES: i32 = 1;
+
+/// The place of a kind of VM in the registry.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct KindIndex(pub(crate) usize);
+
+/// A group as it was read, with the kind that reads and writes it.
+#[derive(Clone)]
+pub(crate) struct GroupRef {
+    pub(crate) kind: KindIndex,
+    pub(crate) group: Group,
+}
+
+/// Why a group's members are listed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum ListReason {
+    First,
+    Changing,
+    Expired,
+}
+
+/// Whether a promise of growth needs a task to keep it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Promise {
+    New,
+    JoinsEarlier,
+}
+
+/// The machines that a request really deletes, and the target afterwards.
+pub(crate) struct Deletion {
+    pub(crate) machines: Vec<ProviderId>,
+    pub(crate) target: u32,
+}
 
 pub(crate) struct NodeGroup {
-    /// Its kind's place in the registry.
-    pub(crate) kind: usize,
-    pub(crate) group: Group,
+    pub(crate) azure: GroupRef,
     pub(crate) limits: RangeInclusive<u32>,
-    /// The capacity, as it will be when our changes have ended.
-    pub(crate) target: u32,
-    /// `None` until they have been listed.
-    pub(crate) members: Option<HashMap<ProviderId, Member>>,
-    /// Changes that Azure has accepted and not finished.
-    pub(crate) pending: u32,
-    /// Of the machines that those delete.
-    pub(crate) departing: u32,
-    /// A capacity that was read before this does not have our last change in it.
-    pub(crate) changed_at: Instant,
-    pub(crate) needs_reading: bool,
-    pub(crate) listed_at: Option<Instant>,
-    /// A list of its members has failed, so the other groups do not wait for it.
-    pub(crate) has_failed: bool,
-    /// One change at a time is worked out and sent.
-    pub(crate) turn: Arc<tokio::sync::Mutex<()>>,
+    /// Held while a change is worked out and sent.
+    pub(crate) write_lock: Arc<tokio::sync::Mutex<()>>,
+    /// The capacity, as it will be when the operations that Azure has accepted have ended.
+    target: u32,
+    /// The size that cluster-autoscaler has asked for, while a task is trying to get it from Azure.
+    promised: Option<u32>,
+    /// `None` until the members have been listed.
+    members: Option<HashMap<ProviderId, Member>>,
+    /// How many of our operations Azure has accepted and not finished.
+    operations: u32,
+    /// How many machines those operations delete.
+    deleting: u32,
+    /// A capacity that was read before this may lack the last change.
+    changed_at: Instant,
+    is_capacity_stale: bool,
+    listed_at: Option<Instant>,
+    has_list_failed: bool,
+    /// The zones that the next templates will have.
+    template_zones: Vec<String>,
 }
 
 pub(crate) struct Member {
     provisioning: ProvisioningState,
-    /// We saw it appear, and have never seen it well.
-    is_untried: bool,
-    is_stopped: bool,
-    pub(crate) is_departing: bool,
+    /// This process saw the VM appear, and has never seen it run.
+    has_never_run: bool,
+    is_running: bool,
+    is_deleted_by_us: bool,
 }
 
+/// What Azure shows.
 impl NodeGroup {
-    pub(crate) fn new(kind: usize, group: Group, limits: RangeInclusive<u32>, changed_at: Instant) -> Self {
-        let target = group.capacity;
+    pub(crate) fn new(azure: GroupRef, limits: RangeInclusive<u32>, read_at: Instant) -> Self {
         Self {
-            kind,
-            group,
+            target: azure.group.capacity,
+            azure,
             limits,
-            target,
+            write_lock: Arc::default(),
+            promised: None,
             members: None,
-            pending: 0,
-            departing: 0,
-            changed_at,
-            needs_reading: false,
-            has_failed: false,
+            operations: 0,
+            deleting: 0,
+            changed_at: read_at,
+            is_capacity_stale: false,
             listed_at: None,
-            turn: Arc::default(),
+            has_list_failed: false,
+            template_zones: Vec::new(),
         }
     }
 
-    /// Takes in the group as it was when a read began, at `read_at`.
+    /// Takes in the group as it was at `read_at`, when the read began.
     pub(crate) fn update(&mut self, group: Group, read_at: Instant) {
-        if self.pending == 0 && read_at >= self.changed_at {
+        if self.operations == 0 && read_at >= self.changed_at {
             if self.target != group.capacity {
                 self.changed_at = read_at;
             }
-            (self.target, self.needs_reading) = (group.capacity, false);
+            self.target = group.capacity;
+            self.is_capacity_stale = false;
         }
-        self.group = group;
+        self.azure.group = group;
     }
 
-    pub(crate) fn take_members(&mut self, vms: &[Arc<Vm>], listed_at: Instant) {
-        let before = self.members.take();
+    pub(crate) fn update_members(&mut self, vms: &[Arc<Vm>], listed_at: Instant) {
+        let is_first_list = self.members.is_none();
+        let previous = self.members.take().unwrap_or_default();
         let member = |vm: &Arc<Vm>| {
             let id = ProviderId::of(&vm.id).ok()?;
-            let known = before.as_ref().map(|before| before.get(&id));
+            let before = previous.get(&id);
+            let had_never_run = before.map_or(!is_first_list, |before| before.has_never_run);
             let has_run = vm.provisioning == ProvisioningState::Succeeded || vm.power == PowerStatus::Running;
             let member = Member {
                 provisioning: vm.provisioning,
-                is_untried: !has_run && known.is_some_and(|known| known.is_none_or(|known| known.is_untried)),
-                is_stopped: !matches!(vm.power, PowerStatus::Running | PowerStatus::Starting),
-                is_departing: self.pending > 0 && known.flatten().is_some_and(|known| known.is_departing),
+                has_never_run: had_never_run && !has_run,
+                is_running: matches!(vm.power, PowerStatus::Running | PowerStatus::Starting),
+                is_deleted_by_us: self.operations > 0 && before.is_some_and(|before| before.is_deleted_by_us),
             };
             Some((id, member))
         };
-        (self.members, self.listed_at) = (Some(vms.iter().filter_map(member).collect()), Some(listed_at));
+        self.members = Some(vms.iter().filter_map(member).collect());
+        self.listed_at = Some(listed_at);
     }
 
-    pub(crate) fn is_changing(&self) -> bool {
-        let is_moving = |member: &Member| {
-            member.is_departing
-                || matches!(member.provisioning, ProvisioningState::Creating | ProvisioningState::Deleting)
-        };
-        let is_unsettled =
-            |members: &HashMap<_, Member>| members.len() != self.target as usize || members.values().any(is_moving);
-        self.pending > 0
-            || self.members.as_ref().is_some_and(is_unsettled)
-            || (self.members.is_some() && self.listed_at.is_none_or(|listed_at| listed_at < self.changed_at))
+    pub(crate) fn note_failed_list(&mut self) {
+        self.has_list_failed = true;
     }
 
-    /// A change that goes on and on is looked at ever less often.
-    pub(crate) fn needs_listing(&self, ttl: Duration) -> bool {
-        let interval = if self.is_changing() {
-            (self.changed_at.elapsed() / 10).clamp(TICK / 2, ttl.max(TICK))
+    /// Whether the provider may start answering. One group that cannot be listed must not keep the others waiting.
+    pub(crate) fn is_loaded(&self) -> bool {
+        self.members.is_some() || self.has_list_failed
+    }
+
+    pub(crate) fn needs_reading(&self) -> bool {
+        self.is_capacity_stale && self.operations == 0
+    }
+
+    /// Why the members are to be listed now, if they are.
+    pub(crate) fn list_reason(&self, ttl: Duration) -> Option<ListReason> {
+        let ttl = ttl.max(SCAN_INTERVAL);
+        let (reason, interval) = if self.is_changing() {
+            // A change that goes on and on is looked at ever less often.
+            (ListReason::Changing, (self.changed_at.elapsed() / 10).clamp(SCAN_INTERVAL / 2, ttl))
+        } else if self.members.is_none() {
+            (ListReason::First, Duration::ZERO)
         } else {
-            ttl.max(TICK)
+            (ListReason::Expired, ttl)
         };
-        self.group.set.is_none() || self.listed_at.is_none_or(|listed_at| listed_at.elapsed() >= interval)
+        // An agent pool's members come free with its capacity.
+        let is_due = !self.is_scale_set() || self.listed_at.is_none_or(|listed_at| listed_at.elapsed() >= interval);
+        is_due.then_some(reason)
+    }
+
+    fn is_changing(&self) -> bool {
+        if self.operations > 0 {
+            return true;
+        }
+        let Some(members) = &self.members else { return false };
+        let is_list_outdated = self.listed_at.is_none_or(|listed_at| listed_at < self.changed_at);
+        let is_in_transit = |member: &Member| member.is_going() || member.provisioning == ProvisioningState::Creating;
+        is_list_outdated || members.len() != self.target as usize || members.values().any(is_in_transit)
+    }
+}
+
+/// What cluster-autoscaler is told.
+impl NodeGroup {
+    pub(crate) fn is_scale_set(&self) -> bool {
+        self.azure.group.set.is_some()
+    }
+
+    pub(crate) fn target_size(&self) -> u32 {
+        self.target.max(self.promised.unwrap_or(0))
+    }
+
+    pub(crate) fn members(&self) -> Result<&HashMap<ProviderId, Member>, Refusal> {
+        self.members.as_ref().ok_or(Refusal::NotLoaded)
     }
 
     pub(crate) fn has(&self, machine: &ProviderId) -> bool {
         self.members.as_ref().is_some_and(|members| members.contains_key(machine))
-            || self.group.set.as_ref().is_some_and(|set| machine.vm().is_within(&set.id))
+            || self.azure.group.set.as_ref().is_some_and(|set| machine.vm().is_within(&set.id))
     }
 
     pub(crate) fn describe(&self) -> proto::NodeGroup {
-        let (id, min, max) = (self.group.name.to_string(), *self.limits.start(), *self.limits.end());
+        let id = self.azure.group.name.to_string();
+        let (min, max) = self.limits.clone().into_inner();
         proto::NodeGroup { debug: format!("{id} ({min}:{max})"), id, min_size: min as i32, max_size: max as i32 }
+    }
+
+    /// A template has one zone, so successive templates go through all the set's zones, and a pod that is bound to any
+    /// of them grows the set within a few loops. The order is random, so that it cannot fall in step with the loop.
+    pub(crate) fn next_template_zone(&mut self) -> Option<String> {
+        let zones = &self.azure.group.set.as_ref()?.model.zones;
+        self.template_zones.retain(|zone| zones.contains(zone));
+        if self.template_zones.is_empty() {
+            self.template_zones.clone_from(zones);
+            fastrand::shuffle(&mut self.template_zones);
+        }
+        self.template_zones.pop()
+    }
+}
+
+/// What cluster-autoscaler asks for.
+impl NodeGroup {
+    pub(crate) fn promise_growth(&mut self, delta: i32) -> Result<Promise, Refusal> {
+        if delta <= 0 {
+            return Err(Refusal::DeltaNotPositive);
+        }
+        let size = self.target_size().saturating_add(delta.unsigned_abs());
+        if size > *self.limits.end() {
+            return Err(self.out_of_limits(size.into()));
+        }
+        // Two deployments at once would give their VMs the same names.
+        if !self.is_scale_set() && (self.operations > 0 || self.promised.is_some()) {
+            return Err(Refusal::Busy);
+        }
+        Ok(if self.promised.replace(size).is_some() { Promise::JoinsEarlier } else { Promise::New })
+    }
+
+    /// The promised size, unless Azure has accepted that much.
+    pub(crate) fn promised_size(&self) -> Option<u32> {
+        self.promised.filter(|promised| *promised > self.target)
+    }
+
+    /// Ends the promise if it is kept, and tells whether it was.
+    pub(crate) fn settle_promise(&mut self) -> bool {
+        self.promised = self.promised_size();
+        self.promised.is_none()
+    }
+
+    pub(crate) fn break_promise(&mut self) {
+        self.promised = None;
+    }
+
+    /// How much of a capacity that Azure shows is going to stay. Azure may still count machines that we are deleting.
+    pub(crate) fn staying_of(&self, capacity: u32) -> u32 {
+        capacity - self.deleting.min(capacity.saturating_sub(self.target))
+    }
+
+    pub(crate) fn set_target(&mut self, target: u32) {
+        self.target = target;
+    }
+
+    /// Which of `named` are still to be deleted. Refused if fewer than the minimum would stay.
+    pub(crate) fn plan_deletion(&self, named: &BTreeSet<ProviderId>) -> Result<Deletion, Refusal> {
+        let members = self.members()?;
+        let is_staying = |machine: &ProviderId| members.get(machine).is_some_and(|member| !member.is_going());
+        let machines: Vec<_> = named.iter().filter(|machine| is_staying(machine)).cloned().collect();
+
+        // At rest, a capacity can count machines that are going or that never came. The minimum is for those that stay.
+        let mut size = i64::from(self.target);
+        if self.operations == 0 {
+            size = size.min(self.staying_members() as i64);
+        }
+        let size_after = size - machines.len() as i64;
+        if !machines.is_empty() && size_after < i64::from(*self.limits.start()) {
+            return Err(self.out_of_limits(size_after));
+        }
+        Ok(Deletion { target: self.target.saturating_sub(machines.len() as u32), machines })
+    }
+
+    /// Withdraws growth that has not been sent, and has the capacity read again.
+    pub(crate) fn decrease(&mut self, delta: i32) -> Result<(), Refusal> {
+        if delta >= 0 {
+            return Err(Refusal::DeltaNotNegative);
+        }
+        let existing = self.staying_members();
+        if i64::from(self.target_size()) + i64::from(delta) < existing as i64 {
+            return Err(Refusal::WouldDelete(existing));
+        }
+        self.lower_promise(delta.unsigned_abs());
+        self.mark_changed();
+        Ok(())
+    }
+
+    pub(crate) fn mark_changed(&mut self) {
+        self.is_capacity_stale = true;
+        self.changed_at = Instant::now();
+    }
+
+    pub(crate) fn begin_operation(&mut self, target: u32, deleted: &[ProviderId]) {
+        self.target = target;
+        self.operations += 1;
+        self.deleting += deleted.len() as u32;
+        self.lower_promise(deleted.len() as u32);
+        for machine in deleted {
+            if let Some(member) = self.members.as_mut().and_then(|members| members.get_mut(machine)) {
+                member.is_deleted_by_us = true;
+            }
+        }
+    }
+
+    pub(crate) fn end_operation(&mut self, deleted: &[ProviderId]) {
+        self.operations = self.operations.saturating_sub(1);
+        self.deleting = self.deleting.saturating_sub(deleted.len() as u32);
+        self.listed_at = None;
+        self.mark_changed();
+    }
+
+    fn lower_promise(&mut self, by: u32) {
+        self.promised = self.promised.map(|promised| promised.saturating_sub(by));
+    }
+
+    fn staying_members(&self) -> usize {
+        self.members.iter().flat_map(HashMap::values).filter(|member| !member.is_going()).count()
+    }
+
+    fn out_of_limits(&self, size: i64) -> Refusal {
+        Refusal::OutOfLimits { size, limits: self.limits.clone() }
     }
 }
 
 impl Member {
-    pub(crate) fn is_going(&self) -> bool {
-        self.is_departing || self.provisioning == ProvisioningState::Deleting
+    fn is_going(&self) -> bool {
+        self.is_deleted_by_us || self.provisioning == ProvisioningState::Deleting
     }
 
-    /// The autoscaler deletes an instance that is "creating" with an error. A failed update of a disk or NIC leaves a VM in the
-    /// same state as a failed creation, so that is said only of one that is known never to have run.
-    pub(crate) fn status(&self, reports_failure: bool) -> proto::InstanceStatus {
-        let has_failed = reports_failure
-            && self.is_untried
-            && self.is_stopped
-            && self.provisioning == ProvisioningState::Failed
-            && !self.is_departing;
-        let state = match self.provisioning {
-            _ if self.is_going() => InstanceState::InstanceDeleting,
-            ProvisioningState::Creating => InstanceState::InstanceCreating,
-            _ if has_failed => InstanceState::InstanceCreating,
-            _ => InstanceState::InstanceRunning,
-        };
-        let error = || proto::InstanceErrorInfo {
-            error_code: "provisioning-state-failed".into(),
-            error_message: "Azure failed to make the VM".into(),
-            instance_error_class: 1,
-        };
-        proto::InstanceStatus { instance_state: state.into(), error_info: has_failed.then(error) }
+    /// Cluster-autoscaler deletes an instance that is "creating" with an error. A failed update of a disk or NIC leaves a
+    /// VM in the same state as a failed creation, so only a VM that is known never to have run is reported so.
+    pub(crate) fn status(&self, may_report_failure: bool) -> proto::InstanceStatus {
+        let status =
+            |state: InstanceState, error_info| proto::InstanceStatus { instance_state: state.into(), error_info };
+        let has_failed_to_start =
+            self.provisioning == ProvisioningState::Failed && self.has_never_run && !self.is_running;
+        if self.is_going() {
+            status(InstanceState::InstanceDeleting, None)
+        } else if self.provisioning == ProvisioningState::Creating {
+            status(InstanceState::InstanceCreating, None)
+        } else if has_failed_to_start && may_report_failure {
+            let error = proto::InstanceErrorInfo {
+                error_code: "provisioning-state-failed".into(),
+                error_message: "Azure failed to make the VM".into(),
+                instance_error_class: OUT_OF_RESOURCES,
+            };
+            status(InstanceState::InstanceCreating, Some(error))
+        } else {
+            status(InstanceState::InstanceRunning, None)
+        }
     }
 }

@@ -1,12 +1,11 @@
-//! The client's settings.
+//! From the cloud config to the settings of the ARM client.
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use azure_ccm_arm::{
     ApiProfile, Ceiling, ClientCredential, Cloud, Credential, Endpoints, Kind, ManagedIdentity, MetadataSource,
-    Principal, Rate, Retry, SecondTenant, Settings, Tagging, Transport, VaultSecret, WriteGate,
+    Principal, Rate, Retry, SecondTenant, Settings, Tagging, Transport, VaultSecret,
 };
-use azure_ccm_component::fence::Fence;
 use azure_ccm_config::{self as config, CloudName, Config, Environment};
 
 use crate::RequestMetrics;
@@ -28,26 +27,17 @@ pub enum SettingsError {
     Transport(#[source] azure_ccm_arm::Error),
 }
 
-struct Gate(Fence);
-
-impl WriteGate for Gate {
-    fn enter(&self) -> Option<Box<dyn Send>> {
-        Some(Box::new(self.0.enter()?))
-    }
-}
-
-/// The settings that a config asks for. `metadata` is the base URL of the instance metadata service.
+/// The settings that a config asks for, without a write gate. `metadata` is the base URL of the instance metadata service.
 pub fn settings(
     config: &Config,
     environment: Environment<'_>,
     metadata: &str,
     transport: Transport,
-    fence: Fence,
 ) -> Result<Settings, SettingsError> {
-    let mut settings =
-        Settings::new(cloud(&config.cloud)?, credential(&config.identity, environment, metadata), transport);
-    settings.write_gate = Some(Arc::new(Gate(fence)));
+    let credential = credential(&config.identity, environment, metadata);
+    let mut settings = Settings::new(cloud(&config.cloud)?, credential, transport);
     settings.observer = Some(Arc::new(RequestMetrics));
+    settings.second_tenant = second_tenant(config);
     settings.ceilings = ceilings(config).filter(|(_, ceiling)| *ceiling != Ceiling::default()).collect();
     if !settings.ceilings.is_empty() {
         tracing::warn!(
@@ -72,18 +62,20 @@ pub fn settings(
     if backoff.minimum_retry_after {
         settings.min_poll_interval = Duration::from_secs(5);
     }
-    let network = &config.resources.network_subscription_id;
-    let foreign = config
-        .identity
-        .foreign_network_tenant()
-        .filter(|_| !network.eq_ignore_ascii_case(&config.resources.subscription_id));
-    settings.second_tenant = foreign.map(|tenant| {
-        let provider = config.identity.auxiliary_token_provider.as_ref();
-        let vault = provider
-            .map(|provider| VaultSecret { vault: provider.vault_name.clone(), secret: provider.secret_name.clone() });
-        SecondTenant { tenant: tenant.into(), subscription: network.as_str().into(), vault }
-    });
     Ok(settings)
+}
+
+/// The tenant of the network resources, if they are in another tenant and subscription than the VMs.
+fn second_tenant(config: &Config) -> Option<SecondTenant> {
+    let tenant = config.identity.foreign_network_tenant()?;
+    let subscription = &config.resources.network_subscription_id;
+    if subscription.eq_ignore_ascii_case(&config.resources.subscription_id) {
+        return None;
+    }
+    let provider = config.identity.auxiliary_token_provider.as_ref();
+    let vault = provider
+        .map(|provider| VaultSecret { vault: provider.vault_name.clone(), secret: provider.secret_name.clone() });
+    Some(SecondTenant { tenant: tenant.into(), subscription: subscription.as_str().into(), vault })
 }
 
 /// The tags that a config asks for.
@@ -99,6 +91,7 @@ fn cloud(cloud: &config::Cloud) -> Result<Cloud, SettingsError> {
         return endpoints.map(Cloud::Known).map_err(|why| SettingsError::EnvironmentFile(path.clone(), why));
     }
     if let Some(url) = &cloud.resource_manager_endpoint {
+        // Only the URL's form is checked here. The real endpoints are discovered at the first request.
         Endpoints::new(url, url, "")?;
         return Ok(Cloud::Described { url: url.clone(), name: cloud.name.clone() });
     }
@@ -113,8 +106,8 @@ fn cloud(cloud: &config::Cloud) -> Result<Cloud, SettingsError> {
 fn credential(identity: &config::Identity, environment: Environment<'_>, metadata: &str) -> Credential {
     let variable = |name| environment(name).filter(|value| !value.is_empty());
     let application = |credential, authority| {
-        let (tenant, client_id) =
-            (identity.tenant_id.clone().unwrap_or_default(), identity.client_id.clone().unwrap_or_default());
+        let tenant = identity.tenant_id.clone().unwrap_or_default();
+        let client_id = identity.client_id.clone().unwrap_or_default();
         Credential::Application(Principal { tenant, client_id, credential, authority })
     };
     match identity.credential() {
@@ -169,13 +162,7 @@ fn ceilings(config: &Config) -> impl Iterator<Item = (Kind, Ceiling)> {
 
 /// A client for a program other than the controller manager, with the config's cloud, credential and rate limits.
 pub fn client(config: &Config) -> Result<azure_ccm_arm::Client, SettingsError> {
-    let (environment, transport) =
-        (&config::process_environment, Transport::network().map_err(SettingsError::Transport)?);
-    Ok(azure_ccm_arm::Client::new(settings(
-        config,
-        environment,
-        azure_ccm_imds::Endpoint::AZURE,
-        transport,
-        Fence::new(false),
-    )?))
+    let transport = Transport::network().map_err(SettingsError::Transport)?;
+    let settings = settings(config, &config::process_environment, azure_ccm_imds::Endpoint::AZURE, transport)?;
+    Ok(azure_ccm_arm::Client::new(settings))
 }

@@ -19,7 +19,7 @@ fn policy(config: &Config, ttl: Duration) -> Policy {
     if config.caches.disabled { Policy::disabled() } else { Policy::ttl(ttl) }
 }
 
-/// An empty inventory.
+/// An empty inventory, with the config's cache settings.
 pub fn inventory(config: &Config, client: Client) -> Inventory {
     let mut options = Options::new(own_group(config));
     options.list_vms = !config.nodes.disable_availability_set_nodes || config.nodes.enable_vmss_flex_nodes;
@@ -36,6 +36,7 @@ fn deployment(config: &Config) -> Option<Deployment> {
 /// The three kinds, in the order in which they must be asked.
 pub fn built_in_kinds(config: &Config, inventory: &Inventory) -> Vec<Arc<dyn VmSet>> {
     let caches = &config.caches;
+    // Each kind trusts the shared inventory for the times that upstream's keys give that kind.
     let view = |machines, sets| inventory.with_policies(policy(config, machines), policy(config, sets));
     let uniform =
         Uniform::new(view(caches.vmss_vms, caches.vmss), config.load_balancer.put_vmss_vm_batch_size as usize)

@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 use azure_ccm_arm::{Call, Kind, Priority, disks::Disk};
 use azure_ccm_config::Config;
 use azure_ccm_disks::{Disks, Options};
-use azure_ccm_vmset::{ProviderId, Registry};
+use azure_ccm_vmset::{Freshness, ProviderId, Read, Registry};
 
 #[tokio::main]
 async fn main() -> Result<()> {
@@ -27,11 +27,10 @@ async fn main() -> Result<()> {
     };
     let client = inventory.client().clone();
     let registry = Registry::new(inventory.clone(), azure_ccm_connect::built_in_kinds(&config, &inventory));
-    let (disks, call) = (Disks::new(registry.clone()), Call::new(Priority::Normal).because("an example"));
+    let disks = Disks::new(registry.clone());
+    let call = Call::new(Priority::Normal).because("an example");
 
-    let vm = registry
-        .machine(&machine, azure_ccm_vmset::Read::new(azure_ccm_vmset::Freshness::Ttl, Priority::Normal))
-        .await?;
+    let vm = registry.machine(&machine, Read::new(Freshness::Ttl, Priority::Normal)).await?;
     let Some(group) = machine.vm().group() else { bail!("{machine} has no resource group") };
     let id = group.resource(Kind::Disk, "azure-ccm-example");
     let disk = Disk {

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use azure_ccm_arm::{
     Etag, Name, ResourceId, Tags,
-    compute::{self, OrchestrationMode},
+    compute::{self, OrchestrationMode, OsType},
     network::{self, Family, IpConfiguration},
 };
 use tokio::time::Instant;
@@ -246,7 +246,8 @@ impl From<compute::ScaleSet> for ScaleSet {
                 size: document.sku.name,
                 location: document.location,
                 zones: document.zones.into(),
-                is_windows: profile.os_profile.windows.is_some() || profile.storage_profile.os_disk.os == "Windows",
+                is_windows: profile.os_profile.windows.is_some()
+                    || profile.storage_profile.os_disk.os == OsType::Windows,
                 os_disk: profile.storage_profile.os_disk,
             },
         }

@@ -8,7 +8,7 @@ use std::{
 };
 
 use azure_ccm_arm::{
-    ProvisioningState, ResourceId, Target,
+    Priority, ProvisioningState, ResourceId, Target,
     compute::{VirtualMachine, VirtualMachineProperties},
 };
 use azure_ccm_cache::Cache;
@@ -16,6 +16,7 @@ use azure_ccm_inventory::Inventory;
 use azure_ccm_vmset::{
     Error, Freshness, PoolChange, PoolOutcome, PoolOutcomes, PoolTarget, PowerStatus, ProviderId, Read, Result, Skip,
     Write,
+    scaling::MemberWritePause,
     toolkit::{self, Attempt, ModelWriter, SendQueue, Sent},
 };
 use futures::{
@@ -123,6 +124,14 @@ impl InstancePools {
         stream::select_all(toolkit::grouped(changes.into_iter().map(with_set)).into_iter().map(change_set)).boxed()
     }
 
+    /// Holds up the writes of one set's instances.
+    pub(crate) async fn pause(&self, set: &ResourceId) -> MemberWritePause {
+        let queue = self.queue_of(set, Read::new(Freshness::Ttl, Priority::Normal)).await;
+        let pause = queue.pause().await;
+        // The queue must live as long as the pause, or later changes would make a new one.
+        Box::new((queue, pause))
+    }
+
     async fn change_set<'a>(
         &'a self,
         set: ResourceId,
@@ -227,9 +236,10 @@ impl InstancePools {
                     document.ok_or_else(|| Error::NotShown(id.clone()))?.into()
                 }
             };
+            let before = instance.body.clone();
             match self.edit(&mut instance, change, read).await? {
                 Some(outcome) => Ok(Sent::nothing(outcome)),
-                None => Sent::put(client, id, &instance.body, &call).await,
+                None => Sent::put(client, id, &before, &instance.body, &call).await,
             }
         };
         toolkit::write_pools(&self.inventory, change, queue, write, attempt).await

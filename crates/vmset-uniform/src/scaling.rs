@@ -7,7 +7,7 @@ use azure_ccm_arm::{Call, GroupId, Name};
 use azure_ccm_inventory::Vm;
 use azure_ccm_vmset::{
     ProviderId, Read, Result,
-    scaling::{Group, Pending, Scaling},
+    scaling::{Group, MemberWritePause, Pending, Scaling},
     toolkit::scale_sets,
 };
 
@@ -29,6 +29,11 @@ impl Scaling for Uniform {
 
     async fn grow(&self, group: &Group, count: u32, call: &Call) -> Result<Pending> {
         scale_sets::grow(&self.inventory, group, count, call).await
+    }
+
+    /// The write of an instance changes the ETag of its set.
+    async fn pause_member_writes(&self, group: &Group) -> Option<MemberWritePause> {
+        Some(self.pools.pause(&group.scale_set_id()).await)
     }
 
     async fn remove(&self, group: &Group, machines: &[ProviderId], force: bool, call: &Call) -> Result<Pending> {

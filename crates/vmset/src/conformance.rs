@@ -1,4 +1,4 @@
-//! The suite that every [`VmSet`] must pass. Run it on a paused clock; it panics at the first fault.
+//! The suite that every [`VmSet`] must pass. Run it on a paused clock; the suite panics at the first fault.
 #![allow(clippy::unwrap_used, clippy::panic)]
 
 use std::{sync::Arc, time::Duration};
@@ -9,18 +9,19 @@ use azure_ccm_arm::{
 };
 use azure_ccm_arm_sim::{Fault, GROUP, SUBSCRIPTION, Sim, URL, Vm, network_id};
 use azure_ccm_inventory::{Inventory, Options};
+use futures::{StreamExt, future::join_all};
 use serde_json::json;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
     Condition, Detail, Freshness, Pace, Pool, PoolChange, PoolOutcome, PoolTarget, PowerStatus, ProviderId, Read,
-    Registry, Result, VmSet, Write,
+    Registry, Result, VmSet, Write, toolkit,
 };
 
 /// The implementation under test.
 #[derive(Clone, Copy, Debug)]
 pub struct Subject {
-    /// Makes it.
+    /// Makes the implementation.
     pub build: fn(Inventory) -> Arc<dyn VmSet>,
     /// Makes this many machines of its kind in the simulator's own group.
     pub add_machines: fn(&Sim, usize) -> Vec<Vm>,
@@ -39,26 +40,29 @@ pub fn inventory(sim: &Sim) -> Inventory {
 
 /// Runs the whole suite.
 pub async fn run(subject: Subject) {
-    finds_and_describes_its_machines(Bench::new(subject, 2)).await;
-    answers_three_questions_with_one_get(Bench::new(subject, 2)).await;
-    proves_absence_by_two_gets_around_a_witness(Bench::new(subject, 2)).await;
+    finds_and_describes_its_machines(Fixture::new(subject, 2)).await;
+    answers_three_questions_with_one_get(Fixture::new(subject, 2)).await;
+    proves_absence_by_two_gets_around_a_witness(Fixture::new(subject, 2)).await;
     takes_no_failure_for_absence(subject).await;
-    reads_many_by_list_and_falls_back_on_gets(Bench::new(subject, 60)).await;
-    joins_and_leaves_pools(Bench::new(subject, 5)).await;
+    outlasts_404s_for_every_vm(Fixture::new(subject, 4)).await;
+    reads_many_by_list_and_falls_back_on_gets(Fixture::new(subject, 60)).await;
+    joins_and_leaves_pools(Fixture::new(subject, 5)).await;
+    a_stuck_machine_holds_up_no_other(Fixture::new(subject, 5)).await;
 }
 
-struct Bench {
+struct Fixture {
     sim: Sim,
     registry: Registry,
     vms: Vec<Vm>,
     ids: Vec<ProviderId>,
 }
 
-impl Bench {
+impl Fixture {
     fn new(subject: Subject, count: usize) -> Self {
         let sim = Sim::new();
         sim.configure(|knobs| knobs.dual_stack = true);
-        let (vms, inventory) = ((subject.add_machines)(&sim, count), inventory(&sim));
+        let vms = (subject.add_machines)(&sim, count);
+        let inventory = inventory(&sim);
         let ids = vms.iter().map(|vm| vm.provider_id().parse().unwrap()).collect();
         Self { registry: Registry::new(inventory.clone(), vec![(subject.build)(inventory)]), sim, vms, ids }
     }
@@ -66,7 +70,7 @@ impl Bench {
     async fn examine_all(&self) -> Vec<Result<Condition>> {
         let read = now();
         self.registry.prefetch(&self.ids, Detail::State, read).await;
-        futures::future::join_all(self.ids.iter().map(|id| self.registry.examine(id, read))).await
+        join_all(self.ids.iter().map(|id| self.registry.examine(id, read))).await
     }
 }
 
@@ -82,7 +86,7 @@ fn is_running(condition: &Result<Condition>) -> bool {
     matches!(condition, Ok(Condition::Present { power: PowerStatus::Running, .. }))
 }
 
-async fn finds_and_describes_its_machines(Bench { registry, vms, ids, .. }: Bench) {
+async fn finds_and_describes_its_machines(Fixture { registry, vms, ids, .. }: Fixture) {
     let names = [Name::from(vms[1].node_name.as_str()), "nobody".into()];
     let found = registry.find_by_node_names(&names, &group(), now()).await;
     assert_eq!(found[0].clone().unwrap().unwrap().to_string(), vms[1].provider_id());
@@ -94,24 +98,24 @@ async fn finds_and_describes_its_machines(Bench { registry, vms, ids, .. }: Benc
     assert!(machine.size == "Standard_D4s_v5" && (machine.zone.is_some() || machine.fault_domain == Some(1)));
 }
 
-async fn answers_three_questions_with_one_get(bench: Bench) {
-    bench.sim.set_power(&bench.vms[0], "deallocated");
-    bench.sim.set_power(&bench.vms[1], "");
-    let conditions = bench.examine_all().await;
+async fn answers_three_questions_with_one_get(fixture: Fixture) {
+    fixture.sim.set_power(&fixture.vms[0], "deallocated");
+    fixture.sim.set_power(&fixture.vms[1], "");
+    let conditions = fixture.examine_all().await;
     assert!(matches!(conditions[0], Ok(Condition::Present { power: PowerStatus::Deallocated, .. })));
     assert!(matches!(conditions[1], Ok(Condition::Present { power: PowerStatus::Unknown, .. })));
-    assert_eq!(bench.sim.calls().iter().map(|call| call.shape.ends_with('*')).collect::<Vec<_>>(), [true, true]);
+    assert_eq!(fixture.sim.calls().iter().map(|call| call.shape.ends_with('*')).collect::<Vec<_>>(), [true, true]);
 }
 
-async fn proves_absence_by_two_gets_around_a_witness(bench: Bench) {
-    assert!(bench.examine_all().await.iter().all(is_running));
+async fn proves_absence_by_two_gets_around_a_witness(fixture: Fixture) {
+    assert!(fixture.examine_all().await.iter().all(is_running));
     sleep(Duration::from_secs(1)).await;
-    bench.sim.delete_vm(&bench.vms[0]);
-    bench.sim.take_calls();
-    let Ok(Condition::Gone(proof)) = bench.registry.examine(&bench.ids[0], now()).await else {
+    fixture.sim.delete_vm(&fixture.vms[0]);
+    fixture.sim.take_calls();
+    let Ok(Condition::Gone(proof)) = fixture.registry.examine(&fixture.ids[0], now()).await else {
         panic!("a deleted VM is not gone")
     };
-    let calls = bench.sim.calls();
+    let calls = fixture.sim.calls();
     assert_eq!(calls.iter().map(|call| call.status).collect::<Vec<_>>(), [404, 200, 404]);
     assert!(calls[2].at - calls[0].at >= Duration::from_secs(5), "{calls:?}");
     assert!(proof.expires() <= Instant::now() + Duration::from_secs(10));
@@ -131,56 +135,86 @@ async fn takes_no_failure_for_absence(subject: Subject) {
         raw(200, "<html>"),
         raw(200, "{}"),
     ] {
-        let (bench, injected) = (Bench::new(subject, 4), fault.clone());
-        bench.sim.inject(move |_| Some(injected.clone()));
+        let fixture = Fixture::new(subject, 4);
+        let injected = fault.clone();
+        fixture.sim.inject(move |_| Some(injected.clone()));
         for _ in 0..2 {
-            let conditions = bench.examine_all().await;
+            let conditions = fixture.examine_all().await;
             assert!(!conditions.iter().any(|found| matches!(found, Ok(Condition::Gone(_)))), "{fault:?}");
             sleep(Duration::from_secs(6)).await;
         }
-        bench.sim.heal();
+        fixture.sim.heal();
         sleep(Duration::from_mins(20)).await;
-        assert!(bench.examine_all().await.iter().all(is_running), "no recovery from {fault:?}");
+        assert!(fixture.examine_all().await.iter().all(is_running), "no recovery from {fault:?}");
     }
 }
 
-async fn reads_many_by_list_and_falls_back_on_gets(bench: Bench) {
-    bench.sim.hide_from_lists(&bench.vms[7].id, true);
-    assert!(bench.examine_all().await.iter().all(is_running));
-    assert!(bench.sim.take_calls().len() <= 3);
+async fn outlasts_404s_for_every_vm(fixture: Fixture) {
+    let fault = Duration::from_secs(100);
+    let ends = Instant::now() + fault;
+    fixture.sim.lose_vms_for(fault);
+    while Instant::now() < ends {
+        assert!(!fixture.examine_all().await.iter().any(|found| matches!(found, Ok(Condition::Gone(_)))));
+        sleep(Duration::from_secs(5)).await;
+    }
+}
+
+async fn reads_many_by_list_and_falls_back_on_gets(fixture: Fixture) {
+    fixture.sim.hide_from_lists(&fixture.vms[7].id, true);
+    assert!(fixture.examine_all().await.iter().all(is_running));
+    assert!(fixture.sim.take_calls().len() <= 3);
 
     sleep(Duration::from_secs(1)).await;
     for policy in ["HighCostGet", "HighCostGetVMScaleSet"] {
-        bench.sim.exhaust(policy, Duration::from_mins(10));
+        fixture.sim.exhaust(policy, Duration::from_mins(10));
     }
-    assert!(bench.examine_all().await.iter().all(is_running));
-    assert_eq!(bench.sim.calls().iter().filter(|call| call.throttled).count(), 1);
+    assert!(fixture.examine_all().await.iter().all(is_running));
+    assert_eq!(fixture.sim.calls().iter().filter(|call| call.throttled).count(), 1);
 }
 
-async fn joins_and_leaves_pools(Bench { sim, registry, vms, ids }: Bench) {
+/// An IPv4 and an IPv6 pool of one load balancer.
+fn add_pools(sim: &Sim) -> [Pool; 2] {
     let balancer = network_id("loadBalancers", "kubernetes");
     sim.put(&balancer, json!({"properties": {"backendAddressPools": [{"name": "four"}, {"name": "six"}]}}));
-    let pools = [("four", Family::V4), ("six", Family::V6)]
-        .map(|(name, family)| Pool { id: format!("{balancer}/backendAddressPools/{name}").parse().unwrap(), family });
-    let write = Write::new(Call::new(Priority::Normal), Pace::default());
-    let change = |id: &ProviderId| PoolChange {
+    [("four", Family::V4), ("six", Family::V6)]
+        .map(|(name, family)| Pool { id: format!("{balancer}/backendAddressPools/{name}").parse().unwrap(), family })
+}
+
+fn joins(ids: &[ProviderId], pools: &[Pool]) -> Vec<PoolChange> {
+    let join = |id: &ProviderId| PoolChange {
         target: PoolTarget::Machine(id.clone()),
         join: pools.to_vec(),
         leave: Vec::new(),
     };
+    ids.iter().map(join).collect()
+}
+
+fn write() -> Write {
+    Write::new(Call::new(Priority::Normal), Pace::default())
+}
+
+/// Makes `changes`, and gives their outcomes in the same order.
+pub async fn change_pools(registry: &Registry, changes: &[PoolChange]) -> Vec<Result<PoolOutcome>> {
+    toolkit::outcomes_in_order(changes, registry.change_pools(changes.to_vec(), write())).await
+}
+
+async fn joins_and_leaves_pools(Fixture { sim, registry, vms, ids }: Fixture) {
+    let pools = add_pools(&sim);
     let members = |family: usize| sim.pool_members(pools[family].id.as_str());
     let addresses = |vms: &[Vm], family: usize| vms.iter().map(|vm| vm.addresses[family]).collect::<Vec<_>>();
 
     sim.delete_vm(&vms[0]);
-    let joins: Vec<_> = ids.iter().map(change).collect();
-    let outcomes: Vec<_> = registry.set_pools(&joins, &write).await.into_iter().map(Result::ok).collect();
-    assert_eq!(outcomes[1..], [Some(PoolOutcome::Written); 4], "a machine without a VM holds up no other");
+    let joins = joins(&ids, &pools);
+    let outcomes: Vec<_> = change_pools(&registry, &joins).await.into_iter().map(Result::ok).collect();
     assert_eq!(outcomes[0], None);
-    assert_eq!((members(0), members(1)), (addresses(&vms[1..], 0), addresses(&vms[1..], 1)));
+    assert_eq!(outcomes[1..], [Some(PoolOutcome::Written); 4], "a machine without a VM holds up no other");
+    assert_eq!(members(0), addresses(&vms[1..], 0));
+    assert_eq!(members(1), addresses(&vms[1..], 1));
     assert!(sim.take_calls().iter().filter(|call| call.is_write()).all(|call| call.headers.contains_key("if-match")));
 
-    registry.set_pools(&joins, &write).await;
+    change_pools(&registry, &joins).await;
     assert!(!sim.calls().iter().any(|call| call.is_write()), "a settled machine is written again");
+    assert_eq!(registry.machines_in_pool(&pools[0].id, &group(), now()).await.unwrap().len(), 4);
 
     let parent = registry.parent(&ids[1], now()).await.unwrap().filter(|parent| parent.has_model);
     let models = registry.models_in_pool(&pools[0].id, &group(), now()).await.unwrap();
@@ -188,9 +222,18 @@ async fn joins_and_leaves_pools(Bench { sim, registry, vms, ids }: Bench) {
     let targets = models.into_iter().map(PoolTarget::Model).chain([PoolTarget::Machine(ids[1].clone())]);
     let leaves: Vec<_> =
         targets.map(|target| PoolChange { target, join: Vec::new(), leave: vec![pools[0].id.clone()] }).collect();
-    assert!(
-        registry.set_pools(&leaves, &write).await.iter().all(|outcome| matches!(outcome, Ok(PoolOutcome::Written)))
-    );
-    assert_eq!((members(0), members(1)), (addresses(&vms[2..], 0), addresses(&vms[1..], 1)));
+    assert!(change_pools(&registry, &leaves).await.iter().all(|outcome| matches!(outcome, Ok(PoolOutcome::Written))));
+    assert_eq!(members(0), addresses(&vms[2..], 0));
+    assert_eq!(members(1), addresses(&vms[1..], 1));
     assert_eq!(registry.models_in_pool(&pools[0].id, &group(), now()).await.unwrap(), []);
+}
+
+async fn a_stuck_machine_holds_up_no_other(Fixture { sim, registry, vms, ids }: Fixture) {
+    sim.hang_updates(&vms[0].id, Duration::from_hours(1));
+    sim.refuse_updates(&vms[1].id, 409, "OperationNotAllowed");
+    let outcomes = registry.change_pools(joins(&ids, &add_pools(&sim)), write()).take(4).collect::<Vec<_>>();
+    let mut outcomes = timeout(Duration::from_mins(1), outcomes).await.unwrap();
+    outcomes.sort_by_key(|(target, _)| ids.iter().position(|id| id.vm() == target.id()));
+    let outcomes: Vec<_> = outcomes.into_iter().map(|(_, outcome)| outcome.ok()).collect();
+    assert_eq!(outcomes, [None, Some(PoolOutcome::Written), Some(PoolOutcome::Written), Some(PoolOutcome::Written)]);
 }

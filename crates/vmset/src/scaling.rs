@@ -39,6 +39,9 @@ impl Group {
 /// The rest of a change that Azure has accepted.
 pub type Pending = BoxFuture<'static, Result<()>>;
 
+/// Holds up writes to the machines of a group until it is dropped.
+pub type MemberWritePause = Box<dyn Send>;
+
 /// How groups of one kind are read and changed.
 #[async_trait]
 pub trait Scaling: Send + Sync {
@@ -54,6 +57,11 @@ pub trait Scaling: Send + Sync {
 
     /// Adds machines to a group, if it is still as [`current`](Self::current) gave it. There is no way to ask for fewer.
     async fn grow(&self, group: &Group, count: u32, call: &Call) -> Result<Pending>;
+
+    /// Holds up this process's pool changes of the group's machines, if each of those makes [`grow`](Self::grow) fail.
+    async fn pause_member_writes(&self, _group: &Group) -> Option<MemberWritePause> {
+        None
+    }
 
     /// Deletes exactly these machines of a group, and lowers its capacity with them.
     async fn remove(&self, group: &Group, machines: &[ProviderId], force: bool, call: &Call) -> Result<Pending>;

@@ -1,15 +1,15 @@
-//! A kind of VM that the project does not know, made of public items alone: VMs whose names begin with `rack-`, and whose
-//! set is their rack.
+//! A kind of VM that the project does not know, made of public items alone: VMs whose names begin with `rack-`. Racks
+//! span resource groups, so this kind reads a list that no other kind does: that of the whole subscription.
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use azure_ccm_arm::{GroupId, Name, Priority, ResourceId};
-use azure_ccm_arm_sim::Sim;
-use azure_ccm_inventory::{Inventory, Listing, Vm};
+use azure_ccm_arm_sim::{GROUP, SUBSCRIPTION, Sim};
+use azure_ccm_inventory::{Inventory, ListRequest, Listing};
 use azure_ccm_vmset::{
-    Detail, Existence, Freshness, Machine, ParentSet, PoolChange, PoolOutcome, PowerStatus, ProviderId,
-    ProvisioningState, Read, Registry, Result, Search, VmSet, Write, conformance, toolkit,
+    Detail, Freshness, ParentSet, PoolChange, PoolOutcome, ProviderId, Read, Registry, Result, Search, VmSet, Write,
+    conformance, toolkit,
 };
 
 struct Racks(Inventory);
@@ -18,26 +18,18 @@ fn is_racked(vm: &ResourceId) -> bool {
     vm.name().starts_with("rack-")
 }
 
+fn all_vms_of(subscription: &Name) -> Listing {
+    ListRequest::new(ResourceId::provider(subscription, "Microsoft.Compute").join("virtualMachines")).into()
+}
+
 #[async_trait]
 impl VmSet for Racks {
+    fn inventory(&self) -> Option<&Inventory> {
+        Some(&self.0)
+    }
+
     async fn claims(&self, id: &ProviderId, _: Read) -> Result<bool> {
         Ok(is_racked(id.vm()))
-    }
-
-    async fn node_exists_by_provider_id(&self, id: &ProviderId, read: Read) -> Result<Existence> {
-        self.0.existence(id.vm(), read).await
-    }
-
-    async fn power_status(&self, id: &ProviderId, read: Read) -> Result<PowerStatus> {
-        Ok(self.0.vm(id.vm(), read, Vm::tells_state).await?.power)
-    }
-
-    async fn provisioning_state(&self, id: &ProviderId, read: Read) -> Result<ProvisioningState> {
-        Ok(self.0.vm(id.vm(), read, Vm::tells_state).await?.provisioning)
-    }
-
-    async fn machine(&self, id: &ProviderId, read: Read) -> Result<Arc<Machine>> {
-        toolkit::machine(&self.0, id, read).await.map(Arc::new)
     }
 
     async fn parent(&self, id: &ProviderId, _: Read) -> Result<Option<ParentSet>> {
@@ -51,37 +43,33 @@ impl VmSet for Racks {
         _: Search,
         read: Read,
     ) -> Vec<Result<Option<ProviderId>>> {
-        let listed = self.0.list_vms(&Listing::Group(group.clone()), read).await;
-        names
-            .iter()
-            .map(|name| toolkit::by_computer_name(listed.clone()?.iter().filter(|vm| is_racked(&vm.id)), name))
-            .collect()
+        let listed = self.0.list_vms(&all_vms_of(&group.subscription), read).await;
+        let find = |name| toolkit::by_computer_name(listed.clone()?.iter().filter(|vm| is_racked(&vm.id)), name);
+        names.iter().map(find).collect()
     }
 
     async fn prefetch(&self, ids: &[ProviderId], detail: Detail, read: Read) {
-        let mut vms = toolkit::prefetch_groups(&self.0, ids, detail, read).await;
-        vms.retain(|vm| is_racked(vm));
-        for (listing, vms) in
-            toolkit::grouped(vms.iter().filter_map(|vm| Some((Listing::Statuses(vm.subscription()?), *vm))))
-        {
-            self.0.screen(&listing, &vms, read, toolkit::enough_for(detail)).await;
+        let racked = ids.iter().map(ProviderId::vm).filter(|vm| is_racked(vm));
+        for (subscription, vms) in toolkit::grouped(racked.filter_map(|vm| Some((vm.subscription()?, vm)))) {
+            // The first list has the models, which seldom change, and the second the power states.
+            self.0.screen(&all_vms_of(&subscription), &vms, read.with(Freshness::Ttl), |_| true).await;
+            self.0.screen(&Listing::Statuses(subscription), &vms, read, toolkit::enough_for(detail)).await;
+            if detail == Detail::Machine {
+                self.0.screen_nics(&vms, read).await;
+            }
         }
-        if detail == Detail::Machine {
-            self.0.screen_nics(&vms, read).await;
-        }
-    }
-
-    async fn models_in_pool(&self, _: &ResourceId, _: &GroupId, _: Read) -> Result<Vec<ResourceId>> {
-        Ok(Vec::new())
-    }
-
-    async fn claims_model(&self, _: &ResourceId, _: Read) -> Result<bool> {
-        Ok(false)
     }
 
     async fn set_pools(&self, changes: &[PoolChange], write: &Write) -> Vec<Result<PoolOutcome>> {
         toolkit::set_interface_pools(&self.0, changes, write.fresh_read(), write).await
     }
+}
+
+fn registry_with_racks(sim: &Sim) -> Registry {
+    let inventory = conformance::inventory(sim);
+    let mut kinds = azure_ccm_connect::built_in_kinds(&Default::default(), &inventory);
+    kinds.insert(0, Arc::new(Racks(inventory.clone())));
+    Registry::new(inventory, kinds)
 }
 
 #[tokio::test(start_paused = true)]
@@ -94,10 +82,7 @@ async fn it_conforms() {
 #[tokio::test(start_paused = true)]
 async fn it_takes_its_own_machines_and_leaves_the_rest_to_the_built_in_kinds() {
     let sim = Sim::new();
-    let inventory = conformance::inventory(&sim);
-    let mut kinds = azure_ccm_connect::built_in_kinds(&Default::default(), &inventory);
-    kinds.insert(0, Arc::new(Racks(inventory.clone())));
-    let registry = Registry::new(inventory, kinds);
+    let registry = registry_with_racks(&sim);
     for (name, is_in_a_rack) in [("rack-1", true), ("solo", false)] {
         let id = sim.add_vm(name, name).provider_id().parse().unwrap();
         assert_eq!(
@@ -105,4 +90,16 @@ async fn it_takes_its_own_machines_and_leaves_the_rest_to_the_built_in_kinds() {
             is_in_a_rack
         );
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn its_own_list_finds_a_machine_in_another_resource_group() {
+    let sim = Sim::new();
+    sim.add_group(SUBSCRIPTION, "elsewhere");
+    let vm = sim.add_vm("elsewhere/rack-1", "host");
+    let read = Read::new(Freshness::Ttl, Priority::Normal);
+    let own_group = GroupId::new(SUBSCRIPTION, GROUP);
+    let found = registry_with_racks(&sim).find_by_node_names(&["host".into()], &own_group, read).await;
+    assert_eq!(found[0].clone().unwrap().unwrap().to_string(), vm.provider_id());
+    assert_eq!(sim.calls().len(), 1);
 }

@@ -1,6 +1,6 @@
 //! The provider against the simulator, on a paused clock.
 #![allow(clippy::unwrap_used)]
 
-mod bench;
+mod fixture;
 mod reading;
 mod scaling;

@@ -12,7 +12,7 @@ use prost::Message;
 use serde_json::{Value, json};
 use tonic::{Code, Request};
 
-use crate::bench::{Bench, pass};
+use crate::fixture::{Fixture, sleep_secs};
 
 fn tagged(sim: &Sim, name: &str, tags: Value) -> String {
     let set = sim.add_scale_set(name, Mode::Uniform);
@@ -29,14 +29,14 @@ async fn groups_are_found_by_name_and_by_tags() {
     tagged(&sim, "upside-down", json!({"scale": "yes", "team": "a", "min": "9", "max": "7"}));
     tagged(&sim, "other-case", json!({"scale": "Yes", "team": "a"}));
     let half = tagged(&sim, "half", json!({"scale": "yes"}));
-    let bench = Bench::start(&sim, &["label:scale=yes,min=0,max=5", "label:team=a,min=1,max=9", "3:4:named"]).await;
-    assert_eq!(bench.groups().await.unwrap(), ["named (3:4)", "own-limits (2:7)", "plain (1:5)"]);
+    let fixture = Fixture::start(&sim, &["label:scale=yes,min=0,max=5", "label:team=a,min=1,max=9", "3:4:named"]).await;
+    assert_eq!(fixture.groups().await.unwrap(), ["named (3:4)", "own-limits (2:7)", "plain (1:5)"]);
 
     sim.edit(&half, |set| set["tags"]["team"] = json!("a"));
     sim.hide_from_lists(&half.replace("half", "plain"), true);
     sim.remove(&half.replace("half", "named"));
-    pass(60).await;
-    assert_eq!(bench.groups().await.unwrap(), ["half (1:5)", "own-limits (2:7)", "plain (1:5)"]);
+    sleep_secs(60).await;
+    assert_eq!(fixture.groups().await.unwrap(), ["half (1:5)", "own-limits (2:7)", "plain (1:5)"]);
 }
 
 #[tokio::test(start_paused = true)]
@@ -44,32 +44,32 @@ async fn it_fails_until_it_knows_and_then_answers_through_any_outage() {
     let sim = Sim::new();
     let (vm, solo) = (sim.grow(&sim.add_scale_set("workers", Mode::Flexible), 1).remove(0), sim.add_vm("solo", "solo"));
     sim.inject(|_| Some(Fault::code(403, "AuthorizationFailed")));
-    let bench = Bench::start(&sim, &["0:5:workers"]).await;
-    assert_eq!(bench.groups().await, Err(Code::Unavailable));
+    let fixture = Fixture::start(&sim, &["0:5:workers"]).await;
+    assert_eq!(fixture.groups().await, Err(Code::Unavailable));
     sim.heal();
-    pass(15).await;
+    sleep_secs(15).await;
 
     sim.exhaust("reads", Duration::from_hours(1));
-    pass(1800).await;
+    sleep_secs(1800).await;
     let spelling = vm.provider_id().replace("cluster-rg", "CLUSTER-RG");
-    bench.cluster.provider_ids.lock().push(spelling.clone());
+    fixture.cluster.provider_ids.lock().push(spelling.clone());
     assert_eq!(
         (
-            bench.groups().await.unwrap().len(),
-            bench.target("workers").await,
-            bench.instances("workers").await.remove(0).0
+            fixture.groups().await.unwrap().len(),
+            fixture.target("workers").await,
+            fixture.instances("workers").await.remove(0).0
         ),
         (1, 1, spelling)
     );
     assert_eq!(
         [
-            bench.group_of(&vm.provider_id()).await,
-            bench.group_of(&solo.provider_id()).await,
-            bench.group_of("kind://x").await
+            fixture.group_of(&vm.provider_id()).await,
+            fixture.group_of(&solo.provider_id()).await,
+            fixture.group_of("kind://x").await
         ],
         ["workers", "", ""]
     );
-    assert_eq!(bench.increase("workers", 1).await, Code::ResourceExhausted);
+    assert_eq!(fixture.increase("workers", 1).await, Code::ResourceExhausted);
 }
 
 #[tokio::test(start_paused = true)]
@@ -81,10 +81,10 @@ async fn an_idle_hour_lists_sets_and_vms_once_a_minute_and_instances_when_their_
         sim.grow(&set, 2);
     }
     sim.add_agent_pool("pool", 2);
-    let bench = Bench::start(&sim, &["label:scale=yes,min=0,max=5", "1:5:pool"]).await;
-    assert_eq!(bench.groups().await.unwrap().len(), 21);
+    let fixture = Fixture::start(&sim, &["label:scale=yes,min=0,max=5", "1:5:pool"]).await;
+    assert_eq!(fixture.groups().await.unwrap().len(), 21);
     sim.take_calls();
-    pass(3600).await;
+    sleep_secs(3600).await;
     let counts: Vec<_> = sim.counts().into_iter().map(|((kind, _), count)| (kind, count)).collect();
     let [(vms, 60), (sets, 60), (instances, 50..=60)] = &counts[..] else { unreachable!("{counts:?}") };
     assert_eq!(
@@ -112,11 +112,12 @@ async fn an_empty_set_has_a_template_and_options() {
             .collect(),
     );
     sim.edit(&set, |set| {
-        (set["sku"]["name"], set["zones"]) = (json!("Standard_NC6s_v3_Promo"), json!(["2"]));
+        set["sku"]["name"] = json!("Standard_NC6s_v3_Promo");
+        set["zones"] = json!(["2"]);
         set["properties"]["virtualMachineProfile"]["storageProfile"]["osDisk"]["diskSizeGB"] = json!(128);
     });
     tagged(&sim, "plain", json!({}));
-    let provider = Bench::start(&sim, &["0:5:gpu", "0:5:plain"]).await.provider;
+    let provider = Fixture::start(&sim, &["0:5:gpu", "0:5:plain"]).await.provider;
 
     let answer = provider
         .node_group_template_node_info(Request::new(NodeGroupTemplateNodeInfoRequest { id: "gpu".into() }))
@@ -144,9 +145,10 @@ async fn an_empty_set_has_a_template_and_options() {
     let defaults = NodeGroupAutoscalingOptions {
         scale_down_utilization_threshold: 0.5,
         scale_down_unready_time: Some(Nanoseconds { duration: 7_000_000_000 }),
+        max_node_provision_time: Some(Nanoseconds { duration: 900_000_000_000 }),
         ..Default::default()
     };
-    let options = async |id: &str| {
+    let options = async |id: &str, defaults| {
         provider
             .node_group_get_options(Request::new(NodeGroupAutoscalingOptionsRequest {
                 id: id.into(),
@@ -157,7 +159,7 @@ async fn an_empty_set_has_a_template_and_options() {
             .into_inner()
             .node_group_autoscaling_options
     };
-    let tuned = options("gpu").await.unwrap();
+    let tuned = options("gpu", defaults).await.unwrap();
     assert_eq!(
         [tuned.scale_down_unneeded_duration, tuned.scale_down_unready_duration].map(|time| time.unwrap().seconds),
         [90, 7]
@@ -170,8 +172,48 @@ async fn an_empty_set_has_a_template_and_options() {
         ),
         (90_000_000_000, 0.5, true)
     );
-    assert_eq!(options("plain").await, None);
+    assert_eq!(options("plain", defaults).await, None);
+    let before_1_29 = NodeGroupAutoscalingOptions { max_node_provision_time: None, ..defaults };
+    assert_eq!(options("gpu", before_1_29).await, None, "any options would make the provision time zero");
     assert_eq!(sim.calls().iter().filter(|call| call.shape == "skus").count(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn successive_templates_have_every_zone_of_the_set() {
+    let sim = Sim::new();
+    sim.edit(&tagged(&sim, "zonal", json!({})), |set| set["zones"] = json!(["1", "2", "3"]));
+    let fixture = Fixture::start(&sim, &["0:5:zonal"]).await;
+    for _ in 0..2 {
+        let mut zones = Vec::new();
+        for _ in 0..3 {
+            let labels = fixture.template("zonal").await.metadata.unwrap().labels;
+            assert_eq!(labels["topology.disk.csi.azure.com/zone"], labels["topology.kubernetes.io/zone"]);
+            zones.push(labels["topology.kubernetes.io/zone"].clone());
+        }
+        zones.sort();
+        assert_eq!(zones, ["eastus-1", "eastus-2", "eastus-3"]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_agent_pool_has_a_template_on_which_no_pod_fits() {
+    let sim = Sim::new();
+    sim.add_agent_pool("pool", 1);
+    let template = Fixture::start(&sim, &["1:5:pool"]).await.template("pool").await;
+    assert_eq!(template.status.unwrap().allocatable["pods"].string, "0");
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_members_of_a_growing_flexible_set_are_known_whatever_the_expanded_list_holds() {
+    for has_models in [true, false] {
+        let sim = Sim::new();
+        sim.configure(|knobs| knobs.expanded_list_has_models = has_models);
+        sim.grow(&sim.add_scale_set("workers", Mode::Flexible), 1);
+        let fixture = Fixture::start(&sim, &["0:5:workers"]).await;
+        assert_eq!(fixture.increase("workers", 2).await, Code::Ok);
+        sleep_secs(20).await;
+        assert_eq!(fixture.instances("workers").await.len(), 3);
+    }
 }
 
 #[test]

@@ -2,11 +2,15 @@
 
 use std::time::Duration;
 
-use azure_ccm_arm_sim::{Fault, Mode, Sim, Vm};
+use azure_ccm_arm::network::Family;
+use azure_ccm_arm_sim::{Fault, Mode, Sim, Vm, network_id};
 use azure_ccm_autoscaler::proto::instance_status::InstanceState;
+use azure_ccm_vmset::{Pool, PoolChange, PoolTarget, conformance};
+use serde_json::json;
+use tokio::time::Instant;
 use tonic::Code;
 
-use crate::bench::{Bench, pass};
+use crate::fixture::{Fixture, sleep_secs};
 
 /// A group `workers` of three, with its id.
 fn of_each_kind() -> impl Iterator<Item = (Sim, String, Vec<Vm>)> {
@@ -21,21 +25,21 @@ fn of_each_kind() -> impl Iterator<Item = (Sim, String, Vec<Vm>)> {
 #[tokio::test(start_paused = true)]
 async fn a_group_grows_and_loses_exactly_the_named_machines() {
     for (sim, set, vms) in of_each_kind() {
-        let bench = Bench::start(&sim, &["1:6:workers"]).await;
+        let fixture = Fixture::start(&sim, &["1:6:workers"]).await;
         for size in [4, 5] {
-            assert_eq!((bench.increase("Workers", 1).await, bench.target("workers").await), (Code::Ok, size));
-            pass(5).await;
+            assert_eq!((fixture.increase("Workers", 1).await, fixture.target("workers").await), (Code::Ok, size));
+            sleep_secs(5).await;
         }
-        assert_eq!((bench.instances("workers").await.len(), sim.vms_of(&set).len()), (5, 5));
+        assert_eq!((fixture.instances("workers").await.len(), sim.vms_of(&set).len()), (5, 5));
         assert!(sim.all("deployments").len() <= 2);
 
         let going = [vms[0].provider_id(), vms[2].provider_id().to_uppercase().replace("AZURE:", "azure:")];
         assert_eq!(
-            (bench.delete("workers", &[&going[0], &going[1], &going[0]]).await, bench.target("workers").await),
+            (fixture.delete("workers", &[&going[0], &going[1], &going[0]]).await, fixture.target("workers").await),
             (Code::Ok, 3)
         );
         assert_eq!(
-            bench
+            fixture
                 .instances("workers")
                 .await
                 .iter()
@@ -43,11 +47,11 @@ async fn a_group_grows_and_loses_exactly_the_named_machines() {
                 .count(),
             2
         );
-        assert_eq!(bench.cluster.departing.lock().len(), 2);
-        pass(70).await;
+        assert_eq!(fixture.cluster.departing.lock().len(), 2);
+        sleep_secs(70).await;
         let left = sim.vms_of(&set);
         assert_eq!(
-            (left.len(), left.contains(&vms[1].id), left.contains(&vms[0].id), bench.target("workers").await),
+            (left.len(), left.contains(&vms[1].id), left.contains(&vms[0].id), fixture.target("workers").await),
             (3, true, false, 3)
         );
         assert!(set.contains("ScaleSets") || sim.get(&vms[0].nic).is_null());
@@ -58,35 +62,38 @@ async fn a_group_grows_and_loses_exactly_the_named_machines() {
 async fn a_bad_request_gets_a_clear_status_and_changes_nothing() {
     for (sim, _, vms) in of_each_kind() {
         let other = sim.grow(&sim.add_scale_set("other", Mode::Flexible), 1)[0].provider_id();
-        let bench = Bench::start(&sim, &["2:4:workers", "0:4:other"]).await;
+        let fixture = Fixture::start(&sim, &["2:4:workers", "0:4:other"]).await;
         let [first, second] = [0, 1].map(|at| vms[at].provider_id());
         let all = format!("{}/*", first.rsplit_once('/').unwrap().0);
-        assert_eq!([bench.increase("nobody", 1).await, bench.delete("nobody", &[&first]).await], [Code::NotFound; 2]);
+        assert_eq!(
+            [fixture.increase("nobody", 1).await, fixture.delete("nobody", &[&first]).await],
+            [Code::NotFound; 2]
+        );
         assert_eq!(
             [
-                bench.increase("workers", 0).await,
-                bench.increase("workers", -1).await,
-                bench.decrease("workers", 1).await
+                fixture.increase("workers", 0).await,
+                fixture.increase("workers", -1).await,
+                fixture.decrease("workers", 1).await
             ],
             [Code::InvalidArgument; 3]
         );
         assert_eq!(
             [
-                bench.delete("workers", &[&first, &other]).await,
-                bench.delete("workers", &[&all]).await,
-                bench.delete("workers", &["*"]).await
+                fixture.delete("workers", &[&first, &other]).await,
+                fixture.delete("workers", &[&all]).await,
+                fixture.delete("workers", &["*"]).await
             ],
             [Code::InvalidArgument; 3]
         );
         let beyond = [
-            bench.increase("workers", 2).await,
-            bench.increase("workers", i32::MAX).await,
-            bench.delete("workers", &[&first, &second]).await,
-            bench.decrease("workers", -1).await,
+            fixture.increase("workers", 2).await,
+            fixture.increase("workers", i32::MAX).await,
+            fixture.delete("workers", &[&first, &second]).await,
+            fixture.decrease("workers", -1).await,
         ];
         assert_eq!(beyond, [Code::OutOfRange; 4]);
         assert!(sim.calls().iter().all(|call| !call.is_write()));
-        assert_eq!(bench.target("workers").await, 3);
+        assert_eq!(fixture.target("workers").await, 3);
     }
 }
 
@@ -94,23 +101,24 @@ async fn a_bad_request_gets_a_clear_status_and_changes_nothing() {
 async fn growth_never_shrinks_a_set_that_someone_else_has_grown() {
     for (grown_by, before_our_read, size) in [(3, true, 6), (3, false, 6), (1, false, 5)] {
         let (sim, set, _) = of_each_kind().next().unwrap();
-        let bench = Bench::start(&sim, &["0:9:workers"]).await;
+        let fixture = Fixture::start(&sim, &["0:9:workers"]).await;
         sim.inject(|call| call.is_write().then_some(Fault::Delay(Duration::from_secs(2))));
         let outsider = async {
-            pass(u64::from(!before_our_read)).await;
+            sleep_secs(u64::from(!before_our_read)).await;
             sim.grow(&set, grown_by);
         };
-        assert_eq!(tokio::join!(outsider, bench.increase("workers", 2)).1, Code::Ok);
-        assert_eq!((sim.vms_of(&set).len(), bench.target("workers").await), (size, size as i32));
+        assert_eq!(tokio::join!(outsider, fixture.increase("workers", 2)).1, Code::Ok);
+        sleep_secs(5).await;
+        assert_eq!((sim.vms_of(&set).len(), fixture.target("workers").await), (size, size as i32));
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn the_minimum_holds_although_memory_is_out_of_date() {
     for (sim, set, vms) in of_each_kind() {
-        let bench = Bench::start(&sim, &["2:9:workers"]).await;
+        let fixture = Fixture::start(&sim, &["2:9:workers"]).await;
         sim.delete_vm(&vms[0]);
-        assert_eq!(bench.delete("workers", &[&vms[1].provider_id()]).await, Code::OutOfRange);
+        assert_eq!(fixture.delete("workers", &[&vms[1].provider_id()]).await, Code::OutOfRange);
         assert_eq!(sim.vms_of(&set).len(), 2);
     }
 }
@@ -118,31 +126,90 @@ async fn the_minimum_holds_although_memory_is_out_of_date() {
 #[tokio::test(start_paused = true)]
 async fn a_write_outlives_its_caller_and_a_lost_answer_is_found_out() {
     let (sim, set, _) = of_each_kind().next().unwrap();
-    let bench = Bench::start(&sim, &["0:9:workers"]).await;
-    tokio::time::timeout(Duration::from_millis(1), bench.increase("workers", 1)).await.unwrap_err();
-    pass(15).await;
+    let fixture = Fixture::start(&sim, &["0:9:workers"]).await;
+    tokio::time::timeout(Duration::from_millis(1), fixture.increase("workers", 1)).await.unwrap_err();
+    sleep_secs(15).await;
     sim.inject(|call| call.is_write().then_some(Fault::LoseAnswer));
-    assert_eq!(bench.increase("workers", 1).await, Code::Unavailable);
-    pass(2).await;
-    assert_eq!((sim.vms_of(&set).len(), bench.target("workers").await), (5, 5));
+    assert_eq!(fixture.increase("workers", 1).await, Code::Unavailable);
+    sleep_secs(2).await;
+    assert_eq!((sim.vms_of(&set).len(), fixture.target("workers").await), (5, 5));
 }
 
 #[tokio::test(start_paused = true)]
 async fn only_a_machine_that_never_ran_is_offered_for_deletion() {
     let (sim, set, old) = of_each_kind().next().unwrap();
-    let bench = Bench::start(&sim, &["0:9:workers"]).await;
+    let fixture = Fixture::start(&sim, &["0:9:workers"]).await;
     let new = sim.grow(&set, 2);
-    bench.cluster.provider_ids.lock().push(new[1].provider_id());
+    fixture.cluster.provider_ids.lock().push(new[1].provider_id());
     for vm in [&old[0], &new[0], &new[1]] {
         sim.set_provisioning_state(&vm.id, "Failed");
         sim.set_power(vm, "stopped");
     }
-    pass(80).await;
-    let failed: Vec<_> = bench
+    sleep_secs(80).await;
+    let failed: Vec<_> = fixture
         .instances("workers")
         .await
         .into_iter()
         .filter(|(_, state, has_error)| *has_error || *state != InstanceState::InstanceRunning)
         .collect();
     assert_eq!(failed, [(new[0].provider_id(), InstanceState::InstanceCreating, true)]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn growth_is_answered_in_time_and_outlasts_minutes_of_412s() {
+    let (sim, set, _) = of_each_kind().next().unwrap();
+    let fixture = Fixture::start(&sim, &["0:9:workers"]).await;
+    let conflicts_end = Instant::now() + Duration::from_mins(4);
+    sim.inject(move |call| {
+        (call.is_write() && call.at < conflicts_end).then(|| Fault::code(412, "PreconditionFailed"))
+    });
+    for (delta, target) in [(2, 5), (3, 8)] {
+        let asked = Instant::now();
+        assert_eq!(fixture.increase("workers", delta).await, Code::Ok);
+        assert!(asked.elapsed() < Duration::from_secs(5));
+        sleep_secs(70).await;
+        assert_eq!(fixture.target("workers").await, target);
+    }
+    assert_eq!(fixture.decrease("workers", -1).await, Code::Ok);
+    sleep_secs(180).await;
+    assert_eq!(sim.vms_of(&set).len(), 7);
+    assert!(sim.calls().iter().all(|call| !call.throttled));
+}
+
+#[tokio::test(start_paused = true)]
+async fn promised_growth_that_azure_refuses_leaves_the_true_target() {
+    let (sim, _, _) = of_each_kind().next().unwrap();
+    let fixture = Fixture::start(&sim, &["0:9:workers"]).await;
+    sim.inject(|call| call.is_write().then(|| Fault::code(412, "PreconditionFailed")));
+    assert_eq!(fixture.increase("workers", 2).await, Code::Ok);
+    sim.inject(|call| call.is_write().then(|| Fault::code(400, "QuotaExceeded")));
+    sleep_secs(30).await;
+    assert_eq!(fixture.target("workers").await, 3);
+    assert_eq!(fixture.increase("workers", 2).await, Code::FailedPrecondition);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_set_grows_while_its_instances_are_still_joining_a_pool() {
+    let sim = Sim::new();
+    let set = sim.add_scale_set("workers", Mode::Uniform);
+    let vms = sim.grow(&set, 100);
+    let balancer = network_id("loadBalancers", "lb");
+    sim.put(&balancer, json!({"properties": {"backendAddressPools": [{"name": "pool"}]}}));
+    let pool = Pool { id: format!("{balancer}/backendAddressPools/pool").parse().unwrap(), family: Family::V4 };
+    let fixture = Fixture::start(&sim, &["0:200:workers"]).await;
+    sim.configure(|knobs| knobs.recorded_speed = true);
+
+    let targets = vms.iter().map(|vm| PoolTarget::Machine(vm.provider_id().parse().unwrap()));
+    let joins: Vec<_> =
+        targets.map(|target| PoolChange { target, join: vec![pool.clone()], leave: Vec::new() }).collect();
+    let grow = async {
+        sleep_secs(35).await;
+        assert_eq!(fixture.increase("workers", 1).await, Code::Ok);
+        sleep_secs(45).await;
+        assert_eq!(sim.vms_of(&set).len(), 101);
+        assert!(sim.pool_members(pool.id.as_str()).len() < 100, "the joins ended too soon to be in the way");
+    };
+    let (outcomes, ()) = tokio::join!(conformance::change_pools(&fixture.registry, &joins), grow);
+    assert!(outcomes.iter().all(Result::is_ok));
+    assert!(sim.calls().iter().any(|call| call.status == 412));
 }

@@ -3,15 +3,15 @@
 
 use std::time::Duration;
 
-use azure_ccm_arm::ResourceId;
-use azure_ccm_arm_sim::{Fault, Mode, Sim, Vm};
+use azure_ccm_arm::{Call, Error as AzureError, Priority, ResourceId, disks::Disk};
+use azure_ccm_arm_sim::{Fault, IfNoneMatch, Mode, Sim, Vm};
 use azure_ccm_disks::{Attachment, Disks, Error, Lun, Options};
 use azure_ccm_vmset::{ProviderId, Registry, conformance};
 use futures::future::join_all;
 use serde_json::json;
 use tokio::time::sleep;
 
-struct Bench {
+struct Fixture {
     sim: Sim,
     disks: Disks,
     vm: Vm,
@@ -23,17 +23,17 @@ fn disks(sim: &Sim) -> Disks {
     Disks::new(Registry::new(inventory.clone(), azure_ccm_connect::built_in_kinds(&Default::default(), &inventory)))
 }
 
-fn of_each_kind() -> impl Iterator<Item = Bench> {
+fn of_each_kind() -> impl Iterator<Item = Fixture> {
     [Some(Mode::Uniform), Some(Mode::Flexible), None].into_iter().map(|mode| {
         let sim = Sim::new();
         let vm = sim
             .grow(&mode.map_or_else(|| sim.add_availability_set("set"), |mode| sim.add_scale_set("set", mode)), 1)
             .remove(0);
-        Bench { disks: disks(&sim), machine: vm.provider_id().parse().unwrap(), sim, vm }
+        Fixture { disks: disks(&sim), machine: vm.provider_id().parse().unwrap(), sim, vm }
     })
 }
 
-impl Bench {
+impl Fixture {
     fn disk(&self, name: impl ToString) -> ResourceId {
         self.sim.add_disk(&name.to_string()).parse().unwrap()
     }
@@ -66,13 +66,13 @@ impl Bench {
 
 #[tokio::test(start_paused = true)]
 async fn a_batch_is_one_write_and_what_cannot_be_attached_fails_alone() {
-    for bench in of_each_kind() {
-        let (taken, other) = (bench.disk("taken"), bench.sim.add_vm("other", "other"));
-        bench.disks.attach(&other.provider_id().parse().unwrap(), &taken, Options::default()).await.unwrap();
+    for fixture in of_each_kind() {
+        let (taken, other) = (fixture.disk("taken"), fixture.sim.add_vm("other", "other"));
+        fixture.disks.attach(&other.provider_id().parse().unwrap(), &taken, Options::default()).await.unwrap();
         let mut all = vec![taken.to_string().replace("taken", "missing").parse().unwrap(), taken];
-        all.extend((0..9).map(|name| bench.disk(name)));
-        bench.writes();
-        let outcomes = bench.attach(&all).await;
+        all.extend((0..9).map(|name| fixture.disk(name)));
+        fixture.writes();
+        let outcomes = fixture.attach(&all).await;
         assert!(
             matches!(
                 &outcomes[..],
@@ -80,98 +80,103 @@ async fn a_batch_is_one_write_and_what_cannot_be_attached_fails_alone() {
             ),
             "{outcomes:?}"
         );
-        assert_eq!(bench.writes(), 1);
+        assert_eq!(fixture.writes(), 1);
 
-        assert!(matches!(bench.attach(&all[3..4]).await[..], [Ok(1)]));
-        assert_eq!(bench.writes(), 0);
+        assert!(matches!(fixture.attach(&all[3..4]).await[..], [Ok(1)]));
+        assert_eq!(fixture.writes(), 0);
         let (attached, detached) =
-            tokio::join!(bench.attach(&all[10..]), bench.disks.detach(&bench.machine, &all[4], false));
+            tokio::join!(fixture.attach(&all[10..]), fixture.disks.detach(&fixture.machine, &all[4], false));
         assert!(matches!((&attached[..], detached), ([Ok(2)], Ok(()))));
-        assert_eq!(bench.disks.attachment(&bench.machine, &all[4]).await.unwrap(), Attachment::Absent);
-        assert_eq!(bench.disks.attachment(&bench.machine, &all[10]).await.unwrap(), Attachment::Attached(2));
+        assert_eq!(fixture.disks.attachment(&fixture.machine, &all[4]).await.unwrap(), Attachment::Absent);
+        assert_eq!(fixture.disks.attachment(&fixture.machine, &all[10]).await.unwrap(), Attachment::Attached(2));
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_disk_that_an_outsider_attaches_between_our_read_and_write_stays() {
-    for bench in of_each_kind() {
+    for fixture in of_each_kind() {
         let mut is_first = true;
-        bench.sim.inject(move |call| {
+        fixture.sim.inject(move |call| {
             (call.is_write() && std::mem::take(&mut is_first)).then_some(Fault::Delay(Duration::from_secs(5)))
         });
-        let (ours, outsider) = ([bench.disk("ours")], async {
+        let (ours, outsider) = ([fixture.disk("ours")], async {
             sleep(Duration::from_secs(3)).await;
-            bench.attach_as_an_outsider("theirs", 0);
+            fixture.attach_as_an_outsider("theirs", 0);
         });
-        assert!(matches!(tokio::join!(bench.attach(&ours), outsider).0[..], [Ok(1)]));
-        bench.disks.detach(&bench.machine, &ours[0], true).await.unwrap();
-        assert_eq!(bench.names(), ["theirs"]);
-        assert_eq!(bench.sim.get(&bench.vm.id)["properties"]["storageProfile"]["dataDisks"][0]["novel"], true);
+        assert!(matches!(tokio::join!(fixture.attach(&ours), outsider).0[..], [Ok(1)]));
+        fixture.disks.detach(&fixture.machine, &ours[0], true).await.unwrap();
+        assert_eq!(fixture.names(), ["theirs"]);
+        assert_eq!(fixture.sim.get(&fixture.vm.id)["properties"]["storageProfile"]["dataDisks"][0]["novel"], true);
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_refused_disk_a_deleted_one_and_a_lost_answer_hold_up_no_other() {
-    for bench in of_each_kind() {
-        bench.attach_as_an_outsider("deleted", 0);
-        bench.sim.remove(bench.disk("deleted").as_str());
+    for fixture in of_each_kind() {
+        fixture.attach_as_an_outsider("deleted", 0);
+        fixture.sim.remove(fixture.disk("deleted").as_str());
         let mut writes = 0;
-        bench.sim.inject(move |call| {
+        fixture.sim.inject(move |call| {
             writes += usize::from(call.is_write());
             let refusal = call.body.to_string().contains("poison").then(|| Fault::code(400, "BadRequest"));
             refusal.or((call.is_write() && writes == 3).then_some(Fault::LoseAnswer))
         });
-        let outcomes = bench.attach(&["first", "poison", "second"].map(|name| bench.disk(name))).await;
+        let outcomes = fixture.attach(&["first", "poison", "second"].map(|name| fixture.disk(name))).await;
         assert!(matches!(outcomes[..], [Ok(_), Err(Error::Azure(_)), Ok(_)]), "{outcomes:?}");
-        assert_eq!(bench.names(), ["first", "second"]);
+        assert_eq!(fixture.names(), ["first", "second"]);
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_failed_attachment_is_not_taken_for_done() {
-    for bench in of_each_kind() {
-        let disk = [bench.disk("data")];
-        bench.sim.inject(|call| call.is_write().then_some(Fault::FailOperation));
-        assert!(bench.attach(&disk).await[0].is_err() && bench.attach(&disk).await[0].is_err());
-        bench.sim.heal();
-        assert!(matches!(bench.attach(&disk).await[..], [Ok(0)]));
+    for fixture in of_each_kind() {
+        let disk = [fixture.disk("data")];
+        fixture.sim.inject(|call| call.is_write().then_some(Fault::FailOperation));
+        assert!(fixture.attach(&disk).await[0].is_err() && fixture.attach(&disk).await[0].is_err());
+        fixture.sim.heal();
+        assert!(matches!(fixture.attach(&disk).await[..], [Ok(0)]));
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_detachment_succeeds_if_the_vm_is_gone_but_not_if_it_is_only_unreadable() {
-    for bench in of_each_kind() {
-        let disk = [bench.disk("data")];
-        bench.attach(&disk).await.remove(0).unwrap();
+    for fixture in of_each_kind() {
+        let disk = [fixture.disk("data")];
+        fixture.attach(&disk).await.remove(0).unwrap();
         let faults: [fn() -> Fault; 3] = [
             || Fault::code(404, "NotFound"),
             || Fault::code(500, "InternalError"),
             || Fault::Raw(200, Vec::new(), "{}".into()),
         ];
         for fault in faults {
-            bench.sim.inject(move |call| call.shape.contains("virtualmachines/").then(fault));
-            assert!(bench.disks.detach(&bench.machine, &disk[0], false).await.is_err());
-            assert_eq!(bench.names(), ["data"]);
+            fixture.sim.inject(move |call| call.shape.contains("virtualmachines/").then(fault));
+            assert!(fixture.disks.detach(&fixture.machine, &disk[0], false).await.is_err());
+            assert_eq!(fixture.names(), ["data"]);
         }
-        bench.sim.heal();
-        bench.sim.delete_vm(&bench.vm);
-        bench.disks.detach(&bench.machine, &disk[0], false).await.unwrap();
+        fixture.sim.heal();
+        fixture.sim.delete_vm(&fixture.vm);
+        fixture.disks.detach(&fixture.machine, &disk[0], false).await.unwrap();
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn options_and_the_disk_itself_shape_its_entry() {
-    let bench = of_each_kind().next().unwrap();
-    let [plain, large, placed, clashing] = ["plain", "large", "placed", "clashing"].map(|name| bench.disk(name));
-    bench.sim.edit(large.as_str(), |disk| {
-        (disk["properties"]["diskSizeGB"], disk["tags"]) = (json!(4096), json!({"writeAcceleratorEnabled": "true"}))
+    let fixture = of_each_kind().next().unwrap();
+    let [plain, large, placed, clashing] = ["plain", "large", "placed", "clashing"].map(|name| fixture.disk(name));
+    fixture.sim.edit(large.as_str(), |disk| {
+        disk["properties"]["diskSizeGB"] = json!(4096);
+        disk["tags"] = json!({"writeAcceleratorEnabled": "true"});
     });
-    let (mut reserving, mut placing) = (Options::default(), Options::default());
-    (reserving.reserved, placing.lun) = (vec![1], Some(0));
-    let wishes = [(&plain, reserving), (&large, Options::default()), (&placed, placing.clone()), (&clashing, placing)];
-    let outcomes = join_all(wishes.map(|(disk, options)| bench.disks.attach(&bench.machine, disk, options))).await;
+    let mut reserving = Options::default();
+    reserving.reserved = vec![1];
+    let mut placing = Options::default();
+    placing.lun = Some(0);
+    let requests =
+        [(&plain, reserving), (&large, Options::default()), (&placed, placing.clone()), (&clashing, placing)];
+    let outcomes =
+        join_all(requests.map(|(disk, options)| fixture.disks.attach(&fixture.machine, disk, options))).await;
     assert!(matches!(outcomes[..], [Ok(2), Ok(1), Ok(0), Err(Error::LunConflict(0))]), "{outcomes:?}");
-    let entries = &bench.sim.get(&bench.vm.id)["properties"]["storageProfile"]["dataDisks"];
+    let entries = &fixture.sim.get(&fixture.vm.id)["properties"]["storageProfile"]["dataDisks"];
     assert_eq!(
         [&entries[1]["caching"], &entries[2]["caching"], &entries[2]["writeAcceleratorEnabled"]],
         [&json!("ReadOnly"), &json!("None"), &json!(true)]
@@ -196,4 +201,19 @@ async fn checks_cost_one_list_however_long_they_go_on() {
     assert_eq!(sim.take_calls().len(), 2);
     disks.attach(&vms[0].provider_id().parse().unwrap(), &disk, Options::default()).await.unwrap();
     assert!(sim.calls().iter().all(|call| !call.shape.ends_with("virtualmachines")));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_disk_is_made_once_whatever_azure_does_with_if_none_match() {
+    for behavior in [IfNoneMatch::Honored, IfNoneMatch::Ignored, IfNoneMatch::Refused] {
+        let sim = Sim::new();
+        sim.configure(|knobs| knobs.if_none_match = behavior);
+        let id: ResourceId = sim.add_disk("old").replace("old", "new").parse().unwrap();
+        let client = conformance::inventory(&sim).client().clone();
+        let call = Call::new(Priority::Normal);
+        client.disks().create(&id, &Disk::empty("eastus", "Premium_LRS", 4), &call).await.unwrap();
+        let again = client.disks().create(&id, &Disk::empty("eastus", "Premium_LRS", 8), &call).await;
+        assert!(matches!(again, Err(AzureError::Changed(_))));
+        assert_eq!(sim.get(id.as_str())["properties"]["diskSizeGB"], 4);
+    }
 }

@@ -3,11 +3,11 @@
 
 use std::{sync::Arc, time::Duration};
 
-use azure_ccm_arm::Priority;
-use azure_ccm_arm_sim::{Mode, Sim};
+use azure_ccm_arm::{GroupId, Priority, compute::VirtualMachine};
+use azure_ccm_arm_sim::{GROUP, Mode, SUBSCRIPTION, Sim};
 use azure_ccm_inventory::{Inventory, Policy};
 use azure_ccm_vmset::{
-    Freshness, Read, VmSet,
+    Detail, Freshness, PowerStatus, Read, Search, VmSet,
     conformance::{self, Subject},
 };
 use azure_ccm_vmset_flex::Flex;
@@ -40,4 +40,39 @@ async fn it_leaves_standalone_and_missing_vms_to_others() {
                 .unwrap()
         );
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn machines_are_found_and_described_whatever_azure_leaves_out() {
+    for is_complete in [true, false] {
+        let sim = Sim::new();
+        sim.configure(|knobs| {
+            knobs.vm_zones = false;
+            knobs.expanded_list_has_models = is_complete;
+            knobs.flexible_vm_has_fault_domain = is_complete;
+        });
+        let vms = sim.grow(&sim.add_scale_set("set", Mode::Flexible), 5);
+        sim.set_power(&vms[0], "deallocated");
+        let flex = build(conformance::inventory(&sim));
+        let read = Read::new(Freshness::Ttl, Priority::Normal);
+
+        let names: Vec<_> = vms.iter().map(|vm| vm.node_name.as_str().into()).collect();
+        let found = flex.find_by_node_names(&names, &GroupId::new(SUBSCRIPTION, GROUP), Search::Quick, read).await;
+        let ids: Vec<_> = found.into_iter().map(|id| id.unwrap().unwrap()).collect();
+        flex.prefetch(&ids, Detail::State, read).await;
+        assert_eq!(flex.power_status(&ids[0], read).await.unwrap(), PowerStatus::Deallocated);
+        assert!(sim.calls().iter().all(|call| !call.shape.ends_with('*')), "lists should have answered");
+
+        let machine = flex.machine(&ids[1], read).await.unwrap();
+        assert_eq!(machine.addresses[0].private, vms[1].addresses[0]);
+        assert_eq!(machine.fault_domain, Some(is_complete.into()));
+    }
+}
+
+#[test]
+fn a_vm_in_no_zone_may_have_a_null_one() {
+    let stub = r#"{"name":"set_1a2b3c4d","zones":[null]}"#;
+    let vm: VirtualMachine = serde_json::from_str(stub).unwrap();
+    assert!(vm.zones.is_empty());
+    assert_eq!(serde_json::to_string(&vm).unwrap(), stub);
 }

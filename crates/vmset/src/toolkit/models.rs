@@ -187,8 +187,8 @@ impl ModelWriter {
         {
             return Ok(PoolOutcome::Unchanged);
         }
-        let mut instance_slots = match &request.instance_queue {
-            Some(queue) => queue.all_slots().await,
+        let mut instance_pause = match &request.instance_queue {
+            Some(queue) => Some(queue.pause().await),
             None => None,
         };
         let write_twice = async {
@@ -200,7 +200,7 @@ impl ModelWriter {
                 outcome => outcome,
             }
         };
-        holding(&mut instance_slots, MAX_MODEL_WAIT, write_twice).await
+        holding(&mut instance_pause, MAX_MODEL_WAIT, write_twice).await
     }
 
     async fn write(&self, id: &ResourceId, request: &Request) -> Result<PoolOutcome> {
@@ -214,11 +214,12 @@ impl ModelWriter {
             if !supports_ipv6(&set) {
                 change.join.retain(|pool| pool.family == Family::V4);
             }
-            let mut body = network_profile_body(set);
+            let before = network_profile_body(set);
+            let mut body = before.clone();
             let template = &mut body.properties.profile.network_profile;
             match edit_template_pools(inventory, template, &change, request.read).await?.outcome_without_write(None) {
                 Some(outcome) => Ok(Sent::nothing(outcome)),
-                None => Sent::put(inventory.client(), id, &body, &call).await,
+                None => Sent::put(inventory.client(), id, &before, &body, &call).await,
             }
         };
         write_pools(inventory, &request.change, &SendQueue::new(1), &request.write, attempt).await

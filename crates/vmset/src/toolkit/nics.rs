@@ -58,11 +58,12 @@ async fn change_interface(
             inventory.invalidate(change.target.id());
             return Err(Error::NotShown(id));
         };
+        let before = nic.clone();
         let edit = edit_nic_pools(inventory, &mut nic.properties.ip_configurations, change, read).await?;
         let has_failed = nic.properties.provisioning_state == ProvisioningState::Failed;
         match edit.outcome_without_write(has_failed.then_some(Skip::FailedInterface)) {
             Some(outcome) => Ok(Sent::nothing(outcome)),
-            None => Sent::put(inventory.client(), &id, &nic, &call).await,
+            None => Sent::put(inventory.client(), &id, &before, &nic, &call).await,
         }
     };
     write_pools(inventory, change, write.pace.nic_queue(), write, attempt).await

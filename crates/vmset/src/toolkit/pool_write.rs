@@ -3,7 +3,7 @@
 use std::{collections::HashMap, time::Duration};
 
 use azure_ccm_arm::{
-    Call, Client, Error as AzureError, Etag, Extensible, Operation, ProvisioningState, Resource, ResourceId,
+    Call, Cause, Client, Error as AzureError, Etag, Extensible, Operation, ProvisioningState, Resource, ResourceId,
 };
 use azure_ccm_backoff::Backoff;
 use azure_ccm_inventory::Inventory;
@@ -68,12 +68,18 @@ impl Sent {
         Self(Progress::NotWritten(outcome))
     }
 
-    /// Sends `body` by a PUT that is conditional on the body's ETag.
-    pub async fn put<P>(client: &Client, id: &ResourceId, body: &Resource<P>, call: &Call) -> Result<Self>
+    /// Sends `body`, which was edited from `before`, by a PUT that is conditional on its ETag.
+    pub async fn put<P>(
+        client: &Client,
+        id: &ResourceId,
+        before: &Resource<P>,
+        body: &Resource<P>,
+        call: &Call,
+    ) -> Result<Self>
     where
         Resource<P>: Serialize,
     {
-        let operation = client.put(id, body, body.unchanged(), call).await?;
+        let operation = client.replace(id, before, body, body.unchanged(), call).await?;
         let accepted = Accepted { resource: id.clone(), etag_before: body.etag.clone(), operation };
         Ok(Self(Progress::Accepted(Box::new(accepted))))
     }
@@ -91,7 +97,7 @@ pub async fn write_pools<F>(
 where
     F: Future<Output = Result<Sent>>,
 {
-    let outcome = match send(change, queue, write, attempt).await.map(|sent| sent.0) {
+    let outcome = match send(change, queue, &with_cause(inventory, change, write), attempt).await.map(|sent| sent.0) {
         Ok(Progress::NotWritten(outcome)) => Ok(outcome),
         Ok(Progress::Accepted(accepted)) => {
             let is_awaited = matches!(change.target, PoolTarget::Model(_)) || write.pace.count_join(&change.join);
@@ -105,6 +111,25 @@ where
         }
         outcome => outcome,
     }
+}
+
+/// The audit line of a machine's write names that machine, and not all that were changed with it.
+fn with_cause(inventory: &Inventory, change: &PoolChange, write: &Write) -> Write {
+    let PoolTarget::Machine(machine) = &change.target else { return write.clone() };
+    let host_name = inventory.known_vm(machine.vm(), Freshness::Any).map(|vm| vm.computer_name.clone());
+    let name = match (host_name, machine.vm().parent()) {
+        (Some(host_name), _) if host_name != "" => host_name.as_str().to_lowercase(),
+        (_, Some(set)) => format!("{}_{}", set.name(), machine.vm().name()),
+        (_, None) => machine.vm().name().to_string(),
+    };
+    let action = if change.leave.is_empty() {
+        "join backend pools"
+    } else if change.join.is_empty() {
+        "leave backend pools"
+    } else {
+        "move between backend pools"
+    };
+    Write::new(write.call.clone().because(Cause::new(action, [name])), write.pace.clone())
 }
 
 fn is_second_load_balancer(error: &Error) -> bool {

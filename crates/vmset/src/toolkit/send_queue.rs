@@ -46,8 +46,8 @@ impl SendQueue {
         Slot { _head_of_line: head_of_line, _slot: slot }
     }
 
-    /// Takes every slot, so that nothing is sent while the result is held.
-    pub(crate) async fn all_slots(&self) -> Option<OwnedSemaphorePermit> {
+    /// Waits for the writes that are being sent. Nothing more is sent until the result is dropped.
+    pub async fn pause(&self) -> impl Send + use<> {
         Arc::clone(&self.slots).acquire_many_owned(self.size.into()).await.ok()
     }
 }

@@ -1,9 +1,8 @@
-//! What callers ask for, and what they are told.
+//! Why a disk was not attached or detached.
 
 use azure_ccm_arm::ResourceId;
 
-/// A disk's logical unit number on its VM, from 0 to 63.
-pub type Lun = u8;
+use crate::Lun;
 
 /// Why one disk was not attached or detached. Others in its batch are not affected.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -15,7 +14,7 @@ pub enum Error {
     /// There is no such managed disk.
     #[error("there is no managed disk {0}")]
     NoSuchDisk(ResourceId),
-    /// Another VM has it. Whether that may be ended is for the caller to say.
+    /// Another VM has the disk. Only the caller can say whether the disk may be taken from that VM.
     #[error("the disk is attached to {0}")]
     AttachedElsewhere(ResourceId),
     /// The VM has as many disks as its size takes.
@@ -39,38 +38,4 @@ impl From<azure_ccm_arm::Error> for Error {
     fn from(error: azure_ccm_arm::Error) -> Self {
         Self::Azure(error.into())
     }
-}
-
-/// How a disk is to be attached. The default suits most.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct Options {
-    /// Without one, it gets the lowest that is free.
-    pub lun: Option<Lun>,
-    /// LUNs that are not to be chosen, such as those that the caller has promised to others.
-    pub reserved: Vec<Lun>,
-    /// Without one it is `ReadOnly`, or `None` for disks that cannot be cached.
-    pub caching: Option<Caching>,
-}
-
-/// How the host caches a disk.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Caching {
-    /// Not at all.
-    None,
-    /// Reads.
-    ReadOnly,
-    /// Reads and writes.
-    ReadWrite,
-}
-
-/// Whether a VM has a disk.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Attachment {
-    /// It has, at this LUN.
-    Attached(Lun),
-    /// The disk is on its way out.
-    Detaching,
-    /// It has not.
-    Absent,
 }

@@ -11,6 +11,7 @@ use azure_ccm_autoscaler::{
 use azure_ccm_config::Config;
 use azure_ccm_vmset::{ProviderId, Registry, conformance};
 use parking_lot::Mutex;
+use prost::Message;
 use serde_json::json;
 use tonic::{Code, Request};
 
@@ -30,16 +31,17 @@ impl Nodes for Cluster {
     }
 }
 
-pub(crate) struct Bench {
+pub(crate) struct Fixture {
     pub(crate) provider: Autoscaler,
     pub(crate) cluster: Arc<Cluster>,
+    pub(crate) registry: Registry,
 }
 
-pub(crate) async fn pass(seconds: u64) {
+pub(crate) async fn sleep_secs(seconds: u64) {
     tokio::time::sleep(Duration::from_secs(seconds)).await;
 }
 
-impl Bench {
+impl Fixture {
     pub(crate) async fn start(sim: &Sim, specs: &[&str]) -> Self {
         let config = json!({"subscriptionId": SUBSCRIPTION, "resourceGroup": GROUP, "deployment": "cluster", "deploymentParameters": {"key": {"value": "0123"}}, "maxDeploymentsCount": 1});
         let config = Config::parse("test", config.to_string().as_bytes(), &|_| None).unwrap().config;
@@ -49,14 +51,14 @@ impl Bench {
             specs.iter().filter_map(|spec| spec.parse().ok()).collect(),
             specs.iter().filter_map(|spec| spec.parse().ok()).collect(),
         );
-        let (mut settings, cluster) =
-            (Settings::new(GroupId::new(SUBSCRIPTION, GROUP), discovery), Arc::<Cluster>::default());
+        let cluster = Arc::<Cluster>::default();
+        let mut settings = Settings::new(GroupId::new(SUBSCRIPTION, GROUP), discovery);
         settings.fast_delete = true;
-        let provider = Autoscaler::new(settings, registry, cluster.clone());
+        let provider = Autoscaler::new(settings, registry.clone(), cluster.clone());
         let watcher = provider.clone();
         tokio::spawn(async move { watcher.watch().await });
-        pass(3).await;
-        Self { provider, cluster }
+        sleep_secs(3).await;
+        Self { provider, cluster, registry }
     }
 
     pub(crate) async fn groups(&self) -> Result<Vec<String>, Code> {
@@ -109,6 +111,12 @@ impl Bench {
                 (id, status.as_ref().unwrap().instance_state(), status.unwrap().error_info.is_some())
             })
             .collect()
+    }
+
+    pub(crate) async fn template(&self, id: &str) -> Node {
+        let request = Request::new(NodeGroupTemplateNodeInfoRequest { id: id.into() });
+        let answer = self.provider.node_group_template_node_info(request).await.unwrap().into_inner();
+        Node::decode(&answer.node_bytes[..]).unwrap()
     }
 
     pub(crate) async fn increase(&self, id: &str, delta: i32) -> Code {
