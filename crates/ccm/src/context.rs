@@ -5,7 +5,7 @@ use std::sync::Arc;
 use azure_ccm_arm::{Budget, Client, GroupId};
 use azure_ccm_component::{clients::Clients, events::Recorder, health::Health, node::NodeView};
 use azure_ccm_config::Config;
-use azure_ccm_connect::identity::{self, Unidentified};
+use azure_ccm_node_identity::{self as identity, Unidentified};
 use azure_ccm_vmset::{Detail, ProviderId, Read, Registry};
 
 use crate::{flags::Flags, source::Setup};

@@ -167,14 +167,10 @@ impl Source {
         {
             return Err(SourceError::NoPrimaryBalancer(self.origin.clone(), cluster.clone()));
         }
-        let settings = azure_ccm_connect::settings(
-            &config,
-            &process_environment,
-            &self.metadata_endpoint,
-            self.transport.clone(),
-            self.fence.clone(),
-        );
+        let settings =
+            azure_ccm_connect::settings(&config, &process_environment, &self.metadata_endpoint, self.transport.clone());
         let mut settings = settings.map_err(|error| SourceError::Settings(self.origin.clone(), error))?;
+        settings.write_gate = Some(Arc::new(LeaderGate(self.fence.clone())));
         settings.dry_run = self.dry_run.clone();
         let warnings: Vec<_> = warnings.iter().map(|warning| warning.describe(&self.origin)).collect();
         for warning in &warnings {
@@ -213,6 +209,15 @@ fn fixed_keys(config: &Config) -> [String; 4] {
     let resources = &config.resources;
     [&resources.subscription_id, &resources.network_subscription_id, &resources.resource_group, &resources.location]
         .map(|name| name.to_lowercase())
+}
+
+/// Lets only the holder of the Lease write to Azure.
+struct LeaderGate(Fence);
+
+impl azure_ccm_arm::WriteGate for LeaderGate {
+    fn enter(&self) -> Option<Box<dyn Send>> {
+        Some(Box::new(self.0.enter()?))
+    }
 }
 
 #[cfg(test)]

@@ -1,10 +1,8 @@
-//! From the cloud config to Azure, for both programs: the client, the kinds of VM, and what a Node is told about its
-//! machine.
+//! From the cloud config to Azure: the ARM client, its metrics, and the kinds of VM.
 //!
-//! It knows nothing of controllers, load balancers or routes. A program that links these crates starts at [`client`].
+//! This crate knows nothing of Kubernetes. A program that links these crates starts at [`client`].
 
 mod client;
-pub mod identity;
 mod machines;
 mod metrics;
 

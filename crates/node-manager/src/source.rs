@@ -4,12 +4,11 @@ use std::path::Path;
 
 use azure_ccm_arm::{Client, GroupId, Priority, Transport};
 use azure_ccm_component::{
-    fence::Fence,
     flags::given,
     node::{Identity, NodeView},
 };
 use azure_ccm_config::{Config, process_environment};
-use azure_ccm_connect::identity::{self, Unidentified};
+use azure_ccm_node_identity::{self as identity, Unidentified};
 use azure_ccm_vmset::{Freshness, Read, Registry};
 use tokio::time::Instant;
 
@@ -55,13 +54,8 @@ impl Source {
         let config = &loaded.config;
         let metadata = flags.instance_metadata_endpoint.to_string();
         // The fence is never opened, so this program cannot write to ARM.
-        let settings = azure_ccm_connect::settings(
-            config,
-            &process_environment,
-            &metadata,
-            Transport::network()?,
-            Fence::new(true),
-        )?;
+        let mut settings = azure_ccm_connect::settings(config, &process_environment, &metadata, Transport::network()?)?;
+        settings.write_gate = Some(std::sync::Arc::new(NoWrites));
         let inventory = azure_ccm_connect::inventory(config, Client::new(settings));
         let kinds = azure_ccm_connect::built_in_kinds(config, &inventory);
         Ok(Self::Arm(Box::new(Registry::new(inventory, kinds)), azure_ccm_connect::own_group(config)))
@@ -84,5 +78,14 @@ impl Source {
                 Ok(identity::from_machine(node, &id, &machine))
             }
         }
+    }
+}
+
+/// This program has no reason to write to Azure.
+struct NoWrites;
+
+impl azure_ccm_arm::WriteGate for NoWrites {
+    fn enter(&self) -> Option<Box<dyn Send>> {
+        None
     }
 }

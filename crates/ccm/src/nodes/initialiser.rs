@@ -12,7 +12,7 @@ use azure_ccm_component::{
     process::host_name,
     watch::{Entry, Index, ObjectKey},
 };
-use azure_ccm_connect::identity::{self, Unidentified};
+use azure_ccm_node_identity::{self as identity, Unidentified};
 use azure_ccm_vmset::{Detail, Freshness, ProviderId, Read};
 use futures::{FutureExt, StreamExt, stream};
 use parking_lot::Mutex;

@@ -9,7 +9,7 @@ use azure_ccm_component::{
     node::{NodeError, NodeView, Nodes},
     watch::{Index, ObjectKey},
 };
-use azure_ccm_connect::identity::Unidentified;
+use azure_ccm_node_identity::Unidentified;
 use azure_ccm_routes::ipam::{Allocator, MaskSizes, OfferError};
 use azure_ccm_vmset::{Detail, Freshness, ProviderId, Read};
 use futures::{StreamExt, stream};

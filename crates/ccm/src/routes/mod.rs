@@ -14,7 +14,7 @@ use azure_ccm_component::{
     node::{NetworkStatus, NodeView},
     watch::Index,
 };
-use azure_ccm_connect::identity::group_of;
+use azure_ccm_node_identity::group_of;
 use azure_ccm_routes::table::{AddressSearch, ClusterState, DeletedNode, NodeRoutes, SyncError, Synced, Table, Writer};
 use azure_ccm_vmset::ProviderId;
 use tokio::time::{Instant, sleep, sleep_until};

@@ -8,7 +8,7 @@ use std::{collections::HashMap, net::IpAddr, sync::Arc, time::Duration};
 use azure_ccm_arm::Priority;
 use azure_ccm_backoff::Backoff;
 use azure_ccm_component::{node::NodeView, watch::ObjectKey};
-use azure_ccm_connect::identity::Unidentified;
+use azure_ccm_node_identity::Unidentified;
 use azure_ccm_vmset::{Detail, Freshness, ProviderId, Read};
 use futures::{StreamExt, stream};
 use tokio::time::{Instant, sleep};

@@ -13,8 +13,8 @@ use azure_ccm_component::{
     node::{NodeView, UNINITIALIZED},
     watch::{Index, ObjectKey},
 };
-use azure_ccm_connect::identity::{Unidentified, is_unmanaged};
 use azure_ccm_lb::{Lookup, Node, Settings, VmSetRef};
+use azure_ccm_node_identity::{Unidentified, is_unmanaged};
 use azure_ccm_vmset::{Detail, Error, Freshness, ProviderId, Read};
 use tokio::{
     task::JoinSet,

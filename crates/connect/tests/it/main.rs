@@ -1,13 +1,14 @@
-//! From a config to answers about Nodes, against the simulator.
+//! From a config to answers about machines, against the simulator.
 #![allow(clippy::unwrap_used)]
+
+mod pools;
 
 use std::time::Duration;
 
 use azure_ccm_arm::{Client, Priority, Transport};
 use azure_ccm_arm_sim::{GROUP, Mode, SUBSCRIPTION, Sim, URL, Vm};
-use azure_ccm_component::{fence::Fence, node::NodeView};
 use azure_ccm_config::Config;
-use azure_ccm_connect::{built_in_kinds, identity, inventory, own_group, settings};
+use azure_ccm_connect::{built_in_kinds, inventory, own_group, settings};
 use azure_ccm_vmset::{Detail, Freshness, Read, Registry};
 use serde_json::{Value, json};
 use tokio::time::sleep;
@@ -16,7 +17,7 @@ fn start(sim: &Sim, mut keys: Value) -> (Config, Registry) {
     let basics = json!({"subscriptionId": SUBSCRIPTION, "resourceGroup": GROUP, "resourceManagerEndpoint": URL, "useManagedIdentityExtension": true});
     keys.as_object_mut().unwrap().extend(basics.as_object().unwrap().clone());
     let config = Config::parse("test", keys.to_string().as_bytes(), &|_| None).unwrap().config;
-    let settings = settings(&config, &|_| None, URL, Transport::from_service(sim.clone()), Fence::new(false)).unwrap();
+    let settings = settings(&config, &|_| None, URL, Transport::from_service(sim.clone())).unwrap();
     let inventory = inventory(&config, Client::new(settings));
     let registry = Registry::new(inventory.clone(), built_in_kinds(&config, &inventory));
     (config, registry)
@@ -32,24 +33,6 @@ fn cached() -> Read {
 }
 
 #[tokio::test(start_paused = true)]
-async fn nodes_of_every_kind_and_group_are_found_by_name() {
-    let sim = Sim::new();
-    sim.add_group(SUBSCRIPTION, "Other-RG");
-    let vms = [&one_of_each(&sim)[..], &sim.grow(&sim.add_scale_set("Other-RG/far", Mode::Uniform), 1)].concat();
-    let mut nodes: Vec<_> =
-        vms.iter().map(|vm| NodeView { name: vm.node_name.as_str().into(), ..NodeView::default() }).collect();
-    nodes[3].labels =
-        std::collections::BTreeMap::from([("kubernetes.azure.com/resource-group".into(), "other-rg".into())]).into();
-
-    let (config, registry) = start(&sim, json!({"vmType": "standard"}));
-    let found = identity::identify(&registry, &own_group(&config), &nodes.iter().collect::<Vec<_>>(), cached()).await;
-    assert_eq!(
-        found.into_iter().map(|id| id.unwrap().to_string()).collect::<Vec<_>>(),
-        vms.iter().map(Vm::provider_id).collect::<Vec<_>>()
-    );
-}
-
-#[tokio::test(start_paused = true)]
 async fn each_kind_has_its_own_ttl_and_the_cache_can_be_turned_off() {
     for (keys, read_again) in [
         (json!({"vmCacheTTLInSeconds": 200}), [false, false, false]),
@@ -59,7 +42,8 @@ async fn each_kind_has_its_own_ttl_and_the_cache_can_be_turned_off() {
         (json!({"vmCacheTTLInSeconds": 200, "disableAPICallCache": true}), [true, true, true]),
     ] {
         let sim = Sim::new();
-        let (vms, (_, registry)) = (one_of_each(&sim), start(&sim, keys.clone()));
+        let vms = one_of_each(&sim);
+        let (_, registry) = start(&sim, keys.clone());
         for _ in 0..2 {
             sim.take_calls();
             for vm in &vms {
@@ -76,9 +60,10 @@ async fn disable_availability_set_nodes_lists_no_vms() {
     let sim = Sim::new();
     let vms = sim.grow(&sim.add_availability_set("set"), 30);
     let (config, registry) = start(&sim, json!({"disableAvailabilitySetNodes": true}));
-    let nodes: Vec<_> =
-        vms.iter().map(|vm| NodeView { name: vm.node_name.as_str().into(), ..NodeView::default() }).collect();
-    let found = identity::identify(&registry, &own_group(&config), &nodes.iter().collect::<Vec<_>>(), cached()).await;
-    registry.prefetch(&found.into_iter().map(Result::unwrap).collect::<Vec<_>>(), Detail::State, cached()).await;
+    let names: Vec<_> = vms.iter().map(|vm| vm.node_name.as_str().into()).collect();
+    let found = registry.find_by_node_names(&names, &own_group(&config), cached()).await;
+    registry
+        .prefetch(&found.into_iter().map(|id| id.unwrap().unwrap()).collect::<Vec<_>>(), Detail::State, cached())
+        .await;
     assert!(sim.calls().iter().all(|call| call.shape != "virtualmachines"));
 }

@@ -22,7 +22,10 @@ fn registry(sim: &Sim) -> Registry {
 fn add_pool(sim: &Sim, load_balancer: &str, frontend: Value) -> Pool {
     let id = network_id("loadBalancers", load_balancer);
     let frontends = json!([{"name": "frontend", "properties": frontend}]);
-    sim.put(&id, json!({"properties": {"frontendIPConfigurations": frontends, "backendAddressPools": [{"name": "pool"}]}}));
+    sim.put(
+        &id,
+        json!({"properties": {"frontendIPConfigurations": frontends, "backendAddressPools": [{"name": "pool"}]}}),
+    );
     Pool { id: format!("{id}/backendAddressPools/pool").parse().unwrap(), family: Family::V4 }
 }
 
@@ -90,7 +93,8 @@ async fn a_model_that_hangs_or_is_refused_keeps_no_machine_out() {
             let vms = sim.grow(&set, 3);
             let pool = public_pool(&sim, "lb");
             let spoiled = set.clone();
-            let fault = if hangs { Fault::SlowOperation(Duration::from_hours(1)) } else { Fault::code(400, "BadRequest") };
+            let fault =
+                if hangs { Fault::SlowOperation(Duration::from_hours(1)) } else { Fault::code(400, "BadRequest") };
             sim.inject(move |call| (call.is_write() && call.path == spoiled).then(|| fault.clone()));
             let registry = registry(&sim);
             for vm in vms.chunks(1) {
@@ -134,7 +138,10 @@ async fn the_first_member_of_a_new_pool_does_not_queue_behind_those_of_an_old_on
     assert_eq!(outcome.unwrap(), PoolOutcome::Written);
     assert!(sim.pool_members(&format!("{}/backendAddressPools/pool", network_id("loadBalancers", "lb"))).len() < 75);
     assert_eq!(old.await.unwrap(), 149);
-    assert_eq!(registry.models_in_pool(&new_pool.id, &group(), now()).await.unwrap(), [set.parse::<ResourceId>().unwrap()]);
+    assert_eq!(
+        registry.models_in_pool(&new_pool.id, &group(), now()).await.unwrap(),
+        [set.parse::<ResourceId>().unwrap()]
+    );
     assert!(sim.calls().iter().all(|call| !call.throttled));
 }
 

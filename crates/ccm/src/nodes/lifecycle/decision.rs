@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use azure_ccm_arm::ResourceId;
 use azure_ccm_component::node::NodeView;
-use azure_ccm_connect::identity::Unidentified;
+use azure_ccm_node_identity::Unidentified;
 use azure_ccm_vmset::{Condition, PowerStatus, Proof, ProviderId, ProvisioningState};
 use k8s_openapi::{api::core::v1::Taint, apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use tokio::time::Instant;

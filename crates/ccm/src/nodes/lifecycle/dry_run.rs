@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use azure_ccm_arm::Priority;
 use azure_ccm_component::{clock, node::NodeView};
-use azure_ccm_connect::identity::Unidentified;
+use azure_ccm_node_identity::Unidentified;
 use azure_ccm_vmset::{Detail, Freshness, ProviderId, Read};
 use futures::{StreamExt, stream};
 use tokio::time::Instant;

@@ -18,7 +18,7 @@ use azure_ccm_component::{
     node::{NodeError, NodeView, Nodes},
     watch::{Entry, Index},
 };
-use azure_ccm_connect::identity::{self, Unidentified};
+use azure_ccm_node_identity::{self as identity, Unidentified};
 use azure_ccm_vmset::{Condition, Detail, Freshness, Proof, ProviderId, Read};
 use futures::future::join_all;
 use k8s_openapi::jiff::Timestamp;

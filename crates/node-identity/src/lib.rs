@@ -1,4 +1,5 @@
-//! Which machine a Node is, and what it is told about it.
+//! Which machine a Node is, and what the Node is told about that machine. Both programs use this crate, which is the only
+//! library that knows both Nodes and VMs.
 
 use std::{collections::HashMap, net::IpAddr};
 
@@ -11,13 +12,13 @@ use futures::future::join_all;
 /// Why a Node's machine is not known.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Unidentified {
-    /// Its provider ID names no machine.
+    /// The Node's provider ID names no machine.
     #[error("the provider ID is malformed: {0}")]
     Malformed(#[from] InvalidProviderId),
-    /// It has no provider ID, and no VM has its name.
+    /// The Node has no provider ID, and no VM has its name.
     #[error("the Node has no provider ID, and no VM in resource group {0} has its name")]
     NoSuchName(Name),
-    /// Azure did not say.
+    /// Azure gave no answer.
     #[error(transparent)]
     Unknown(#[from] azure_ccm_vmset::Error),
 }
@@ -91,12 +92,16 @@ pub fn from_machine(node: &NodeView, id: &ProviderId, machine: &Machine) -> Iden
 
 /// A Node's identity from what its own machine's metadata says.
 pub fn from_instance(node: &NodeView, instance: &Instance) -> Result<Identity, InvalidProviderId> {
-    let lower_subscription = |(at, part): (usize, &str)| if at == 2 { part.to_lowercase() } else { part.to_owned() };
-    let id = instance.resource_id.split('/').enumerate().map(lower_subscription).collect::<Vec<_>>().join("/");
+    // Upstream's node manager puts the subscription in lower case too, and other controllers match the ID exactly.
+    let mut segments: Vec<_> = instance.resource_id.split('/').map(str::to_owned).collect();
+    if let Some(subscription) = segments.get_mut(2) {
+        *subscription = subscription.to_lowercase();
+    }
+    let id = segments.join("/");
     let id = ProviderId::of(&id.parse().map_err(|_| InvalidProviderId::Malformed)?)?;
 
     let found = instance.addresses.iter().flat_map(|address| ip_addresses(address.private, address.public));
-    // While the service will not say, the Node keeps the public addresses that it has.
+    // While the metadata service does not give them, the Node keeps the public addresses that it has.
     let kept = node
         .addresses
         .iter()
