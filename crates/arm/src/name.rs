@@ -34,7 +34,18 @@ pub(crate) fn compare(left: &str, right: &str) -> Ordering {
     // This is hot, and resource ids mostly share a long prefix that is spelt alike: skip that eight bytes at a time.
     let words = left.as_bytes().as_chunks::<8>().0.iter().zip(right.as_bytes().as_chunks::<8>().0);
     let shared = left.floor_char_boundary(8 * words.take_while(|(a, b)| a == b).count());
-    UniCase::new(&left[shared..]).cmp(&UniCase::new(&right[shared..]))
+    let left = &left[shared..];
+    let right = &right[shared..];
+    // `UniCase` would first scan both texts to their ends, which doubles the time for a short name.
+    for (a, b) in left.bytes().zip(right.bytes()) {
+        if !a.is_ascii() || !b.is_ascii() {
+            return UniCase::unicode(left).cmp(&UniCase::unicode(right));
+        }
+        if !a.eq_ignore_ascii_case(&b) {
+            return a.to_ascii_lowercase().cmp(&b.to_ascii_lowercase());
+        }
+    }
+    left.len().cmp(&right.len())
 }
 
 impl Hash for Name {

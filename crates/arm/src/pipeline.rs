@@ -149,8 +149,11 @@ impl Pipeline {
             code: None,
             throttled: false,
         };
-        let observe =
-            |exchange: &Exchange<'_>| settings.observer.iter().for_each(|observer| observer.exchanged(exchange));
+        let observe = |exchange: &Exchange<'_>| {
+            if let Some(observer) = &settings.observer {
+                observer.exchanged(exchange);
+            }
+        };
         let permit = admitted.map_err(|until| Error::Throttled { until }).inspect_err(|_| observe(&exchange))?;
 
         // The token may have lapsed in the queue, and a 429 may come while another is fetched.

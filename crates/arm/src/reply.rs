@@ -62,11 +62,13 @@ pub(crate) fn fault(response: &Response<Bytes>) -> Fault {
 }
 
 fn is_busy(fault: &Fault) -> bool {
-    const COLLISIONS: [&str; 5] = [
+    const COLLISIONS: [&str; 6] = [
         "AnotherOperationInProgress",
         "CanceledAndSupersededDueToAnotherOperation",
         "ConflictingConcurrentWriteNotAllowed",
         "OperationPreempted",
+        // It has been seen with status 400 as well as 429.
+        "ReferencedResourceNotProvisioned",
         "RetryableErrorDueToAnotherOperation",
     ];
     let is_retryable = fault.status == 429 && fault.code == "RetryableError" && !names_a_limit(fault);

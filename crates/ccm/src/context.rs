@@ -1,4 +1,4 @@
-//! What the controllers of one generation share.
+//! What the controllers share. A reload of the config makes a new context.
 
 use std::sync::Arc;
 
@@ -22,7 +22,8 @@ pub(crate) struct Context {
 
 impl Context {
     pub(crate) fn new(flags: Arc<Flags>, clients: Clients, health: Health, setup: &Setup) -> Self {
-        let (config, azure) = (setup.config.clone(), Client::new(setup.settings.clone()));
+        let config = setup.config.clone();
+        let azure = Client::new(setup.settings.clone());
         let inventory = azure_ccm_connect::inventory(&config, azure.clone());
         // A further kind of VM goes at the head of this list.
         let kinds = azure_ccm_connect::built_in_kinds(&config, &inventory);
@@ -31,13 +32,15 @@ impl Context {
         Self { flags, config, clients, health, azure, budget: setup.settings.budget.clone(), machines }
     }
 
+    /// A recorder that writes as the ServiceAccount `account`, and names `source` in its events.
+    ///
     /// Events have a rate limit of their own, so that they never delay the work that they report.
     pub(crate) fn recorder(&self, account: &'static str, source: &'static str) -> Recorder {
         Recorder::new(self.clients.controller(account), source)
     }
 }
 
-/// The machines of Nodes.
+/// Finds the VMs of Nodes.
 #[derive(Clone)]
 pub(crate) struct Machines {
     pub(crate) registry: Registry,
@@ -45,7 +48,7 @@ pub(crate) struct Machines {
 }
 
 impl Machines {
-    /// The machine of each Node, with the lists read that will answer questions of this `detail` about them.
+    /// The provider ID of each Node's VM. Also prefetches the lists that will answer questions of this `detail`.
     pub(crate) async fn identify(
         &self,
         nodes: &[&NodeView],

@@ -25,7 +25,9 @@ async fn a_closed_policy_costs_one_request_and_holds_up_no_other() {
     let (sim, client) = start();
     let vm = id(&sim.add_vm("vm", "vm").id);
     sim.exhaust("NetworkRead", 30 * SECOND);
-    let (began, call, table) = (Instant::now(), normal(), table());
+    let began = Instant::now();
+    let call = normal();
+    let table = table();
     let other = async {
         sleep(SECOND).await;
         client.get::<Value>(&vm, &call).await.map(|_| began.elapsed())
@@ -64,7 +66,8 @@ async fn busy_closes_nothing() {
     let body =
         json!({"error": {"code": "RetryableError", "details": [{"code": "RetryableErrorDueToAnotherOperation"}]}});
     sim.inject(move |_| Some(Fault::Raw(429, vec![("retry-after", "14".into())], body.to_string())));
-    let (body, call) = (json!({"location": "eastus"}), normal().max_queue_wait(SECOND));
+    let body = json!({"location": "eastus"});
+    let call = normal().max_queue_wait(SECOND);
     let error = client.put(table(), &body, Precondition::None, &call).await.unwrap_err();
     assert!(matches!(error, Error::Busy { retry_after: Some(wait), .. } if wait == 14 * SECOND));
     sim.heal();
@@ -92,7 +95,8 @@ async fn every_form_of_retry_after_is_obeyed() {
 #[tokio::test(start_paused = true)]
 async fn urgent_work_overtakes_and_background_work_still_ends() {
     let (sim, client) = start();
-    let (table, patient) = (table(), |priority| Call::new(priority).timeout(600 * SECOND));
+    let table = table();
+    let patient = |priority| Call::new(priority).timeout(600 * SECOND);
     let timed = async |delay: u32, count, priority| {
         sleep(delay * SECOND).await;
         let began = Instant::now();
@@ -131,7 +135,10 @@ async fn a_ceiling_slows_only_its_own_kind_and_direction() {
     let sim = Sim::new();
     let mut settings = settings(&sim);
     settings.ceilings.insert(Kind::RouteTable, Ceiling { read: Some(Rate { per_second: 1.0, burst: 1 }), write: None });
-    let (client, began, call, table) = (Client::new(settings), Instant::now(), normal(), table());
+    let client = Client::new(settings);
+    let began = Instant::now();
+    let call = normal();
+    let table = table();
     let others = async {
         read_many(&client, &id(&network_id("networkSecurityGroups", "nsg")), 20, &call).await;
         client
@@ -179,7 +186,8 @@ proptest! {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
         let sim = runtime.block_on(async {
             let (sim, client) = start();
-            let (vm, call) = (id(&sim.add_vm("vm", "vm").id), normal().timeout(1200 * SECOND));
+            let vm = id(&sim.add_vm("vm", "vm").id);
+            let call = normal().timeout(1200 * SECOND);
             let vm = if exists { vm } else { id(&format!("{vm}-unshown")) };
             let burst = async |&(delay, count): &(u32, usize)| {
                 sleep(delay * SECOND).await;
@@ -208,7 +216,8 @@ async fn a_subscriptions_bucket_that_is_refilled_once_a_minute_is_used_in_full_a
 #[tokio::test(start_paused = true)]
 async fn a_bucket_that_reports_more_than_is_documented_is_used() {
     let sim = Sim::new();
-    let (vm, wire) = (id(&sim.add_vm("vm", "vm").id), sim.clone());
+    let vm = id(&sim.add_vm("vm", "vm").id);
+    let wire = sim.clone();
     let mut settings = settings(&sim);
     settings.transport = Transport::from_service(tower::service_fn(move |request: http::Request<bytes::Bytes>| {
         if !request.uri().path().ends_with("/vm") {

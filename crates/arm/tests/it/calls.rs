@@ -89,7 +89,8 @@ async fn an_operation_reports_its_own_outcome_and_not_that_of_a_poll() {
     assert!(operation.finish().await.is_ok());
 
     sim.configure(|knobs| knobs.collision = azure_ccm_arm_sim::Collision::Supersedes);
-    let (displaced, later) = (write().await, write().await);
+    let displaced = write().await;
+    let later = write().await;
     assert!(matches!(displaced.finish().await, Err(Error::Busy { .. })));
     assert!(later.finish().await.is_ok());
 
@@ -121,4 +122,14 @@ async fn a_name_cannot_lead_to_another_resource() {
         assert!(client.get::<Value>(table().join(name), &normal()).await.map_or(true, |found| found["id"].is_null()));
     }
     assert!(sim.calls().iter().all(|call| call.path.len() > table().as_str().len() + 1 && call.query.len() == 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reference_that_is_still_being_written_means_busy_whatever_the_status() {
+    for status in [400, 429] {
+        let (sim, client) = start();
+        sim.inject(move |_| Some(Fault::code(status, "ReferencedResourceNotProvisioned")));
+        let write = client.put(table(), &json!({}), Precondition::None, &normal()).await;
+        assert!(matches!(write, Err(Error::Busy { .. })), "{status}");
+    }
 }

@@ -43,7 +43,8 @@ async fn a_good_token_outlives_an_outage_and_the_error_hides_the_secret() {
 
 #[tokio::test(start_paused = true)]
 async fn a_replaced_token_file_is_used_once_arm_rejects_the_old_token() {
-    let (sim, file) = (Sim::new(), tempfile::NamedTempFile::new().unwrap());
+    let sim = Sim::new();
+    let file = tempfile::NamedTempFile::new().unwrap();
     let client = client(&sim, application("adfs", ClientCredential::TokenFile(file.path().into())));
     for content in ["first", "second"] {
         std::fs::write(file.path(), format!("{content}\n")).unwrap();
@@ -95,7 +96,8 @@ async fn a_second_tenants_token_goes_to_its_subscription_and_along_with_writes()
         client.find::<Value>(id(&table().as_str().replace(SUBSCRIPTION, "network")), &normal()).await.unwrap();
         drop(client.put(table(), &json!({"location": "eastus"}), Precondition::None, &normal()).await.unwrap());
         let foreign = sim.sign_ins().into_iter().find(|sign_in| sign_in.path.starts_with(source)).unwrap();
-        let (foreign, calls) = (format!("Bearer {}", foreign.token.unwrap()), sim.calls());
+        let foreign = format!("Bearer {}", foreign.token.unwrap());
+        let calls = sim.calls();
         assert_eq!(calls[0].headers["authorization"], foreign);
         assert_eq!(calls[1].headers["x-ms-authorization-auxiliary"], foreign);
         assert_ne!(calls[1].headers["authorization"], foreign);

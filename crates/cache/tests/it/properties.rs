@@ -29,7 +29,8 @@ fn actions() -> impl Strategy<Value = Vec<(u64, Action)>> {
 /// The source's value only grows, so "no older than" is "no less than".
 async fn check(actions: Vec<(u64, Action)>) {
     let source = Source::new();
-    let (truth, announced) = (Cell::new(1), Cell::new(0));
+    let truth = Cell::new(1);
+    let announced = Cell::new(0);
     let change = || {
         truth.set(truth.get() + 1);
         source.answer.set(Ok(Some(truth.get())));

@@ -127,7 +127,8 @@ async fn a_waiter_takes_over_from_a_dropped_reader() {
 
 #[tokio::test(start_paused = true)]
 async fn keys_do_not_wait_for_each_other() {
-    let (source, start) = (Source::new(), Instant::now());
+    let source = Source::new();
+    let start = Instant::now();
     join_all((0..100).map(|key| source.read(key, Ttl))).await;
     assert_eq!(start.elapsed(), Duration::from_secs(1));
 }
@@ -146,7 +147,8 @@ async fn keys_that_nobody_asks_for_are_dropped() {
 
 #[tokio::test(start_paused = true)]
 async fn a_disabled_cache_fetches_unless_told_since_when() {
-    let (source, start) = (Source::with(Policy::disabled()), Instant::now());
+    let source = Source::with(Policy::disabled());
+    let start = Instant::now();
     for freshness in [Ttl, Any, Since(start)] {
         source.value(freshness).await;
     }

@@ -11,13 +11,15 @@ use futures::stream;
 use http::{Request, Response, Uri};
 use http_body_util::{BodyExt, StreamBody, combinators::UnsyncBoxBody};
 use kube::{Client, Config, client::Body};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 use tower::{BoxError, service_fn};
 
 use super::rotation::Rotation;
 
-/// The API server accepts a watch at once, and ends it on time. It may be this late with either.
+/// How long the head of an answer may take. An overloaded API server queues a request for up to 15 s.
+const HEAD_TIMEOUT: Duration = Duration::from_secs(35);
+/// How late the API server may be in ending a watch.
 const WATCH_GRACE: Duration = Duration::from_secs(8);
 /// If a caller gives up on a request that has had no answer for this long, later requests get new connections.
 const SUSPICIOUS_SILENCE: Duration = Duration::from_secs(2);
@@ -56,14 +58,15 @@ impl Connections {
         request: Request<Body>,
     ) -> Result<Response<UnsyncBoxBody<Bytes, BoxError>>, BoxError> {
         self.follow_rotation().await;
-        let sent = Instant::now();
         let watch_time = watch_time(request.uri());
-        let mut exchange = Exchange { pool: self.pool.load_full(), connections: self, unanswered_since: Some(sent) };
-        let head_deadline = watch_time.map(|_| sent + WATCH_GRACE);
-        let outcome = exchange.unless_silent(head_deadline, exchange.pool.client.send(request)).await;
+        let pool = self.pool.load_full();
+        let mut exchange = Exchange { connections: self, pool, unanswered_since: Some(Instant::now()) };
+        // A late head may only mean overload. Dropping the exchange then replaces the pool, and fails no other request.
+        let response = exchange.unless_silent(None, exchange.pool.client.send(request));
+        let response = timeout(HEAD_TIMEOUT, response).await.map_err(|_| SILENT)?;
         exchange.unanswered_since = None;
 
-        let (head, body) = outcome??.into_parts();
+        let (head, body) = response??.into_parts();
         let body_deadline = watch_time.map(|time| Instant::now() + time + WATCH_GRACE);
         let frames = stream::try_unfold((exchange, body), move |(exchange, mut body)| async move {
             let frame = exchange.unless_silent(body_deadline, body.frame()).await?.transpose()?;
@@ -119,7 +122,6 @@ impl Exchange {
         io: impl Future<Output = T>,
     ) -> Result<T, &'static str> {
         tokio::select! {
-            // An answer that arrived while this thread was busy is not silence.
             biased;
             output = io => Ok(output),
             () = self.pool.dead.cancelled() => Err(SILENT),

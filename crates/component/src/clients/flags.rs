@@ -146,7 +146,8 @@ fn rate(text: &str) -> Result<f64, &'static str> {
 fn user_agent() -> HeaderValue {
     let executable = std::env::args_os().next().unwrap_or_default();
     let name = Path::new(&executable).file_stem().and_then(|name| name.to_str()).unwrap_or("azure-ccm");
-    let (os, arch) = (std::env::consts::OS, std::env::consts::ARCH);
+    let os = std::env::consts::OS;
+    let arch = std::env::consts::ARCH;
     HeaderValue::try_from(format!("{name}/v{} ({os}/{arch}) azure-ccm", env!("CARGO_PKG_VERSION")))
         .unwrap_or(HeaderValue::from_static("azure-ccm"))
 }

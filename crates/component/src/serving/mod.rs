@@ -157,7 +157,8 @@ async fn accept(listener: TcpListener, mut tls: Tls, server: Arc<Server>) {
 async fn serve_connection(stream: TcpStream, acceptor: tokio_rustls::TlsAcceptor, server: Arc<Server>) -> Option<()> {
     let stream = timeout(IDLE_TIMEOUT, acceptor.accept(stream)).await.ok()?.ok()?;
     let chain = stream.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
-    let (server, chain) = (&server, &chain);
+    let server = &server;
+    let chain = &chain;
     let service = service_fn(|request| async move { Ok::<_, Infallible>(server.answer(&request, chain).await) });
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).max_buf_size(MAX_HEAD_SIZE);

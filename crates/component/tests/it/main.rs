@@ -70,7 +70,8 @@ proptest! {
 
 #[tokio::test(start_paused = true)]
 async fn the_fence_closes_at_its_deadline_and_shutting_waits_for_writes() {
-    let (fence, second) = (Fence::new(true), Duration::from_secs(1));
+    let fence = Fence::new(true);
+    let second = Duration::from_secs(1);
     assert!(fence.enter().is_none());
     fence.open_until(Instant::now() + 10 * second);
     let write = fence.enter().unwrap();
@@ -87,7 +88,9 @@ async fn the_fence_closes_at_its_deadline_and_shutting_waits_for_writes() {
 #[tokio::test(start_paused = true)]
 async fn only_a_loop_that_has_no_heartbeat_has_stalled() {
     let health = Health::default();
-    let (_stuck, waiting, ended) = (health.watch("stuck"), health.watch("waiting"), health.watch("ended"));
+    let _stuck = health.watch("stuck");
+    let waiting = health.watch("waiting");
+    let ended = health.watch("ended");
     drop(ended);
     waiting.during(sleep(Duration::from_mins(20))).await;
     assert_eq!(health.stalled(), ["stuck"]);
