@@ -162,6 +162,10 @@ impl State {
         });
         if write.is_immediate {
             self.finish_operation(number);
+            // Only a NIC whose write has ended comes without a link to its operation.
+            if call.shape == "networkinterfaces/*" {
+                return Vec::new();
+            }
         }
 
         let link = |collection: &str| {

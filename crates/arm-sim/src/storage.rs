@@ -84,10 +84,13 @@ impl State {
 }
 
 /// The answer to a write of a VM still lists the disks that the write detaches.
-pub(crate) fn show_detaching_disks(call: &Call, vm: &mut Value) {
-    let sent = call.body.pointer(DATA_DISKS).map(items).unwrap_or_default();
+pub(crate) fn show_detaching_disks(old: &Value, vm: &mut Value) {
     let Some(shown) = vm.pointer_mut(DATA_DISKS) else { return };
-    for entry in sent.iter().filter(|entry| entry["toBeDetached"] == true) {
-        push(shown, entry.clone());
+    for entry in old.pointer(DATA_DISKS).map(items).unwrap_or_default() {
+        if !items(shown).iter().any(|kept| kept["lun"] == entry["lun"]) {
+            let mut detaching = entry.clone();
+            detaching["toBeDetached"] = true.into();
+            push(shown, detaching);
+        }
     }
 }

@@ -11,6 +11,7 @@ use tokio::time::Instant;
 use crate::{
     LOCATION,
     json::{children_mut, set_default, text},
+    network::BACKEND_ADDRESSES,
 };
 
 /// The arrays of a network resource whose items have ids of their own, and their parent's ETag and provisioning state.
@@ -109,11 +110,19 @@ impl Store {
         let id = text(&document["id"]).to_owned();
         let etag = if is_network(&id) { format!("W/\"{version:08x}\"") } else { format!("\"{version}\"") };
         let provisioning_state = document["properties"]["provisioningState"].clone();
+        let stamp = |child: &mut Value, parent_id: &str, collection: &str| {
+            let child_id = format!("{parent_id}/{collection}/{}", text(&child["name"]));
+            child["id"] = child_id.as_str().into();
+            child["etag"] = etag.as_str().into();
+            child["properties"]["provisioningState"] = provisioning_state.clone();
+            child_id
+        };
         for collection in CHILD_COLLECTIONS {
             for child in children_mut(document, collection) {
-                child["id"] = format!("{id}/{collection}/{}", text(&child["name"])).into();
-                child["etag"] = etag.as_str().into();
-                child["properties"]["provisioningState"] = provisioning_state.clone();
+                let child_id = stamp(child, &id, collection);
+                for member in children_mut(child, BACKEND_ADDRESSES) {
+                    stamp(member, &child_id, BACKEND_ADDRESSES);
+                }
             }
         }
         document["etag"] = etag.into();

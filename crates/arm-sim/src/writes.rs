@@ -39,10 +39,10 @@ impl State {
         };
         let is_immediate = fault.is_none() && self.succeeds_immediately(call, &old);
         let is_network_deletion = call.is_to_network() && self.store.get(&document_id).is_none();
-        let deleted_document = is_network_deletion.then(|| as_deleting(old));
+        let deleted_document = is_network_deletion.then(|| as_deleting(old.clone()));
         let write = AcceptedWrite { call, resource: &document_id, fault, is_immediate, deleted_document };
         let headers = self.begin_operation(write, status);
-        Ok(Answer { headers, ..self.first_answer(call, &document_id, status) })
+        Ok(Answer { headers, ..self.first_answer(call, &old, status) })
     }
 
     fn check_preconditions(&self, call: &Call, document: &Value, exists: bool) -> Outcome<()> {
@@ -88,13 +88,13 @@ impl State {
         Ok(())
     }
 
-    fn first_answer(&self, call: &Call, document_id: &str, status: u16) -> Answer {
-        let Some(document) = self.store.get(document_id) else { return Answer::empty(status) };
+    fn first_answer(&self, call: &Call, old: &Value, status: u16) -> Answer {
+        let Some(document) = self.store.get(&document_id(call)) else { return Answer::empty(status) };
         if matches!(call.method, Method::DELETE | Method::POST) {
             return Answer::empty(status);
         }
         let mut shown = self.show(document, false);
-        crate::storage::show_detaching_disks(call, &mut shown);
+        crate::storage::show_detaching_disks(old, &mut shown);
         Answer::json(status, target_in(call, &shown))
     }
 }

@@ -72,6 +72,10 @@ impl State {
     pub(crate) fn write_compute(&mut self, call: &Call) -> Outcome<()> {
         match (call.method.as_str(), call.shape.as_str()) {
             ("PUT" | "PATCH", "virtualmachinescalesets/*") => self.write_scale_set(call),
+            ("DELETE", "virtualmachinescalesets/*") => {
+                self.delete_scale_set(&call.path);
+                Ok(())
+            }
             ("POST", "virtualmachinescalesets/*/delete") => self.delete_instances(call),
             ("PUT" | "PATCH", "virtualmachines/*") | ("PUT", "virtualmachinescalesets/*/virtualmachines/*") => {
                 self.update_vm(call)

@@ -87,6 +87,17 @@ impl State {
         self.store.edit(id, |set| set["sku"]["capacity"] = capacity.into());
     }
 
+    pub(super) fn delete_scale_set(&mut self, id: &str) {
+        let vms: Vec<_> = self.vms_of(id).map(lower_id).collect();
+        for vm in vms {
+            for nic in self.nics_of(&vm) {
+                self.store.remove(&nic);
+            }
+            self.remove_vm(&vm);
+        }
+        self.store.remove(id);
+    }
+
     pub(super) fn delete_instances(&mut self, call: &Call) -> Outcome<()> {
         let names: Vec<_> = items(&call.body["instanceIds"]).iter().map(|name| text(name).to_lowercase()).collect();
         let deletes_all = names.iter().any(|name| name == "*");

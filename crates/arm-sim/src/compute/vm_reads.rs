@@ -81,7 +81,7 @@ impl State {
         let is_expanded = call.query.contains_key("$expand");
         let lacks_model = is_expanded && call.shape == "virtualmachines" && !self.knobs.expanded_list_has_models;
         if lacks_model || call.query.contains_key("statusOnly") {
-            let properties = json!({"instanceView": self.instance_view(vm)});
+            let properties = json!({"vmId": vm["properties"]["vmId"], "instanceView": self.instance_view(vm)});
             return json!({"id": vm["id"], "name": vm["name"], "location": vm["location"], "properties": properties});
         }
         self.show(vm, is_expanded)

@@ -9,7 +9,7 @@ use crate::{
     Call, Sim, State,
     answer::{Answer, Outcome, require},
     compute::{ip_configurations, ip_configurations_mut},
-    json::{address, children, children_mut, items, lower_id, remove_field, retain, text},
+    json::{address, children, children_mut, items, lower_id, remove_field, retain, set_default, text},
     store::{last_segment, parent_id},
 };
 
@@ -102,6 +102,10 @@ impl State {
             let names_network = properties["virtualNetwork"].is_object() || properties["subnet"].is_object();
             let code = "IpBasedLbShouldHaveVnetPropertyEitherOnPoolOrBackendAddressLevel";
             require(is_frontend || names_network != pool_names_network, code, name)?;
+            if is_frontend {
+                // Such a member shows the address of its frontend, which is not looked up here.
+                set_default(properties, "ipAddress", "192.0.2.1");
+            }
             if !self.knobs.keeps_admin_state {
                 remove_field(properties, "adminState");
             }

@@ -79,6 +79,15 @@ pub(super) fn drop_fields(dropped: &[String], id: &str, document: &mut Value) {
     }
 }
 
+/// The API versions of 2019 and most of 2020 show a private IP version on public frontends too.
+pub(super) fn fill_for_api_version(api_version: &str, document: &mut Value) {
+    if ("2019".."2020-11").contains(&api_version) {
+        for frontend in children_mut(document, FRONTENDS) {
+            fill(frontend, json!({"privateIPAddressVersion": "IPv4"}));
+        }
+    }
+}
+
 /// Sets each property in `defaults` that the resource lacks.
 fn fill(resource: &mut Value, defaults: Value) {
     let Value::Object(defaults) = defaults else { return };
@@ -156,11 +165,13 @@ fn fill_load_balancer(id: &str, load_balancer: &mut Value) {
     }
     for frontend in children_mut(load_balancer, FRONTENDS) {
         fill(frontend, json!({"privateIPAllocationMethod": "Dynamic"}));
-        if frontend["properties"]["subnet"].is_object() {
-            fill(frontend, json!({"privateIPAddressVersion": "IPv4"}));
-        } else {
-            remove_field(&mut frontend["properties"], "privateIPAddressVersion");
+        if !frontend["properties"]["subnet"].is_object() {
             remove_field(&mut frontend["properties"], "privateIPAddress");
+        }
+        if frontend["properties"]["publicIPAddress"].is_object() {
+            remove_field(&mut frontend["properties"], "privateIPAddressVersion");
+        } else {
+            fill(frontend, json!({"privateIPAddressVersion": "IPv4"}));
         }
     }
     for pool in children_mut(load_balancer, POOLS) {

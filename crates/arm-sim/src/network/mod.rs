@@ -40,7 +40,12 @@ impl State {
             (&Method::PUT, None) if call.shape.ends_with('*') => self.put_resource(call, old),
             (&Method::DELETE, None) => self.delete_resource(call, old),
             _ => Err(Answer::not_simulated()),
+        }?;
+        if call.shape.starts_with("loadbalancers/") {
+            let api_version = call.parameter("api-version").unwrap_or_default();
+            self.store.edit(&call.top_level_id(), |document| defaults::fill_for_api_version(api_version, document));
         }
+        Ok(())
     }
 
     /// Whether the operation of a write, which has been applied, ends before the write is answered.

@@ -30,7 +30,12 @@ impl State {
         self.check_reference(&new["properties"]["publicIPPrefix"], id)?;
         check_ip_tags(id, new)?;
         self.accept_dns_label(id, new)?;
-        for field in ["ipAddress", "ipConfiguration", "natGateway"] {
+        // A new public IP may ask for one particular address of its prefix.
+        let chooses_address = old.is_null() && new["properties"]["publicIPPrefix"].is_object();
+        if !chooses_address {
+            carry_over(&old["properties"], &mut new["properties"], "ipAddress");
+        }
+        for field in ["ipConfiguration", "natGateway"] {
             carry_over(&old["properties"], &mut new["properties"], field);
         }
         Ok(())

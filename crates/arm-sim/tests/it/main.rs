@@ -1,91 +1,84 @@
 //! The simulator must refuse what Azure refuses, or the tests that stand on it show nothing.
 #![allow(clippy::unwrap_used)]
 
-use std::time::Duration;
+mod compute;
+mod faults;
+mod network;
+mod operations;
+mod rate_limits;
+mod role;
 
-use azure_ccm_arm_sim::{Mode, Sim, URL, network_id};
+use azure_ccm_arm_sim::{Sim, URL, json::text, network_id};
 use bytes::Bytes;
 use http::{Request, Response};
 use serde_json::{Value, json};
 use tower::ServiceExt;
 
-async fn send(sim: &Sim, method: &str, path: &str, header: (&str, &str), body: &Value) -> Response<Value> {
+/// `target` is a link from an answer, or a path with or without a query.
+async fn send_with(sim: &Sim, method: &str, target: &str, headers: &[(&str, &str)], body: &Value) -> Response<Value> {
     let sign_in = Request::get(format!("{URL}/msi/token?resource=arm")).header("metadata", "true");
-    let token = sim.clone().oneshot(sign_in.body(Bytes::new()).unwrap()).await.unwrap();
+    let token = sim.answer_now(&sign_in.body(Bytes::new()).unwrap(), |_| None).1.unwrap();
     let token: Value = serde_json::from_slice(token.body()).unwrap();
-    let request = Request::builder()
-        .method(method)
-        .uri(format!("{URL}{path}?api-version=1"))
-        .header("authorization", format!("Bearer {}", token["access_token"].as_str().unwrap()))
-        .header(header.0, header.1);
+    let mut url = url::Url::parse(URL).unwrap().join(target).unwrap();
+    if !target.contains("api-version") {
+        url.query_pairs_mut().append_pair("api-version", "2025-05-01");
+    }
+    let mut request = Request::builder().method(method).uri(url.as_str());
+    request = request.header("authorization", format!("Bearer {}", text(&token["access_token"])));
+    for (name, value) in headers {
+        request = request.header(*name, *value);
+    }
     let response = sim.clone().oneshot(request.body(body.to_string().into()).unwrap()).await.unwrap();
     response.map(|body| serde_json::from_slice(&body).unwrap_or_default())
 }
 
-const PLAIN: (&str, &str) = ("accept", "*/*");
-
-#[tokio::test(start_paused = true)]
-async fn one_set_can_be_listed_thirty_times_and_then_ten_a_minute() {
-    let sim = Sim::new();
-    let list = format!("{}/virtualMachines", sim.add_scale_set("pool", Mode::Uniform));
-    for expected in [30, 10] {
-        let mut answered = 0;
-        while send(&sim, "GET", &list, PLAIN, &Value::Null).await.status() == 200 {
-            answered += 1;
-        }
-        assert_eq!(answered, expected);
-        tokio::time::sleep(Duration::from_mins(1)).await;
-    }
+async fn send(sim: &Sim, method: &str, target: &str, body: &Value) -> Response<Value> {
+    send_with(sim, method, target, &[], body).await
 }
 
-#[tokio::test(start_paused = true)]
-async fn the_etag_in_a_writes_answer_is_stale_once_the_operation_ends() {
-    let sim = Sim::new();
-    let (id, table) = (network_id("routeTables", "routes"), json!({"location": "eastus"}));
-    let first = send(&sim, "PUT", &id, PLAIN, &table).await;
-    tokio::time::sleep(Duration::from_secs(1)).await;
-    assert_eq!(
-        send(&sim, "PUT", &id, ("if-match", first.body()["etag"].as_str().unwrap()), &table).await.status(),
-        412
-    );
-    assert_eq!(
-        send(&sim, "PUT", &id, ("if-match", sim.get(&id)["etag"].as_str().unwrap()), &table).await.status(),
-        200
-    );
+async fn get(sim: &Sim, target: &str) -> Response<Value> {
+    send(sim, "GET", target, &Value::Null).await
 }
 
-#[tokio::test(start_paused = true)]
-async fn an_address_in_use_cannot_be_deleted_or_used_twice() {
-    let sim = Sim::new();
-    let ip = network_id("publicIPAddresses", "ip");
+/// Sends a PUT, and ends its operation.
+async fn put(sim: &Sim, id: &str, body: &Value) -> Response<Value> {
+    let answer = send(sim, "PUT", id, body).await;
+    sim.finish_operations_on(id);
+    answer
+}
+
+/// The code of an answer's error; empty if the answer is no refusal.
+fn code(answer: &Response<Value>) -> &str {
+    text(&answer.body()["error"]["code"])
+}
+
+fn header<'a>(answer: &'a Response<Value>, name: &str) -> &'a str {
+    answer.headers().get(name).map_or("", |value| value.to_str().unwrap())
+}
+
+fn bare() -> Value {
+    json!({"location": "eastus"})
+}
+
+fn load_balancer(frontend: Value) -> Value {
+    let properties = json!({
+        "frontendIPConfigurations": [{"name": "front", "properties": frontend}],
+        "backendAddressPools": [{"name": "pool"}],
+    });
+    json!({"location": "eastus", "sku": {"name": "Standard"}, "properties": properties})
+}
+
+fn internal_load_balancer() -> Value {
+    load_balancer(json!({"subnet": {"id": network_id("virtualNetworks", "vnet/subnets/ingress")}}))
+}
+
+/// The body of a load balancer on a public IP of this name, which is made.
+fn public_load_balancer(sim: &Sim, ip_name: &str) -> Value {
+    let ip = network_id("publicIPAddresses", ip_name);
     sim.put(&ip, json!({"sku": {"name": "Standard"}}));
-    let frontends = [json!({"name": "front", "properties": {"publicIPAddress": {"id": ip}}})];
-    let balancer = json!({"location": "eastus", "sku": {"name": "Standard"}, "properties": {"frontendIPConfigurations": frontends}});
-    assert_eq!(send(&sim, "PUT", &network_id("loadBalancers", "a"), PLAIN, &balancer).await.status(), 201);
-
-    let second = send(&sim, "PUT", &network_id("loadBalancers", "b"), PLAIN, &balancer).await;
-    assert_eq!(second.body()["error"]["code"], "PublicIPReferencedByMultipleIPConfigs");
-    let deletion = send(&sim, "DELETE", &ip, PLAIN, &Value::Null).await;
-    assert_eq!(deletion.body()["error"]["code"], "PublicIPAddressCannotBeDeleted");
+    load_balancer(json!({"publicIPAddress": {"id": ip}}))
 }
 
-#[tokio::test(start_paused = true)]
-async fn one_write_cannot_give_a_private_address_twice() {
-    let subnet = json!({"id": network_id("virtualNetworks", "vnet/subnets/nodes")});
-    let pinned = json!({"subnet": subnet, "privateIPAllocationMethod": "Static", "privateIPAddress": "10.0.100.1"});
-    let frontends = ["a", "b"].map(|name| json!({"name": name, "properties": pinned}));
-    let balancer = json!({"location": "eastus", "sku": {"name": "Standard"}, "properties": {"frontendIPConfigurations": frontends}});
-    let answer = send(&Sim::new(), "PUT", &network_id("loadBalancers", "a"), PLAIN, &balancer).await;
-    assert_eq!(answer.body()["error"]["code"], "PrivateIPAddressInUse");
-}
-
-#[tokio::test(start_paused = true)]
-async fn an_early_call_renews_a_penalty() {
-    let sim = Sim::new();
-    let nsg = network_id("networkSecurityGroups", "nsg");
-    sim.exhaust("NetworkRead", Duration::from_secs(10));
-    for _ in 0..3 {
-        assert_eq!(send(&sim, "GET", &nsg, PLAIN, &Value::Null).await.headers()["retry-after"], "10");
-        tokio::time::sleep(Duration::from_secs(8)).await;
-    }
+fn pool_id(load_balancer: &str) -> String {
+    network_id("loadBalancers", &format!("{load_balancer}/backendAddressPools/pool"))
 }
