@@ -34,6 +34,10 @@ enum Task {
     Bench(Forwarded),
     /// Run the controllers through faults on a paused clock, and check their promises; --help lists its options
     Simulate(Forwarded),
+    /// Compare the ARM client and the simulator with a folder of recordings of real Azure
+    Replay(Forwarded),
+    /// Ask a subscription, or the simulator, about what no recording shows; --help lists its options
+    VerifyAzure(Forwarded),
     /// Write the reference pages that are made from the code
     Docs,
     /// Make a tarball of static programs, with checksums and an SBOM
@@ -69,6 +73,8 @@ fn main() -> Result<()> {
         }
         Task::Bench(Forwarded { options }) => bench(&options),
         Task::Simulate(Forwarded { options }) => exec(harness("simulate")?.args(options)),
+        Task::Replay(forwarded) => fidelity("replay", forwarded),
+        Task::VerifyAzure(forwarded) => fidelity("verify-azure", forwarded),
         Task::Docs => run(cargo("test --locked --workspace --test it reference::").env("WRITE_DOCS", "1")),
         Task::Dist(forwarded) => release("dist", forwarded),
         Task::Image(forwarded) => release("image", forwarded),
@@ -113,6 +119,12 @@ fn bench(options: &[String]) -> Result<()> {
 
 fn release(task: &str, Forwarded { options }: Forwarded) -> Result<()> {
     exec(cargo("run --quiet --locked --package xtask --features release --bin release --").arg(task).args(options))
+}
+
+/// Runs a program that holds the simulator to Azure. Relative paths among its options are the caller's.
+fn fidelity(name: &str, Forwarded { options }: Forwarded) -> Result<()> {
+    run(&mut cargo(&format!("build --quiet --locked --package azure-ccm-arm-fidelity --bin {name}")))?;
+    exec(Command::new(xtask::target().join("debug").join(name)).args(options))
 }
 
 fn audit() -> Result<()> {
