@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use http::StatusCode;
 use serde::Deserialize;
 use url::{Host, Url};
 
-use crate::{Error, Result, Transport};
+use crate::{EnvironmentFile, Error, Result, Transport};
 
 /// Which Azure to call.
 #[derive(Clone, Debug)]
@@ -21,6 +22,26 @@ pub enum Cloud {
         /// The cloud to take from the description; the first if `None`.
         name: Option<String>,
     },
+    /// A cloud that describes itself, with an environment file that overrides some of the description.
+    DescribedWithFile {
+        /// The URL of the cloud's ARM.
+        url: String,
+        /// The cloud to take from the description; the first if `None`.
+        name: Option<String>,
+        /// The overrides.
+        file: EnvironmentFile,
+    },
+}
+
+impl Cloud {
+    /// The cloud's endpoints. Unless they are known, each call asks the cloud for them.
+    pub async fn endpoints(&self, transport: &Transport) -> Result<Endpoints> {
+        match self {
+            Self::Known(endpoints) => Ok(endpoints.clone()),
+            Self::Described { url, name } => discover(transport, url, name.as_deref()).await,
+            Self::DescribedWithFile { url, name, file } => file.apply(discover(transport, url, name.as_deref()).await?),
+        }
+    }
 }
 
 /// The addresses of one cloud.
@@ -29,6 +50,7 @@ pub struct Endpoints {
     pub(crate) resource_manager: Url,
     pub(crate) authority: Url,
     pub(crate) audience: String,
+    pub(crate) registry_domain: Option<String>,
 }
 
 impl Endpoints {
@@ -38,6 +60,7 @@ impl Endpoints {
             resource_manager: secure_url(resource_manager)?,
             authority: secure_url(authority)?,
             audience: audience.to_owned(),
+            registry_domain: None,
         })
     }
 
@@ -62,19 +85,9 @@ impl Endpoints {
         Self::new("https://management.usgovcloudapi.net", "https://login.microsoftonline.us", audience)
     }
 
-    /// The endpoints in an Azure Stack environment file.
-    pub fn from_environment_file(json: &[u8]) -> Result<Self> {
-        #[derive(Deserialize)]
-        #[serde(rename_all = "camelCase")]
-        struct File {
-            resource_manager_endpoint: String,
-            active_directory_endpoint: String,
-            token_audience: Option<String>,
-        }
-        let (text, _, _) = encoding_rs::UTF_8.decode(json);
-        let file: File = serde_json::from_str(&text).map_err(|error| Error::Invalid(error.to_string().into()))?;
-        let audience = file.token_audience.as_ref().unwrap_or(&file.resource_manager_endpoint);
-        Self::new(&file.resource_manager_endpoint, &file.active_directory_endpoint, audience)
+    /// The domain of the cloud's container registries, if its description or environment file gives one.
+    pub fn registry_domain(&self) -> Option<&str> {
+        self.registry_domain.as_deref()
     }
 
     /// The domain of the cloud's key vaults.
@@ -119,6 +132,13 @@ struct Description {
     name: String,
     resource_manager: Option<String>,
     authentication: Authentication,
+    suffixes: Suffixes,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Suffixes {
+    acr_login_server: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -128,13 +148,20 @@ struct Authentication {
     audiences: Vec<String>,
 }
 
-pub(crate) async fn discover(transport: &Transport, url: &str, name: Option<&str>) -> Result<Endpoints> {
-    let mut address = with_segments(&secure_url(url)?, ["metadata", "endpoints"]);
-    address.set_query(Some("api-version=2019-05-01"));
+async fn discover(transport: &Transport, url: &str, name: Option<&str>) -> Result<Endpoints> {
+    let address = with_segments(&secure_url(url)?, ["metadata", "endpoints"]);
     let unavailable = |why: &dyn std::fmt::Display| Error::Unavailable(format!("{address}: {why}").into());
 
-    let request = http::Request::get(address.as_str()).body(Bytes::new()).map_err(|error| unavailable(&error))?;
-    let answer = transport.send(request, Duration::from_secs(20)).await.map_err(|error| unavailable(&error))?;
+    let ask = async |api_version: &str| {
+        let request = http::Request::get(format!("{address}?api-version={api_version}"));
+        let request = request.body(Bytes::new()).map_err(|error| unavailable(&error))?;
+        transport.send(request, Duration::from_secs(20)).await.map_err(|error| unavailable(&error))
+    };
+    // Upstream asks every cloud for the first version. Azure Stack Hub documents only the second.
+    let mut answer = ask("2019-05-01").await?;
+    if matches!(answer.status(), StatusCode::BAD_REQUEST | StatusCode::NOT_FOUND) {
+        answer = ask("1.0").await?;
+    }
     if !answer.status().is_success() {
         return Err(unavailable(&answer.status()));
     }
@@ -151,5 +178,7 @@ pub(crate) async fn discover(transport: &Transport, url: &str, name: Option<&str
     };
     let resource_manager = cloud.resource_manager.as_deref().filter(|given| !given.is_empty()).unwrap_or(url);
     let audience = cloud.authentication.audiences.first().map_or(resource_manager, String::as_str);
-    Endpoints::new(resource_manager, &cloud.authentication.login_endpoint, audience)
+    let mut endpoints = Endpoints::new(resource_manager, &cloud.authentication.login_endpoint, audience)?;
+    endpoints.registry_domain.clone_from(&cloud.suffixes.acr_login_server);
+    Ok(endpoints)
 }

@@ -28,6 +28,7 @@ pub mod deployments;
 pub mod diff;
 pub mod disks;
 mod dry_run;
+mod environment_file;
 mod error;
 mod hooks;
 mod id;
@@ -51,6 +52,7 @@ pub use crate::{
     client::{Client, Settings},
     cloud::{Cloud, Endpoints},
     dry_run::{Change, DryRun},
+    environment_file::EnvironmentFile,
     error::{Error, Fault, Missing, Result},
     extensible::{Extensible, KnownValues, ProvisioningState},
     hooks::{Exchange, Observer, WriteGate},
@@ -58,9 +60,9 @@ pub use crate::{
     model::{Child, ExtendedLocation, Extra, Resource, Sku, SubResource, Tags, Zones},
     name::Name,
     operation::Operation,
-    profile::{ApiProfile, Capabilities},
+    profile::{ApiProfile, ApiVersions, Capabilities},
     removals::InstanceId,
     retry::Retry,
     tagging::Tagging,
-    transport::Transport,
+    transport::{Transport, TransportError},
 };

@@ -12,7 +12,7 @@ use crate::{
     Call, Cloud, Endpoints, Error, Exchange, Fault, Precondition, Result, Settings,
     auth::{Authorization, Authorizer},
     budget::Permit,
-    cloud, reply,
+    reply,
     route::Route,
 };
 
@@ -70,17 +70,16 @@ impl Pipeline {
     }
 
     pub(crate) async fn endpoints(&self) -> Result<&Endpoints> {
-        let (url, name) = match &self.settings.cloud {
-            Cloud::Known(endpoints) => return Ok(endpoints),
-            Cloud::Described { url, name } => (url, name.as_deref()),
-        };
+        if let Cloud::Known(endpoints) = &self.settings.cloud {
+            return Ok(endpoints);
+        }
         let discover = || async {
             if let Some((_, error)) =
                 self.discovery_failure.lock().as_ref().filter(|(at, _)| at.elapsed() < DISCOVERY_PAUSE)
             {
                 return Err(error.clone());
             }
-            let found = Box::pin(cloud::discover(&self.settings.transport, url, name)).await;
+            let found = Box::pin(self.settings.cloud.endpoints(&self.settings.transport)).await;
             found.inspect_err(|error| *self.discovery_failure.lock() = Some((Instant::now(), error.clone())))
         };
         self.discovered.get_or_try_init(discover).await

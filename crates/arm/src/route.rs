@@ -90,17 +90,17 @@ impl Route {
 
     pub(crate) fn api_version(&self, profile: ApiProfile) -> &'static str {
         let is_provider = self.path.split_at_provider().is_none_or(|(_, rest)| rest.is_empty());
-        let (current, stack) = match self.kind {
-            _ if is_provider => ("2021-04-01", "2018-05-01"),
-            _ if self.is_scale_set_network => ("2018-10-01", "2017-03-30"),
-            _ if self.is_network => ("2025-05-01", "2018-11-01"),
-            Some(Kind::VirtualMachine) => ("2025-04-01", "2017-12-01"),
-            Some(Kind::Disk) => ("2025-01-02", "2019-07-01"),
-            Some(Kind::Deployment) => ("2021-04-01", "2018-05-01"),
-            // The newest version that Storage has in every cloud.
-            Some(Kind::FileShare) => ("2023-05-01", "2019-06-01"),
-            _ => ("2025-04-01", "2019-07-01"),
-        };
-        if profile == ApiProfile::Stack { stack } else { current }
+        let versions = profile.versions();
+        match self.kind {
+            _ if is_provider => versions.resource_manager,
+            _ if self.is_scale_set_network => versions.scale_set_network,
+            _ if self.is_network => versions.network,
+            Some(Kind::VirtualMachine) => versions.virtual_machines,
+            Some(Kind::Disk) => versions.disks,
+            Some(Kind::Deployment) => versions.resource_manager,
+            Some(Kind::Permission) => versions.permissions,
+            Some(Kind::FileShare) => versions.storage,
+            _ => versions.compute,
+        }
     }
 }

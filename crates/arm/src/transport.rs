@@ -23,7 +23,7 @@ pub struct Transport {
 /// Why a request got no answer.
 #[derive(Debug, thiserror::Error)]
 #[error("{reason}")]
-pub(crate) struct TransportError {
+pub struct TransportError {
     pub(crate) reason: String,
     /// False if the request cannot have reached the other side.
     pub(crate) maybe_received: bool,
@@ -59,7 +59,8 @@ impl Transport {
         Self { proxied: sender.clone(), direct: sender }
     }
 
-    pub(crate) async fn send(
+    /// Sends one request to a service other than ARM, with no token, budget or retry.
+    pub async fn send(
         &self,
         request: Request<Bytes>,
         timeout: Duration,

@@ -3,7 +3,7 @@
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use azure_ccm_arm::{
-    ApiProfile, Ceiling, ClientCredential, Cloud, Credential, Endpoints, Kind, ManagedIdentity, MetadataSource,
+    ApiProfile, Ceiling, ClientCredential, Cloud, Credential, Endpoints, EnvironmentFile, Kind, ManagedIdentity, MetadataSource,
     Principal, Rate, Retry, SecondTenant, Settings, Tagging, Transport, VaultSecret,
 };
 use azure_ccm_config::{self as config, CloudName, Config, Environment};
@@ -83,12 +83,14 @@ pub fn tagging(config: &Config) -> Tagging {
     Tagging::new(config.resources.tags(), config.resources.system_tags())
 }
 
-fn cloud(cloud: &config::Cloud) -> Result<Cloud, SettingsError> {
+/// The cloud that a config names, or that its environment file describes.
+pub fn cloud(cloud: &config::Cloud) -> Result<Cloud, SettingsError> {
     if let Some(path) = &cloud.environment_file {
-        let read = std::fs::read(path).map_err(|error| error.to_string());
-        let endpoints =
-            read.and_then(|json| Endpoints::from_environment_file(&json).map_err(|error| error.to_string()));
-        return endpoints.map(Cloud::Known).map_err(|why| SettingsError::EnvironmentFile(path.clone(), why));
+        let unusable = |why: &dyn std::error::Error| SettingsError::EnvironmentFile(path.clone(), why.to_string());
+        let json = std::fs::read(path).map_err(|error| unusable(&error))?;
+        let file = EnvironmentFile::parse(&json).map_err(|error| unusable(&error))?;
+        let layered = file.into_cloud(cloud.resource_manager_endpoint.as_deref(), cloud.name.as_deref());
+        return layered.map_err(|error| unusable(&error));
     }
     if let Some(url) = &cloud.resource_manager_endpoint {
         // Only the URL's form is checked here. The real endpoints are discovered at the first request.
@@ -103,7 +105,8 @@ fn cloud(cloud: &config::Cloud) -> Result<Cloud, SettingsError> {
     }))
 }
 
-fn credential(identity: &config::Identity, environment: Environment<'_>, metadata: &str) -> Credential {
+/// The credential that a config asks for. `metadata` is the base URL of the instance metadata service.
+pub fn credential(identity: &config::Identity, environment: Environment<'_>, metadata: &str) -> Credential {
     let variable = |name| environment(name).filter(|value| !value.is_empty());
     let application = |credential, authority| {
         let tenant = identity.tenant_id.clone().unwrap_or_default();

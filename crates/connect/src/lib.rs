@@ -7,7 +7,7 @@ mod machines;
 mod metrics;
 
 pub use crate::{
-    client::{SettingsError, client, settings, tagging},
+    client::{SettingsError, client, cloud, credential, settings, tagging},
     machines::{built_in_kinds, inventory, own_group},
     metrics::{RequestMetrics, export_budget},
 };

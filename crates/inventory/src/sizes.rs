@@ -76,8 +76,7 @@ impl Inventory {
     /// The sizes of the cluster's region, which is `location`. A failure is not remembered.
     pub async fn sizes(&self, location: &Name, read: Read) -> Result<&Sizes> {
         let skus = ResourceId::provider(&self.options.own_group.subscription, "Microsoft.Compute").join("skus");
-        let version =
-            if self.client.profile() == azure_ccm_arm::ApiProfile::Stack { "2017-09-01" } else { "2021-07-01" };
+        let version = self.client.profile().versions().resource_skus;
         let target =
             Target::from(skus).query("api-version", version).query("$filter", format!("location eq '{location}'"));
         self.sizes

@@ -75,7 +75,7 @@ impl Flows<'_> {
             (false, false) => with_segments(&authority, [tenant, "oauth2", "v2.0", "token"]),
         };
         let presented = match &app.credential {
-            ClientCredential::Secret(secret) => secret.expose_secret().to_owned(),
+            ClientCredential::Secret(secret) | ClientCredential::Assertion(secret) => secret.expose_secret().to_owned(),
             ClientCredential::TokenFile(path) => String::from_utf8_lossy(&read(path).await?).trim().into(),
             ClientCredential::Certificate { path, password } => {
                 let password = password.as_ref().map_or("", ExposeSecret::expose_secret);

@@ -29,6 +29,15 @@ pub enum Credential {
     None,
 }
 
+impl Credential {
+    /// Signs in once, for a service other than ARM whose tokens have this `audience`. Nothing is cached or retried.
+    pub async fn access_token(&self, audience: &str, endpoints: &Endpoints, transport: &Transport) -> Result<SecretString> {
+        let token = flows::Flows { endpoints, transport }.sign_in(self, None, audience).await?;
+        let header = token.header.to_str().map_err(|_| flows::failed("the token is not text"))?;
+        Ok(header.trim_start_matches("Bearer ").into())
+    }
+}
+
 /// A service principal: an application that signs in with a credential of its own.
 #[derive(Clone, Debug)]
 pub struct Principal {
@@ -57,6 +66,8 @@ pub enum ClientCredential {
     },
     /// Workload identity: a file with a token from an issuer that the application trusts.
     TokenFile(PathBuf),
+    /// Workload identity with such a token itself, for a program that ends before the token expires.
+    Assertion(SecretString),
 }
 
 /// Which of a machine's identities to use.

@@ -3,6 +3,7 @@
 
 mod add_ons;
 mod audit;
+mod azure_stack;
 mod budget;
 mod calls;
 mod dry_run;

@@ -14,7 +14,7 @@ use crate::{cli::session::Caller, context::Context, flags::Controller};
 
 pub(super) async fn check(context: &Context, caller: Caller, findings: &mut Findings) {
     for (group, actions) in needed_actions(context) {
-        let target = Target::from(group.collection(Kind::Permission)).query("api-version", "2022-04-01");
+        let target = Target::from(group.collection(Kind::Permission));
         let group = group.name;
         let permissions = match context.azure.list(target, &call(), Some::<Permission>).await {
             Ok(permissions) => permissions,
