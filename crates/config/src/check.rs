@@ -2,20 +2,20 @@
 
 use std::collections::HashSet;
 
-use crate::{Config, ConfigType, Credential, LoadBalancerSku, PoolType, VmType, reader::Reader, tags};
+use crate::{Cloud, Config, ConfigType, Credential, LoadBalancerSku, PoolType, VmType, reader::Reader, tags};
 
 const POOL_TYPE: &str = "loadBalancerBackendPoolConfigurationType";
 const MULTIPLE: &str = "multipleStandardLoadBalancerConfigurations";
 
 pub(crate) fn check(config: &Config, reader: &mut Reader) {
-    cloud(config, reader);
+    cloud(&config.cloud, reader);
     identity(config, reader);
     resources(config, reader);
     load_balancer(config, reader);
     multiple_load_balancers(config, reader);
 }
 
-fn cloud(Config { cloud, .. }: &Config, reader: &mut Reader) {
+pub(crate) fn cloud(cloud: &Cloud, reader: &mut Reader) {
     match &cloud.resource_manager_endpoint {
         Some(url) if !["https://", "http://"].iter().any(|scheme| url.to_ascii_lowercase().starts_with(scheme)) => {
             reader.error("resourceManagerEndpoint", "expected a URL that starts with https://");

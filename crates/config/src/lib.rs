@@ -21,6 +21,7 @@ mod reader;
 mod requests;
 mod resources;
 mod selector;
+mod sign_in;
 mod tags;
 mod tree;
 mod value;
@@ -39,6 +40,7 @@ pub use crate::{
     resources::{Nodes, Resources, VmType},
     selector::{LabelSelector, Operator, Requirement},
     value::Verbatim,
+    sign_in::SignInConfig,
 };
 use crate::{declare::Section, reader::Reader};
 

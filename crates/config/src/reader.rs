@@ -171,6 +171,11 @@ impl Fields<'_> {
         })
     }
 
+    /// Leaves the keys that have not been taken unreported.
+    pub(crate) fn ignore_the_rest(&mut self) {
+        self.entries.clear();
+    }
+
     fn report_unknown(self, reader: &mut Reader) {
         for entry in self.entries.values().filter_map(|entries| entries.last()).take(MAX_PROBLEMS) {
             let has_value = !matches!(entry.value.content, Content::Null);

@@ -1,0 +1,5 @@
+//! `acr-credential-provider`.
+
+fn main() -> std::process::ExitCode {
+    azure_ccm_acr_credential_provider::main()
+}
