@@ -24,6 +24,7 @@ pub enum RunsIn {
 pub const PRODUCTS: &[Product] = &[
     Product { name: "cloud-controller-manager", package: "azure-ccm", runs_in: RunsIn::Container },
     Product { name: "cloud-node-manager", package: "azure-ccm-node-manager", runs_in: RunsIn::Container },
+    Product { name: "health-probe-proxy", package: "azure-ccm-health-probe-proxy", runs_in: RunsIn::Container },
     Product { name: "acr-credential-provider", package: "azure-ccm-acr-credential-provider", runs_in: RunsIn::Host },
 ];
 

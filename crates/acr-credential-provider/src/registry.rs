@@ -69,7 +69,12 @@ impl Registry<'_> {
     }
 
     /// The error has the registry's explanation, without `sent_token` should the registry repeat that.
-    fn unexpected_status(&self, step: &'static str, answer: &Response<Bytes>, sent_token: Option<&SecretString>) -> Error {
+    fn unexpected_status(
+        &self,
+        step: &'static str,
+        answer: &Response<Bytes>,
+        sent_token: Option<&SecretString>,
+    ) -> Error {
         let body: Value = serde_json::from_slice(answer.body()).unwrap_or_default();
         let mut detail = String::new();
         for field in ["code", "message"] {

@@ -34,7 +34,8 @@ impl EnvironmentFile {
     /// The cloud that the file describes. If the file is not complete, the rest is asked of the ARM at `configured_url`, or
     /// else of the ARM that the file names. `name` picks among the clouds that the answer describes.
     pub fn into_cloud(self, configured_url: Option<&str>, name: Option<&str>) -> Result<Cloud> {
-        let urls = [self.resource_manager_endpoint.as_deref(), self.active_directory_endpoint.as_deref(), configured_url];
+        let urls =
+            [self.resource_manager_endpoint.as_deref(), self.active_directory_endpoint.as_deref(), configured_url];
         for url in urls.into_iter().flatten() {
             secure_url(url)?;
         }

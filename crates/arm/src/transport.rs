@@ -60,11 +60,7 @@ impl Transport {
     }
 
     /// Sends one request to a service other than ARM, with no token, budget or retry.
-    pub async fn send(
-        &self,
-        request: Request<Bytes>,
-        timeout: Duration,
-    ) -> Result<Response<Bytes>, TransportError> {
+    pub async fn send(&self, request: Request<Bytes>, timeout: Duration) -> Result<Response<Bytes>, TransportError> {
         send(&self.proxied, request, timeout).await
     }
 

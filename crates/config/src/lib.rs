@@ -39,8 +39,8 @@ pub use crate::{
     requests::{Backoff, Caches, Ceiling, ClientRateLimits, Rate, RateLimit},
     resources::{Nodes, Resources, VmType},
     selector::{LabelSelector, Operator, Requirement},
-    value::Verbatim,
     sign_in::SignInConfig,
+    value::Verbatim,
 };
 use crate::{declare::Section, reader::Reader};
 

@@ -20,7 +20,8 @@ impl SignInConfig {
 
         let mut reader = Reader::default();
         let config = reader.object(&document.root, |fields, reader| {
-            let config = Self { cloud: Cloud::read_fields(fields, reader), identity: Identity::read_fields(fields, reader) };
+            let config =
+                Self { cloud: Cloud::read_fields(fields, reader), identity: Identity::read_fields(fields, reader) };
             fields.ignore_the_rest();
             config
         });
@@ -30,7 +31,8 @@ impl SignInConfig {
         config.cloud.apply(environment);
         config.identity.apply(environment);
         check::cloud(&config.cloud, &mut reader);
-        let is_application = matches!(config.identity.credential(), Some(Credential::Secret(_) | Credential::Certificate { .. }));
+        let is_application =
+            matches!(config.identity.credential(), Some(Credential::Secret(_) | Credential::Certificate { .. }));
         if is_application && config.identity.client_id.is_none() {
             reader.error("aadClientId", "a client secret or certificate needs it");
         }

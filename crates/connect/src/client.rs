@@ -3,8 +3,8 @@
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use azure_ccm_arm::{
-    ApiProfile, Ceiling, ClientCredential, Cloud, Credential, Endpoints, EnvironmentFile, Kind, ManagedIdentity, MetadataSource,
-    Principal, Rate, Retry, SecondTenant, Settings, Tagging, Transport, VaultSecret,
+    ApiProfile, Ceiling, ClientCredential, Cloud, Credential, Endpoints, EnvironmentFile, Kind, ManagedIdentity,
+    MetadataSource, Principal, Rate, Retry, SecondTenant, Settings, Tagging, Transport, VaultSecret,
 };
 use azure_ccm_config::{self as config, CloudName, Config, Environment};
 

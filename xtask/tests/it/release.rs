@@ -81,8 +81,10 @@ fn the_image_is_reproducible_and_has_the_programs_and_ca_roots_and_no_shell() {
         [
             "bin/azure-cloud-controller-manager",
             "bin/azure-cloud-node-manager",
+            "bin/azure-health-probe-proxy",
             "usr/local/bin/cloud-controller-manager",
             "usr/local/bin/cloud-node-manager",
+            "usr/local/bin/health-probe-proxy",
         ]
     );
     let roots = String::from_utf8_lossy(&files["etc/ssl/certs/ca-certificates.crt"]);

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use azure_ccm_acr_credential_provider::{Error, Provider, challenge::ChallengeError, kubelet::Request, mirror::Mirrors};
+use azure_ccm_acr_credential_provider::{
+    Error, Provider, challenge::ChallengeError, kubelet::Request, mirror::Mirrors,
+};
 use azure_ccm_arm::Transport;
 use azure_ccm_arm_sim::{Sim, URL};
 use serde_json::{Value, json};

@@ -27,7 +27,10 @@ fn a_bad_request_is_refused_without_being_quoted() {
         request[key] = value;
         Request::parse(request.to_string().as_bytes())
     };
-    assert_eq!(with("apiVersion", json!("credentialprovider.kubelet.k8s.io/v1beta1")).unwrap_err(), RequestError::ApiVersion);
+    assert_eq!(
+        with("apiVersion", json!("credentialprovider.kubelet.k8s.io/v1beta1")).unwrap_err(),
+        RequestError::ApiVersion
+    );
     assert_eq!(with("kind", json!("Pod")).unwrap_err(), RequestError::Kind);
     assert_eq!(with("image", json!("")).unwrap_err(), RequestError::NoImage);
     assert_eq!(with("image", json!("a".repeat(MAX_REQUEST_SIZE))).unwrap_err(), RequestError::TooLarge);
@@ -51,7 +54,8 @@ fn hosts_are_matched_on_whole_labels() {
     ] {
         assert!(is_acr(image, None), "{image}");
     }
-    for image in ["azurecr.io/web", ".azurecr.io/web", "*.azurecr.io/web", "a#.azurecr.io/web", "shop.azurecr.io:x/web"] {
+    for image in ["azurecr.io/web", ".azurecr.io/web", "*.azurecr.io/web", "a#.azurecr.io/web", "shop.azurecr.io:x/web"]
+    {
         assert!(!is_acr(image, None), "{image}");
     }
     for domain in ["azsacr.stack.example", ".azsacr.stack.example"] {

@@ -31,7 +31,12 @@ pub enum Credential {
 
 impl Credential {
     /// Signs in once, for a service other than ARM whose tokens have this `audience`. Nothing is cached or retried.
-    pub async fn access_token(&self, audience: &str, endpoints: &Endpoints, transport: &Transport) -> Result<SecretString> {
+    pub async fn access_token(
+        &self,
+        audience: &str,
+        endpoints: &Endpoints,
+        transport: &Transport,
+    ) -> Result<SecretString> {
         let token = flows::Flows { endpoints, transport }.sign_in(self, None, audience).await?;
         let header = token.header.to_str().map_err(|_| flows::failed("the token is not text"))?;
         Ok(header.trim_start_matches("Bearer ").into())
