@@ -109,6 +109,11 @@ impl Client {
         Self { pipeline: Arc::new(Pipeline::new(settings)) }
     }
 
+    /// Whether writes are only recorded.
+    pub fn is_dry_run(&self) -> bool {
+        self.pipeline.settings.dry_run.is_some()
+    }
+
     /// Reads one resource.
     pub async fn get<T: DeserializeOwned>(&self, target: impl Into<Target>, call: &Call) -> Result<T> {
         let target = target.into();
@@ -265,11 +270,11 @@ impl Client {
             }
             None => {
                 self.pipeline
-                    .send(Outgoing { route: &route, url: &url, body: body.into(), precondition, fields, call })
+                    .send(Outgoing { route: &route, url: &url, body: body.into(), precondition: precondition.clone(), fields, call })
                     .await?
             }
         };
-        Ok(Operation::new(Arc::clone(&self.pipeline), route, url, call.clone(), &response))
+        Ok(Operation::new(Arc::clone(&self.pipeline), route, url, precondition, call.clone(), &response))
     }
 
     async fn locate(&self, method: Method, Target { path, query }: Target) -> Result<(Route, Url)> {

@@ -66,6 +66,11 @@ impl Extra {
         self.unknown.iter().try_for_each(|(key, value)| map.serialize_entry(key, value))
     }
 
+    /// Has empty lists left out when the model is written, even those that were read as `[]`.
+    pub fn omit_empty_fields(&mut self) {
+        self.present = 0;
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         self.unknown.is_empty() && self.present == 0 && self.null == 0
     }

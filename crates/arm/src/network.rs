@@ -1,6 +1,6 @@
 //! Models of `Microsoft.Network`.
 
-use crate::{Child, Extensible, Name, ProvisioningState, Resource, SubResource};
+use crate::{Child, Etag, Extensible, Name, ProvisioningState, Resource, SubResource};
 
 /// A NIC.
 pub type Interface = Resource<InterfaceProperties>;
@@ -144,7 +144,7 @@ models! {
     ProbeProperties {
         "protocol" => protocol: Extensible<ProbeProtocol>,
         "port" => port: Option<i32>,
-        "requestPath" => path: Option<Name>,
+        "requestPath" => path: Option<String>,
         "intervalInSeconds" => interval: Option<i32>,
         "probeThreshold" => threshold: Option<i32>,
         "numberOfProbes" => number_of_probes: Option<i32>,
@@ -304,5 +304,38 @@ impl Family {
     /// The family that a model's version field names; an absent one means IPv4.
     pub fn from_version(version: &Extensible<Self>) -> Self {
         version.known().unwrap_or(Self::V4)
+    }
+}
+
+impl Pool {
+    /// Leaves out the members that joined by their NIC. A write of the load balancer cannot change those, and Azure keeps them
+    /// if neither list is sent. With thousands of members they would be most of the request.
+    pub fn omit_nic_members(&mut self) {
+        let properties = &mut self.properties;
+        properties.ip_configurations.clear();
+        properties.addresses.retain(|member| member.properties.ip_configuration.is_none());
+        properties.extra.omit_empty_fields();
+    }
+}
+
+impl LoadBalancer {
+    /// Sets the ETag, which a load balancer shares with all its children.
+    pub fn set_etag(&mut self, etag: Option<&Etag>) {
+        fn set<P>(children: &mut [Child<P>], etag: Option<&Etag>) {
+            for child in children.iter_mut().filter(|child| child.etag.is_some()) {
+                child.etag = etag.cloned();
+            }
+        }
+        self.etag = etag.cloned();
+        let properties = &mut self.properties;
+        set(&mut properties.frontends, etag);
+        set(&mut properties.probes, etag);
+        for rules in [&mut properties.rules, &mut properties.nat_rules, &mut properties.nat_pools, &mut properties.outbound_rules] {
+            set(rules, etag);
+        }
+        set(&mut properties.pools, etag);
+        for pool in &mut properties.pools {
+            set(&mut pool.properties.addresses, etag);
+        }
     }
 }

@@ -23,6 +23,12 @@ impl Tagging {
         both
     }
 
+    /// The same, except that it removes no tag. For resources that belong to someone else.
+    #[must_use]
+    pub fn without_pruning(&self) -> Self {
+        Self { wanted: self.wanted.clone(), kept_prefixes: Vec::new() }
+    }
+
     /// Changes `tags`, and says whether it did. Values compare without case. If no tag is wanted, none is touched.
     pub fn apply(&self, tags: &mut Tags) -> bool {
         let count = tags.len();
