@@ -8,5 +8,5 @@ use std::sync::Arc;
 use azure_ccm_arm_sim::Sim;
 
 libfuzzer_sys::fuzz_target!(|annotations: Vec<(u8, &str)>| {
-    cluster::engine(&Sim::new()).set_services([Arc::new(cluster::service(&annotations))]);
+    cluster::engine(&Sim::new()).apply_service(Arc::new(cluster::service(&annotations)));
 });

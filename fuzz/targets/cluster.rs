@@ -7,9 +7,14 @@ use azure_ccm_vmset::{Registry, conformance};
 
 pub fn service(annotations: &[(u8, &str)]) -> Service {
     let (mut service, mut port) = (Service::default(), Port::default());
-    (port.name, port.port, port.node_port) = ("http".into(), 80, Some(30080));
-    (service.namespace, service.name, service.uid) = ("shop".into(), "web".into(), "0123456789abcdef".repeat(2).into());
-    (service.stage, service.ports) = (Stage::Wanted, vec![port]);
+    port.name = "http".into();
+    port.port = 80;
+    port.node_port = Some(30080);
+    service.namespace = "shop".into();
+    service.name = "web".into();
+    service.uid = "01234567-89ab-cdef-0123-456789abcdef".into();
+    service.stage = Stage::Active;
+    service.ports = vec![port];
     for (key, value) in annotations {
         // Past the end of the reference, the text gives the key too.
         let (key, value) = match annotation_reference().get(usize::from(*key) % (annotation_reference().len() + 2)) {

@@ -6,15 +6,15 @@ mod cluster;
 use std::{sync::Arc, time::Duration};
 
 use azure_ccm_arm_sim::Sim;
-use azure_ccm_lb::{Engine, Report, Service, Stage, Standing};
+use azure_ccm_lb::{Engine, Progress, Service, ServiceStatus, Stage};
 use tokio::time::timeout;
 
-async fn run(engine: &mut Engine, service: &Service, is_over: impl Fn(&Report) -> bool) -> Report {
-    engine.set_services([Arc::new(service.clone())]);
+async fn run(engine: &mut Engine, service: &Service, is_over: impl Fn(&ServiceStatus) -> bool) -> ServiceStatus {
+    engine.apply_service(Arc::new(service.clone()));
     let end = async {
         loop {
-            match engine.turn().reports.into_iter().find(&is_over) {
-                Some(report) => return report,
+            match engine.reconcile().changed.into_iter().find(&is_over) {
+                Some(status) => return status,
                 None => engine.wait().await,
             }
         }
@@ -27,14 +27,13 @@ libfuzzer_sys::fuzz_target!(|annotations: Vec<(u8, &str)>| {
     runtime.block_on(async {
         let (sim, mut service) = (Sim::new(), cluster::service(&annotations));
         let mut engine = cluster::engine(&sim);
-        engine.set_nodes(Vec::new());
 
-        let is_answered = |report: &Report| report.failure.is_some() || report.standing != Standing::Pending;
-        if let Standing::Served(addresses) = run(&mut engine, &service, is_answered).await.standing {
+        let is_answered = |status: &ServiceStatus| status.failure.is_some() || status.progress != Progress::Pending;
+        if let Progress::Served(addresses) = run(&mut engine, &service, is_answered).await.progress {
             service.published = addresses;
         }
-        service.stage = Stage::Leaving;
-        run(&mut engine, &service, |report| report.standing == Standing::Cleared).await;
+        service.stage = Stage::Deleting;
+        run(&mut engine, &service, |status| status.progress == Progress::Cleared).await;
         for collection in ["publicIPAddresses", "loadBalancers", "privateLinkServices"] {
             assert!(sim.all(collection).is_empty(), "{collection} are left by {service:?}");
         }

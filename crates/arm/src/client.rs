@@ -270,7 +270,14 @@ impl Client {
             }
             None => {
                 self.pipeline
-                    .send(Outgoing { route: &route, url: &url, body: body.into(), precondition: precondition.clone(), fields, call })
+                    .send(Outgoing {
+                        route: &route,
+                        url: &url,
+                        body: body.into(),
+                        precondition: precondition.clone(),
+                        fields,
+                        call,
+                    })
                     .await?
             }
         };

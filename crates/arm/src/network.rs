@@ -330,7 +330,12 @@ impl LoadBalancer {
         let properties = &mut self.properties;
         set(&mut properties.frontends, etag);
         set(&mut properties.probes, etag);
-        for rules in [&mut properties.rules, &mut properties.nat_rules, &mut properties.nat_pools, &mut properties.outbound_rules] {
+        for rules in [
+            &mut properties.rules,
+            &mut properties.nat_rules,
+            &mut properties.nat_pools,
+            &mut properties.outbound_rules,
+        ] {
             set(rules, etag);
         }
         set(&mut properties.pools, etag);

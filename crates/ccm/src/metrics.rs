@@ -35,6 +35,7 @@ declare! {
     NODES_DELETED: IntCounterVec = counter("azure_ccm_nodes_deleted_total", "Nodes deleted on proof that their VM is gone.", &[]);
     NODES_DRAINING: GaugeVec = gauge("azure_ccm_nodes_draining", "Nodes that are draining, by the reason.", &["reason"]);
     GUARD_REFUSALS: IntCounterVec = counter("azure_ccm_guard_refusals_total", "Writes that the guard held back. Each is a bug.", &["resource"]);
+    IDENTITY_MISMATCH: GaugeVec = gauge("azure_ccm_cluster_identity_mismatch", "1 while nothing is written, since Azure shows another cluster name.", &[]);
     NODE_QUESTIONS: IntCounterVec = counter("azure_ccm_node_questions_total", "Questions about NotReady Nodes.", &["answer"]);
     NODE_SYNC_DELAY: HistogramVec =
         histogram("node_controller_initial_node_sync_delay_seconds", "From a Node's creation to its initialisation.", &[], NODE_DELAYS);

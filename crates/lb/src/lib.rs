@@ -1,27 +1,58 @@
-//! From Services to load balancers, addresses, NSG rules and private links.
+//! From Services to load balancers, public IPs, NSG rules and private link services.
 //!
-//! It syncs Azure resources, not Services. Each [`Service`] is validated into an intent; a pure planner compares all
-//! intents with what was read from Azure and yields steps; the [`Engine`] runs them, one at a time for each resource, and
-//! plans again until no step is left. Creation, takeover, drift repair and recovery from a crash are all that one loop.
+//! ```text
+//! Service --spec--> ServiceSpec --+
+//!                                 +--model--> ServiceModel --diff--> Operation --executor--> Azure
+//! Azure ---actual--> AzureState --+                            |
+//!                                                              +--> Pending --status--> ServiceStatus
+//! ```
 //!
-//! It knows no Kubernetes client, and not which kinds of VM exist.
+//! | Module | Job |
+//! |---|---|
+//! | `spec` | Validates one Service and its annotations. |
+//! | `actual` | Holds what was read from Azure, indexed. |
+//! | [`model`] | Says exactly what one Service is to have: its load balancer, frontends, rules, pools and sources. |
+//! | `diff` | Compares models with Azure. There is one file for each kind of resource. |
+//! | `evidence` | The proofs without which `diff` can remove nothing. |
+//! | `planner` | Runs `model` and `diff` for the Services that a change touches, and keeps the results. |
+//! | `executor` | The [`Engine`]: reads Azure, starts operations, and backs off. |
+//!
+//! Only `executor` does I/O or reads a clock. Creation, takeover, drift repair and recovery from a crash are all one loop:
+//! read, plan, write, and read again.
+//!
+//! The crate knows no Kubernetes client, and not which kinds of VM exist.
 
+mod actual;
 mod annotations;
-mod engine;
-mod intent;
+mod diff;
+mod evidence;
+mod executor;
+mod history;
+pub mod limits;
+pub mod model;
+mod multimap;
 mod names;
 mod node;
-mod observed;
-mod plan;
+mod operation;
+mod planner;
 mod problem;
 mod service;
 mod settings;
+mod spec;
+mod status;
+pub mod tags;
+#[cfg(test)]
+mod testing;
+mod warning;
 
 pub use crate::{
     annotations::{AnnotationReference, annotation_reference},
-    engine::{Engine, Purpose, Report, Standing, Turn, Written},
-    node::{Lookup, Node, VmSetRef},
-    problem::Notice,
+    executor::{Engine, FinishedWrite, GuardRefusal, NodeFailure, ReconcileResult},
+    node::{Lookup, Node, NodeFlags, VmSetRef},
+    operation::OperationKind,
+    planner::{IdentityMismatch, Orphan, OrphanKind},
     service::{Port, Protocol, Service, Stage, Uid},
     settings::Settings,
+    status::{Failure, FailureKind, Pending, Progress, ServiceStatus},
+    warning::Warning,
 };

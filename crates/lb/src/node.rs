@@ -1,27 +1,41 @@
-//! A Node, as far as backend pools are concerned.
+//! Nodes, as far as backend pools are concerned.
 
-use std::{net::IpAddr, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    net::IpAddr,
+    sync::Arc,
+};
 
 use azure_ccm_arm::{ResourceId, network::Family};
 use azure_ccm_vmset::ProviderId;
 
-use crate::Settings;
+use crate::{Settings, settings::ConfigurationId};
 
-/// What pools need to know of a Node. Its readiness is no part of that: health probes carry it.
+/// What pools need to know of a Node. Readiness is no part of that: health probes carry it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Node {
     pub(crate) name: Arc<str>,
     pub(crate) uid: Arc<str>,
-    pub(crate) by_nic: Membership,
-    pub(crate) by_ip: bool,
-    /// The load balancers whose `nodeSelector` it matches.
-    pub(crate) selected_by: Vec<usize>,
-    /// Its `InternalIP` addresses, in order.
+    pub(crate) membership: Membership,
+    /// The configurations whose `nodeSelector` the Node matches.
+    pub(crate) selected_by: Vec<ConfigurationId>,
+    /// The `InternalIP` addresses, in order.
     pub addresses: Vec<IpAddr>,
-    /// Its VM.
+    /// The Node's VM.
     pub machine: Lookup<ProviderId>,
-    /// The set that its VM is in.
+    /// The set that the VM is in.
     pub set: Lookup<VmSetRef>,
+}
+
+/// What a Node's metadata and taints say about its place in the pools.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct NodeFlags {
+    /// The Node has the label `node.kubernetes.io/exclude-from-external-load-balancers`, and not as false.
+    pub is_excluded: bool,
+    /// The Node has the label `kubernetes.azure.com/managed=false`.
+    pub is_unmanaged: bool,
+    /// The Node is being deleted, or the autoscaler is about to delete it.
+    pub is_departing: bool,
 }
 
 /// Something that Azure has to be asked for.
@@ -42,50 +56,34 @@ pub struct VmSetRef {
     pub(crate) has_model: bool,
 }
 
-/// What a Node's NIC is to do about the pools.
+/// Whether a Node belongs in the backend pools. [`Node::new`] decides that, for both types of pool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Membership {
-    In,
-    Out,
-    AsItIs,
+    Member,
+    Excluded,
+    /// Neither added nor removed: whoever put the Node in a pool, such as an installer, decides.
+    Untouched,
 }
 
 impl Node {
-    /// A Node with no addresses, whose VM is still to be looked up. `departing` says that it is being deleted, or that the
-    /// autoscaler is about to delete it.
+    /// A Node with no addresses, whose VM is still to be looked up.
     pub fn new<'a>(
         settings: &Settings,
         name: Arc<str>,
         uid: Arc<str>,
-        departing: bool,
+        flags: NodeFlags,
         label: impl Fn(&str) -> Option<&'a str>,
     ) -> Self {
-        let exclusion = label("node.kubernetes.io/exclude-from-external-load-balancers");
-        let is_unmanaged =
-            label("kubernetes.azure.com/managed").is_some_and(|value| value.eq_ignore_ascii_case("false"));
-        let is_elsewhere = label("kubernetes.azure.com/resource-group")
-            .is_some_and(|group| !group.is_empty() && settings.machine_group.name != group);
-        let is_control_plane =
-            label("node-role.kubernetes.io/control-plane").or(label("node-role.kubernetes.io/master")).is_some()
-                || label("kubernetes.io/role") == Some("master");
-        let by_nic = if exclusion.is_some() || is_unmanaged || is_elsewhere {
-            Membership::Out
-        } else if departing || (is_control_plane && settings.options.exclude_master) {
-            Membership::AsItIs
-        } else {
-            Membership::In
-        };
-        let is_excluded =
-            exclusion.is_some_and(|value| !matches!(value, "0" | "f" | "F" | "false" | "False" | "FALSE"));
-        let entries = settings.options.multiple.iter().enumerate();
-        let selecting =
-            entries.filter(|(_, entry)| entry.node_selector.as_ref().is_some_and(|selector| selector.matches(&label)));
+        let configurations = settings.options.multiple.iter().enumerate();
+        let selected_by = configurations
+            .filter(|(_, entry)| entry.node_selector.as_ref().is_some_and(|selector| selector.matches(&label)))
+            .map(|(index, _)| ConfigurationId(index))
+            .collect();
         Self {
             name,
             uid,
-            by_nic,
-            by_ip: !(is_excluded || departing || is_control_plane),
-            selected_by: selecting.map(|(index, _)| index).collect(),
+            membership: membership(settings, flags, &label),
+            selected_by,
             addresses: Vec::new(),
             machine: Lookup::Pending,
             set: Lookup::Pending,
@@ -94,17 +92,45 @@ impl Node {
 
     /// Whether the VMs of Nodes matter.
     pub fn need_machines(settings: &Settings) -> bool {
-        settings.pools_by_nic() || settings.is_multiple()
+        settings.has_nic_based_pools() || settings.is_multiple()
     }
 
-    /// Whether the sets of these Nodes matter: to place them, or to see whether a whole set is excluded.
+    /// Whether the sets of these Nodes matter: to place the Nodes, or to see whether a whole set is excluded.
     pub fn need_sets<'a>(settings: &Settings, mut nodes: impl Iterator<Item = &'a Self>) -> bool {
-        settings.is_multiple() || (settings.pools_by_nic() && nodes.any(|node| node.by_nic == Membership::Out))
+        settings.is_multiple()
+            || (settings.has_nic_based_pools() && nodes.any(|node| node.membership == Membership::Excluded))
+    }
+
+    pub(crate) fn is_member(&self) -> bool {
+        self.membership == Membership::Member
     }
 
     pub(crate) fn address(&self, family: Family) -> Option<IpAddr> {
         self.addresses.iter().copied().find(|address| Family::of(*address) == family)
     }
+}
+
+fn membership<'a>(settings: &Settings, flags: NodeFlags, label: impl Fn(&str) -> Option<&'a str>) -> Membership {
+    let is_control_plane = label("node-role.kubernetes.io/control-plane").is_some()
+        || label("node-role.kubernetes.io/master").is_some()
+        || label("kubernetes.io/role") == Some("master");
+    let is_in_other_group = label("kubernetes.azure.com/resource-group")
+        .is_some_and(|group| !group.is_empty() && settings.vm_group.name != group);
+    if flags.is_unmanaged {
+        return Membership::Untouched;
+    }
+    if flags.is_excluded {
+        return Membership::Excluded;
+    }
+    if is_control_plane && settings.options.exclude_master {
+        return Membership::Untouched;
+    }
+    // Two kinds of Node are spared a write of their NIC: one whose VM is about to go, and one whose NIC is in a resource
+    // group where the cluster may have no rights.
+    if settings.has_nic_based_pools() && (flags.is_departing || is_in_other_group) {
+        return Membership::Untouched;
+    }
+    if flags.is_departing { Membership::Excluded } else { Membership::Member }
 }
 
 impl VmSetRef {
@@ -121,5 +147,98 @@ impl<T> Lookup<T> {
             Self::Found(value) => Some(value),
             _ => None,
         }
+    }
+}
+
+/// All Nodes, indexed.
+#[derive(Debug, Default)]
+pub(crate) struct Nodes {
+    by_name: BTreeMap<Arc<str>, Node>,
+    /// Two Nodes can show one address for a while, when a VM is replaced.
+    by_address: HashMap<IpAddr, Vec<Arc<str>>>,
+    /// Addresses that a Node was seen to give up, by being deleted or by getting another.
+    given_up: HashSet<IpAddr>,
+    member_count: usize,
+}
+
+impl Nodes {
+    /// Gives the Node that had the name before.
+    pub(crate) fn insert(&mut self, mut node: Node) -> Option<Node> {
+        let before = self.remove(&node.name);
+        if let Some(before) = &before {
+            // A Node that shows no address just now keeps those that it had.
+            if node.addresses.is_empty() && node.uid == before.uid {
+                node.addresses.clone_from(&before.addresses);
+            }
+            if !node.addresses.is_empty() {
+                self.given_up.extend(&before.addresses);
+            }
+        }
+        for address in &node.addresses {
+            self.given_up.remove(address);
+            self.by_address.entry(*address).or_default().push(Arc::clone(&node.name));
+        }
+        self.member_count += usize::from(node.is_member());
+        self.by_name.insert(Arc::clone(&node.name), node);
+        before
+    }
+
+    /// Forgets a Node without concluding anything about its addresses.
+    pub(crate) fn remove(&mut self, name: &str) -> Option<Node> {
+        let node = self.by_name.remove(name)?;
+        self.member_count -= usize::from(node.is_member());
+        for address in &node.addresses {
+            let holders = self.by_address.entry(*address).or_default();
+            holders.retain(|holder| *holder != node.name);
+            if holders.is_empty() {
+                self.by_address.remove(address);
+            }
+        }
+        Some(node)
+    }
+
+    /// Removes a Node that was seen to be deleted.
+    pub(crate) fn delete(&mut self, name: &str) -> Option<Node> {
+        let node = self.remove(name)?;
+        self.given_up.extend(&node.addresses);
+        Some(node)
+    }
+
+    pub(crate) fn get(&self, name: &str) -> Option<&Node> {
+        self.by_name.get(name)
+    }
+
+    /// In the order of their names.
+    pub(crate) fn all(&self) -> impl Iterator<Item = &Node> + Clone {
+        self.by_name.values()
+    }
+
+    pub(crate) fn members(&self) -> impl Iterator<Item = &Node> + Clone {
+        self.all().filter(|node| node.is_member())
+    }
+
+    pub(crate) fn member_count(&self) -> usize {
+        self.member_count
+    }
+
+    pub(crate) fn with_address(&self, address: IpAddr) -> impl Iterator<Item = &Node> {
+        self.by_address.get(&address).into_iter().flatten().filter_map(|name| self.get(name))
+    }
+
+    pub(crate) fn has_address(&self, address: IpAddr) -> bool {
+        self.by_address.contains_key(&address)
+    }
+
+    pub(crate) fn was_given_up(&self, address: IpAddr) -> bool {
+        self.given_up.contains(&address) && !self.has_address(address)
+    }
+
+    pub(crate) fn given_up(&self) -> impl Iterator<Item = IpAddr> {
+        self.given_up.iter().copied().filter(|address| !self.has_address(*address))
+    }
+
+    /// Forgets the given-up addresses that no pool or NSG rule has any more.
+    pub(crate) fn retain_given_up(&mut self, is_needed: impl Fn(&IpAddr) -> bool) {
+        self.given_up.retain(is_needed);
     }
 }

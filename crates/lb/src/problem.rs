@@ -1,26 +1,30 @@
-//! What users are told about a Service. Each message names the cause and the remedy.
+//! Why a Service is frozen. Each message names the cause and the remedy.
 
 use std::net::IpAddr;
 
 use azure_ccm_arm::{GroupId, Name, ResourceId};
 
-/// Why a Service is frozen: it keeps what it has, and gets nothing new.
+/// A frozen Service keeps what it has, gets nothing new, and can still be deleted.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum Problem {
     #[error("{key} is {value:?}; set it to {expected}")]
-    Value { key: String, value: String, expected: String },
+    InvalidValue { key: String, value: String, expected: String },
     #[error("{0} and {1} contradict each other; remove one")]
-    Contradiction(String, String),
+    Contradiction(&'static str, &'static str),
     #[error("the cloud config has no {0}, which this Service needs; add it")]
     Unconfigured(&'static str),
+    #[error("Azure Stack Hub has no {0}; do without")]
+    Unsupported(&'static str),
     #[error("port {0} uses SCTP, which only an internal load balancer carries; make the Service internal")]
     PublicSctp(u16),
     #[error("Azure cannot balance port 65535; choose another")]
     HighestPort,
     #[error("port {0} has no node port for Azure to reach; allow node ports, or say by annotation what to probe")]
     NoNodePort(u16),
-    #[error("a probe every {0} s that must fail {1} times takes 120 s or more; lower the interval or the count")]
-    SlowProbe(u16, u16),
+    #[error(
+        "a probe every {interval} s that must fail {threshold} times takes 120 s or more; lower the interval or the count"
+    )]
+    SlowProbe { interval: u16, threshold: u16 },
     #[error("{0} is not a public address; pin a public IP, or make the Service internal")]
     NotPublic(IpAddr),
     #[error(
@@ -36,82 +40,49 @@ pub(crate) enum Problem {
     #[error("no free public IP in resource group {} has the address {}; create one, or name its group in azure-load-balancer-resource-group", .0.name, .1)]
     NoSuchAddress(GroupId, IpAddr),
     #[error("public IP {0} {1}; mend it, or choose another")]
-    UnfitAddress(Name, &'static str),
+    UnfitPublicIp(Name, &'static str),
     #[error("{0} is in use by {1}; free it, or choose another address")]
-    AddressInUse(Name, ResourceId),
+    PublicIpInUse(Name, ResourceId),
     #[error("the DNS label of public IP {0} is set by Service {1}; remove the annotation from one of the two")]
-    LabelTaken(Name, String),
+    DnsLabelTaken(Name, Name),
+    #[error("azure-additional-public-ips has {0}, which {1}; remove it from the annotation")]
+    AdditionalAddressTaken(IpAddr, String),
     #[error(
         "{0} is outside subnet {1}; choose another address, or name its subnet in azure-load-balancer-internal-subnet"
     )]
     OutsideSubnet(IpAddr, Name),
     #[error("port {0} of its address is taken by rule {1}; choose another port or address")]
-    PortTaken(i32, Name),
-    #[error("{resource} would pass Azure's limit of {most} {what}; ask for fewer, or remove other Services")]
-    Limit { resource: Name, most: usize, what: &'static str },
+    PortTaken(u16, Name),
+    #[error(
+        "port {0} of its address is taken by rule {1}, whose Service is gone; remove that with `cloud-controller-manager prune`, or choose another port or address"
+    )]
+    PortTakenByOrphan(u16, Name),
+    #[error("{resource} would pass Azure's limit of {max} {what}; ask for fewer, or remove other Services")]
+    Limit { resource: Name, max: usize, what: &'static str },
     #[error("{0} is a Basic load balancer, which Azure has retired; upgrade it to Standard")]
-    BasicBalancer(Name),
+    BasicLoadBalancer(Name),
     #[error(
         "no load balancer takes it; check azure-load-balancer-configurations, and the selectors and allowServicePlacement in the cloud config"
     )]
-    NoBalancer,
+    NoLoadBalancer,
     #[error(
         "its address is on load balancer {0}, which may not take it; let that one take it, or choose another address"
     )]
     BoundTo(Name),
+    #[error(
+        "its rules are on load balancer {0}, which the cloud config does not name; name it there again, or delete the rules"
+    )]
+    OnUnconfiguredLoadBalancer(Name),
     #[error("the labels of its namespace, which the cloud config selects by, cannot be read: {0}")]
     UnknownNamespace(String),
     #[error("it cannot have a private link service: {0}")]
-    ImpossibleLink(&'static str),
+    ImpossiblePrivateLink(&'static str),
     #[error("private link service {0} cannot be renamed; restore azure-pls-name")]
-    LinkRenamed(Name),
+    PrivateLinkRenamed(Name),
     #[error(
         "private link service {0} is set up by Service {1}; keep only azure-pls-create and azure-pls-resource-group on this one"
     )]
-    LinkTaken(Name, String),
+    PrivateLinkTaken(Name, Name),
     #[error("private link service {0} is in the way, and this cluster did not make it for this address; delete it")]
-    ForeignLink(ResourceId),
-}
-
-/// Something amiss that does not stop a Service from being served.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-#[allow(missing_docs, reason = "each message says it")]
-pub enum Notice {
-    #[error("annotation {key} is not known and has no effect; did you mean {nearest}?")]
-    UnknownAnnotation { key: String, nearest: String },
-    #[error(
-        "spec.loadBalancerSourceRanges has {0:?}, which is not a network in CIDR form; only the valid ranges are admitted until it is corrected"
-    )]
-    InvalidSourceRange(String),
-    #[error(
-        "the allowed ranges have {0:?}, which is not a network in CIDR form; only the valid ranges are admitted until it is corrected"
-    )]
-    InvalidAllowedRange(String),
-    #[error(
-        "port {0} is probed over HTTP at the default path /, and takes no traffic unless that answers 200; set azure-load-balancer-health-probe-request-path"
-    )]
-    DefaultProbePath(u16),
-    #[error(
-        "probe {0} stays a TCP probe although the port's appProtocol is HTTP, since an HTTP probe of / might fail; set azure-load-balancer-health-probe-request-path to change it"
-    )]
-    TcpProbeKept(Name),
-    #[error(
-        "public IP {0} keeps its IP tags, since changing them replaces an address that is pinned or shared; set enableIPTagMutationForExistingPublicIP, or restore azure-pip-ip-tags"
-    )]
-    IpTagsKept(Name),
-}
-
-impl Notice {
-    /// The reason of its event.
-    pub fn reason(&self) -> &'static str {
-        match self {
-            Self::UnknownAnnotation { .. } => "UnknownAnnotation",
-            Self::InvalidSourceRange(_) => "InvalidSourceRanges",
-            Self::InvalidAllowedRange(_) => "InvalidAllowedIPRanges",
-            Self::DefaultProbePath(_) => "DefaultHealthProbePath",
-            Self::TcpProbeKept(_) => "HealthProbeKept",
-            Self::IpTagsKept(_) => "IPTagsKept",
-        }
-    }
+    ForeignPrivateLink(ResourceId),
 }

@@ -2,30 +2,37 @@
 
 use std::{collections::BTreeMap, fmt, net::IpAddr, sync::Arc};
 
-use azure_ccm_arm::network::Family;
+use azure_ccm_arm::{
+    Name,
+    network::{Family, SecurityRuleProtocol, TransportProtocol},
+};
+use serde::Serialize;
 
 /// A Service's UID.
-pub type Uid = Arc<str>;
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
+pub struct Uid(Arc<str>);
 
 /// What Kubernetes says of a Service. Start from [`Service::default`].
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Service {
-    /// Its namespace.
+    /// `metadata.namespace`.
     pub namespace: String,
-    /// Its name.
+    /// `metadata.name`.
     pub name: String,
-    /// Its UID, from which the names of its Azure resources come.
+    /// `metadata.uid`, from which the names of the Service's Azure resources come.
     pub uid: Uid,
-    /// When it was created, in seconds. Of two Services that want the same thing, the older gets it.
+    /// `metadata.creationTimestamp`, in seconds. Of two Services that want the same thing, the older gets it.
     pub created: i64,
-    /// Whether it is to be served or cleared away.
+    /// Whether the Service is to be served or cleaned up.
     pub stage: Stage,
-    /// Its annotations.
+    /// The annotations that begin with `service.beta.kubernetes.io/`.
     pub annotations: BTreeMap<String, String>,
-    /// Its labels.
+    /// A hash of all annotations. Users force a sync by changing any of them.
+    pub annotations_hash: u64,
+    /// `metadata.labels`.
     pub labels: BTreeMap<String, String>,
-    /// The labels of its namespace, or why they are not known. Only namespace selectors need them.
+    /// The labels of the namespace, or why they are not known. Only namespace selectors need them.
     pub namespace_labels: Option<Result<BTreeMap<String, String>, String>>,
     /// `spec.ports`.
     pub ports: Vec<Port>,
@@ -36,23 +43,23 @@ pub struct Service {
     /// `spec.loadBalancerSourceRanges`.
     pub source_ranges: Vec<String>,
     /// Whether `spec.sessionAffinity` is `ClientIP`.
-    pub sticky: bool,
+    pub client_ip_affinity: bool,
     /// `spec.healthCheckNodePort`, if `spec.externalTrafficPolicy` is `Local`.
     pub health_check_port: Option<u16>,
-    /// The addresses in its status.
+    /// The addresses in `status.loadBalancer.ingress`.
     pub published: Vec<IpAddr>,
 }
 
 /// Where a Service is in its life.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Stage {
-    /// It has no finalizer yet, so nothing may be made for it. What it has already stays.
+    /// The finalizer is not set yet, so nothing may be made for the Service. What it has already stays.
     #[default]
-    Unguarded,
-    /// It is to be served.
-    Wanted,
-    /// It is being deleted, or is no longer of type `LoadBalancer`.
-    Leaving,
+    NeedsFinalizer,
+    /// The Service is to be served.
+    Active,
+    /// The Service is being deleted, or no longer wants a load balancer of ours.
+    Deleting,
 }
 
 /// One of a Service's ports. Start from [`Port::default`].
@@ -83,29 +90,70 @@ pub enum Protocol {
     Sctp,
 }
 
+impl Uid {
+    /// The UID as Kubernetes gave it.
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl From<&str> for Uid {
+    fn from(uid: &str) -> Self {
+        Self(uid.into())
+    }
+}
+
+impl fmt::Display for Uid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
 impl Service {
-    /// What the names of its frontends, rules and probes begin with.
-    pub fn stem(&self) -> azure_ccm_arm::Name {
-        crate::names::stem(&self.uid)
+    /// What the names of the Service's frontends, rules and probes begin with.
+    pub fn name_prefix(&self) -> Name {
+        crate::names::name_prefix(&self.uid)
     }
 
     /// `namespace/name`.
     pub fn key(&self) -> String {
         format!("{}/{}", self.namespace, self.name)
     }
+
+    /// The address families, with the default filled in.
+    pub fn ip_families(&self) -> &[Family] {
+        if self.families.is_empty() { &[Family::V4] } else { &self.families }
+    }
+
+    /// Whether `other` asks for the same, and differs in its status at most.
+    pub fn is_same_request(&self, other: &Self) -> bool {
+        if self.published == other.published {
+            return self == other;
+        }
+        *self == Self { published: self.published.clone(), ..other.clone() }
+    }
+
+    pub(crate) fn is_local(&self) -> bool {
+        self.health_check_port.is_some()
+    }
 }
 
 impl Protocol {
-    pub(crate) fn in_rule(self) -> &'static str {
+    /// Azure's load balancer knows no SCTP, and forwards it only as part of all protocols.
+    pub(crate) fn in_rule(self) -> TransportProtocol {
         match self {
-            Self::Tcp => "Tcp",
-            Self::Udp => "Udp",
-            Self::Sctp => "All",
+            Self::Tcp => TransportProtocol::Tcp,
+            Self::Udp => TransportProtocol::Udp,
+            Self::Sctp => TransportProtocol::All,
         }
     }
 
-    pub(crate) fn in_security_rule(self) -> &'static str {
-        if self == Self::Sctp { "*" } else { self.in_rule() }
+    pub(crate) fn in_nsg(self) -> SecurityRuleProtocol {
+        match self {
+            Self::Tcp => SecurityRuleProtocol::Tcp,
+            Self::Udp => SecurityRuleProtocol::Udp,
+            Self::Sctp => SecurityRuleProtocol::Any,
+        }
     }
 }
 

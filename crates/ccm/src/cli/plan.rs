@@ -9,7 +9,7 @@ use azure_ccm_component::{
     watch::snapshot,
 };
 use azure_ccm_config::LoadBalancerSku;
-use azure_ccm_lb::{Report, Standing};
+use azure_ccm_lb::{NodeFailure, Orphan, Progress, ServiceStatus};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -22,7 +22,7 @@ use crate::{
     flags::Controller,
     nodes::{LifecycleAction, planned_actions},
     routes,
-    services::{self, DryRunResult, Patch},
+    services::{self, DryRunResult, ServicePatch},
 };
 
 #[derive(Default, Serialize)]
@@ -72,7 +72,7 @@ pub(super) async fn run(session: &Session) -> Result<u8, String> {
     Ok(if plan.errors.is_empty() { 2 * u8::from(plan.resources.len() + plan.objects.len() > 0) } else { 1 })
 }
 
-fn resource(id: ResourceId, change: &Change, reports: &[Report]) -> Resource {
+fn resource(id: ResourceId, change: &Change, reports: &[ServiceStatus]) -> Resource {
     let (action, mut fields) = match (&change.before, &change.after) {
         (_, None) => ("delete", Vec::new()),
         (before, Some(after)) => (
@@ -80,7 +80,7 @@ fn resource(id: ResourceId, change: &Change, reports: &[Report]) -> Resource {
             diff::fields(before.as_ref().unwrap_or(&Value::Null), after),
         ),
     };
-    let stems: Vec<_> = reports.iter().map(|report| (report.service.stem(), &report.service)).collect();
+    let stems: Vec<_> = reports.iter().map(|report| (report.service.name_prefix(), &report.service)).collect();
     for field in &mut fields {
         let part = field.path.split_once('[').map(|(_, part)| azure_ccm_arm::Name::from(part)).unwrap_or_default();
         field.service =
@@ -98,7 +98,7 @@ fn resource(id: ResourceId, change: &Change, reports: &[Report]) -> Resource {
 }
 
 impl Plan {
-    async fn gather(&mut self, session: &Session) -> Result<Vec<Report>, String> {
+    async fn gather(&mut self, session: &Session) -> Result<Vec<ServiceStatus>, String> {
         let (context, flags) = (&session.context, &session.context.flags);
         let selector = given(&flags.node_filter_requirements);
         let index = snapshot::<NodeView>(&context.clients, selector).await?;
@@ -149,7 +149,7 @@ impl Plan {
             return Ok(Vec::new());
         }
         progress("Planning load balancers");
-        Ok(self.take_services(services::rehearse(context, index, &deleted).await?))
+        Ok(self.take_services(services::dry_run(context, index, &deleted).await?))
     }
 
     /// Returns the names of the Nodes that would be deleted.
@@ -177,33 +177,39 @@ impl Plan {
 
     fn take_services(
         &mut self,
-        DryRunResult { reports, patches, node_failures, orphans }: DryRunResult,
-    ) -> Vec<Report> {
+        DryRunResult { statuses: reports, patches, node_failures, orphans }: DryRunResult,
+    ) -> Vec<ServiceStatus> {
         let address = |address: std::net::IpAddr| {
             if DryRun::is_stand_in(address) { "an address that Azure chooses".into() } else { address.to_string() }
         };
         self.objects.extend(patches.into_iter().map(|(name, patch)| match patch {
-            Patch::Guard => entry("service", &name, "add the finalizer", "it is new"),
-            Patch::Publish(addresses) => {
+            ServicePatch::AddFinalizer => entry("service", &name, "add the finalizer", "it is new"),
+            ServicePatch::SetIngress(addresses) => {
                 entry("service", &name, "publish", addresses.into_iter().map(address).collect::<Vec<_>>().join(", "))
             }
-            Patch::Release => entry("service", &name, "remove the finalizer", "nothing of its would be left"),
+            ServicePatch::RemoveFinalizer => {
+                entry("service", &name, "remove the finalizer", "nothing of its would be left")
+            }
         }));
-        self.warnings
-            .extend(node_failures.into_iter().map(|(name, why)| entry("node", &name, "not in its pools", why)));
+        self.warnings.extend(
+            node_failures
+                .into_iter()
+                .map(|NodeFailure { node, failure, .. }| entry("node", &node, "not in its pools", failure)),
+        );
         for report in &reports {
             let name = report.service.key();
-            self.warnings.extend(report.notices.iter().map(|notice| entry("service", &name, "warned", notice)));
+            self.warnings.extend(report.warnings.iter().map(|notice| entry("service", &name, "warned", notice)));
             match &report.failure {
-                Some(why) if report.is_frozen => self.warnings.push(entry("service", &name, "frozen", why)),
+                Some(why) if report.is_frozen() => self.warnings.push(entry("service", &name, "frozen", why)),
                 Some(why) => _ = self.errors.insert(format!("cannot plan service {name} to its end: {why}")),
-                None if report.standing == Standing::Pending => _ = self.errors.insert(format!(
+                None if report.progress == Progress::Pending => _ = self.errors.insert(format!(
                     "cannot plan service {name} to its end: something that it needs is being written, or cannot be read"
                 )),
                 None => {}
             }
         }
-        self.orphans = orphans;
+        self.orphans = orphans.into_iter().map(|Orphan { id, .. }| id).collect();
+        self.orphans.dedup();
         reports
     }
 

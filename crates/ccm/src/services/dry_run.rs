@@ -1,92 +1,100 @@
-//! Runs the engine once, to its end, with a client that only rehearses.
+//! Runs the engine once, to its end, with a client that only records writes.
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use azure_ccm_arm::ResourceId;
 use azure_ccm_component::{
     node::NodeView,
     watch::{Index, snapshot},
 };
-use azure_ccm_lb::{Engine, Report, Settings, Stage, Standing};
+use azure_ccm_lb::{Engine, NodeFailure, Orphan, ServiceStatus, Settings, Stage};
 use tokio::time::timeout;
 
 use super::{
-    endpoints, guarded,
+    feed::Feed,
     members::Members,
-    namespaces::Namespaces,
-    patches::{self, Change},
+    patches::ServicePatch,
     views::{ServiceView, SliceView},
 };
 use crate::context::Context;
 
-/// With no step running for this long, what is left is waiting for a retry or for someone else.
-const LULL: Duration = Duration::from_secs(5);
+/// With nothing running for this long, what is left is waiting for a retry or for someone else.
+const MAX_IDLE: Duration = Duration::from_secs(5);
 
-#[derive(Default)]
+/// What the Service controller would do.
 pub(crate) struct DryRunResult {
-    pub(crate) reports: Vec<Report>,
+    /// Where each Service would stand, in the order of their names.
+    pub(crate) statuses: Vec<ServiceStatus>,
     /// What would be written to each Service.
-    pub(crate) patches: Vec<(String, Change)>,
-    pub(crate) node_failures: Vec<(Arc<str>, String)>,
-    pub(crate) orphans: Vec<ResourceId>,
+    pub(crate) patches: Vec<(String, ServicePatch)>,
+    pub(crate) node_failures: Vec<NodeFailure>,
+    pub(crate) orphans: Vec<Orphan>,
 }
 
 /// `deleted` are the Nodes that would be gone by then.
-pub(crate) async fn rehearse(
+pub(crate) async fn dry_run(
     context: &Context,
     nodes: Index<NodeView>,
     deleted: &BTreeSet<Arc<str>>,
 ) -> Result<DryRunResult, String> {
     let settings = Settings::new(&context.config, &context.flags.cluster_name);
-    let services: Vec<_> = snapshot::<ServiceView>(&context.clients, None)
-        .await?
-        .all()
-        .iter()
-        .filter_map(|view| view.service.clone())
-        .collect();
-    let mut namespaces = Namespaces::new(context, settings.selects_namespaces());
-    let mut given = namespaces.label(services.iter().cloned().map(guarded).collect());
-    while given.iter().any(|service| service.stage == Stage::Unguarded) {
-        namespaces.look_up().await;
-        given = namespaces.label(services.iter().cloned().map(guarded).collect());
-    }
-    if let Some(why) = given.iter().find_map(|service| service.namespace_labels.clone()?.err()) {
-        return Err(format!("cannot read namespaces: {why}"));
-    }
     let mut engine = Engine::new(settings.clone(), context.azure.clone(), context.machines.registry.clone());
-    if settings.is_multiple() {
-        engine.set_endpoints(endpoints(&given, &snapshot::<SliceView>(&context.clients, None).await?));
+    let services = snapshot::<ServiceView>(&context.clients, None).await?;
+    let feed = feed_services(context, &settings, &services, &mut engine).await?;
+    if feed.has_had_services() {
+        let mut members = Members::new(context.machines.clone(), settings, nodes.clone());
+        members.nodes_changed(nodes.subscribe().await.take(), &mut engine);
+        members.apply_answers(members.look_up_all().await, &mut engine);
+        deleted.iter().for_each(|name| engine.delete_node(name));
     }
-    let mut members = Members::new(context.machines.clone(), settings, nodes.clone());
-    members.update(nodes.subscribe().await.take().into_iter().filter(|name| !deleted.contains(name)).collect());
-    if !given.is_empty() {
-        members.look_up_all().await;
-    }
-    engine.set_nodes(members.all());
-    engine.set_services(given);
+    let node_failures = run_to_the_end(&mut engine).await;
 
-    let mut rehearsed = DryRunResult::default();
+    let mut statuses: Vec<_> = engine.statuses().cloned().collect();
+    statuses.sort_by_cached_key(|status| status.service.key());
+    let mut patches = Vec::new();
+    for status in &statuses {
+        let key = status.service.key();
+        let listed = services.get(&key).and_then(|view| view.service.clone());
+        if listed.is_some_and(|service| service.stage == Stage::NeedsFinalizer) {
+            patches.push((key.clone(), ServicePatch::AddFinalizer));
+        }
+        patches.extend(ServicePatch::needed(&status.service, &status.progress).map(|patch| (key, patch)));
+    }
+    Ok(DryRunResult { statuses, patches, node_failures, orphans: engine.orphans().iter().cloned().collect() })
+}
+
+async fn feed_services(
+    context: &Context,
+    settings: &Settings,
+    services: &Index<ServiceView>,
+    engine: &mut Engine,
+) -> Result<Feed, String> {
+    let slices = if settings.is_multiple() { Some(snapshot::<SliceView>(&context.clients, None).await?) } else { None };
+    let mut feed = Feed::new(context, settings, services.clone(), slices.clone());
+    if let Some(slices) = slices {
+        feed.slices_changed(slices.subscribe().await.take(), engine);
+    }
+    feed.services_changed(services.subscribe().await.take(), engine);
+    while !feed.namespaces().are_all_fetched() {
+        let namespace = feed.look_up_namespace().await;
+        feed.namespace_changed(&namespace, engine);
+    }
+    match feed.namespaces().first_error() {
+        Some(why) => Err(format!("cannot read namespaces: {why}")),
+        None => Ok(feed),
+    }
+}
+
+async fn run_to_the_end(engine: &mut Engine) -> Vec<NodeFailure> {
+    let mut node_failures = Vec::new();
     loop {
-        let turn = engine.turn();
-        rehearsed.node_failures.extend(turn.node_failures);
-        rehearsed.reports = turn.reports;
-        let is_decided = |report: &Report| report.standing != Standing::Pending || report.failure.is_some();
+        node_failures.extend(engine.reconcile().node_failures);
         if !engine.is_idle() {
             engine.wait().await;
-        } else if rehearsed.reports.iter().all(is_decided) || timeout(LULL, engine.wait()).await.is_err() {
-            break;
+            continue;
+        }
+        let is_decided = engine.statuses().all(|status| status.is_complete() || status.failure.is_some());
+        if is_decided || timeout(MAX_IDLE, engine.wait()).await.is_err() {
+            return node_failures;
         }
     }
-    for (report, service) in rehearsed
-        .reports
-        .iter()
-        .filter_map(|report| Some((report, services.iter().find(|service| service.uid == report.service.uid)?)))
-    {
-        let guard = (service.stage == Stage::Unguarded).then_some(Change::Guard);
-        rehearsed.patches.extend(
-            guard.into_iter().chain(patches::change(&report.service, report)).map(|change| (service.key(), change)),
-        );
-    }
-    rehearsed.orphans = engine.orphans().cloned().collect();
-    Ok(rehearsed)
 }

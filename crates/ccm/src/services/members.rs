@@ -1,7 +1,8 @@
-//! The Nodes as pools see them, with the VM and the set of each where those matter.
+//! Hands each change of a Node to the engine, with the Node's VM and set where those matter.
 
 use std::{
     collections::{HashMap, HashSet},
+    future::pending,
     sync::Arc,
     time::Duration,
 };
@@ -13,9 +14,9 @@ use azure_ccm_component::{
     node::{NodeView, UNINITIALIZED},
     watch::{Index, ObjectKey},
 };
-use azure_ccm_lb::{Lookup, Node, Settings, VmSetRef};
-use azure_ccm_node_identity::{Unidentified, is_unmanaged};
-use azure_ccm_vmset::{Detail, Error, Freshness, ProviderId, Read};
+use azure_ccm_lb::{Engine, Lookup, Node, NodeFlags, Settings, VmSetRef};
+use azure_ccm_node_identity::Unidentified;
+use azure_ccm_vmset::{Detail, Error, Freshness, ProviderId, Read, Registry};
 use tokio::{
     task::JoinSet,
     time::{Instant, sleep_until},
@@ -26,170 +27,203 @@ use crate::context::Machines;
 const AUTOSCALER_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
 /// A new Node is about to be given its provider ID, which saves a search by name.
 const INITIALISATION: Duration = Duration::from_secs(10);
+const RETRIES: Backoff = Backoff::new(Duration::from_secs(2), Duration::from_mins(5));
 
 pub(super) struct Members {
     machines: Machines,
     settings: Settings,
     index: Index<NodeView>,
     known: HashMap<ObjectKey, Member>,
-    /// Changes that are still to be taken in.
-    pub(super) unseen: HashSet<ObjectKey>,
-    /// Azure is not asked until there is a Service.
-    pub(super) is_needed: bool,
+    /// When Azure is next to be asked about some Node.
+    next_lookup: Option<Instant>,
     lookups: JoinSet<Vec<Answer>>,
 }
 
 struct Member {
     view: Arc<NodeView>,
     node: Node,
-    /// When to ask about its VM, unless that is settled.
+    /// When to ask about the Node's VM, unless all is known.
     ask_at: Option<Instant>,
     failures: u32,
 }
 
-struct Answer {
+/// What Azure has said of one Node.
+pub(super) struct Answer {
     view: Arc<NodeView>,
     machine: Lookup<ProviderId>,
     set: Lookup<VmSetRef>,
-    is_final: bool,
+    /// Asking again may bring another answer.
+    has_failed: bool,
 }
 
 impl Members {
     pub(super) fn new(machines: Machines, settings: Settings, index: Index<NodeView>) -> Self {
-        Self {
-            machines,
-            settings,
-            index,
-            known: HashMap::new(),
-            unseen: HashSet::new(),
-            is_needed: false,
-            lookups: JoinSet::new(),
-        }
+        Self { machines, settings, index, known: HashMap::new(), next_lookup: None, lookups: JoinSet::new() }
     }
 
-    pub(super) fn all(&self) -> Vec<Node> {
-        self.known.values().map(|member| member.node.clone()).collect()
-    }
-
-    pub(super) fn is_empty(&self) -> bool {
-        self.known.is_empty()
-    }
-
-    pub(super) fn subject(&self, name: &str) -> Option<ObjectRef> {
+    pub(super) fn object_ref(&self, name: &str) -> Option<ObjectRef> {
         self.known.get(name).map(|member| member.view.object_ref())
     }
 
-    /// Gives whether anything that pools depend on has changed, and the Nodes that have become Ready.
-    pub(super) fn update(&mut self, keys: HashSet<ObjectKey>) -> (bool, Vec<Node>) {
-        let (mut changed, mut recovered) = (false, Vec::new());
-        for key in std::mem::take(&mut self.unseen).into_iter().chain(keys) {
+    pub(super) fn nodes_changed(&mut self, keys: HashSet<ObjectKey>, engine: &mut Engine) {
+        let mut has_changed = false;
+        for key in keys {
             let before = self.known.remove(&key);
             let Some(view) = self.index.get(&key) else {
-                changed |= before.is_some();
+                has_changed |= before.is_some();
+                match before {
+                    Some(before) if self.index.was_deleted(&before.view.uid) => engine.delete_node(&key),
+                    Some(_) => engine.forget_node(&key),
+                    None => {}
+                }
                 continue;
             };
-            let mut member = self.member(view);
+            let mut member = self.new_member(view);
             if let Some(before) = before.as_ref().filter(|before| is_same_machine(&before.view, &member.view)) {
-                (member.node.machine, member.node.set) = (before.node.machine.clone(), before.node.set.clone());
-                (member.ask_at, member.failures) = (before.ask_at, before.failures);
-                recovered.extend((member.view.is_ready() && !before.view.is_ready()).then(|| member.node.clone()));
+                member.node.machine = before.node.machine.clone();
+                member.node.set = before.node.set.clone();
+                member.ask_at = before.ask_at;
+                member.failures = before.failures;
+                if member.view.is_ready() && !before.view.is_ready() {
+                    engine.node_recovered(&key);
+                }
             }
-            changed |= before.is_none_or(|before| before.node != member.node);
+            if before.is_none_or(|before| before.node != member.node) {
+                engine.apply_node(member.node.clone());
+                has_changed = true;
+            }
             self.known.insert(key, member);
         }
-        (changed, recovered)
+        if has_changed {
+            self.schedule_lookup();
+        }
     }
 
-    fn member(&self, view: Arc<NodeView>) -> Member {
-        let departing = view.deleting || view.has_taint(AUTOSCALER_TAINT);
-        let mut node = Node::new(&self.settings, Arc::clone(&view.name), Arc::clone(&view.uid), departing, |key| {
-            view.labels.get(key)
-        });
+    fn new_member(&self, view: Arc<NodeView>) -> Member {
+        let flags = NodeFlags {
+            is_excluded: view.is_excluded_from_load_balancers(),
+            is_unmanaged: view.is_unmanaged(),
+            is_departing: view.deleting || view.has_taint(AUTOSCALER_TAINT),
+        };
+        let label = |key: &str| view.labels.get(key);
+        let mut node = Node::new(&self.settings, Arc::clone(&view.name), Arc::clone(&view.uid), flags, label);
         node.addresses = view.internal_ips().collect();
         let mut ask_at = Some(Instant::now());
-        match view.provider_id.as_deref().map(str::parse) {
+        let provider_id = view.provider_id.as_deref().filter(|_| !view.has_foreign_provider_id());
+        match provider_id.map(str::parse) {
             Some(Ok(id)) => node.machine = Lookup::Found(id),
-            None if !is_unmanaged(&view) => {
-                ask_at = ask_at.map(|now| if view.has_taint(UNINITIALIZED) { now + INITIALISATION } else { now })
+            None if !flags.is_unmanaged => {
+                if view.has_taint(UNINITIALIZED) && view.provider_id.is_none() {
+                    ask_at = Some(Instant::now() + INITIALISATION);
+                }
             }
-            _ => (node.machine, node.set, ask_at) = (Lookup::Nothing, Lookup::Nothing, None),
+            Some(Err(_)) | None => {
+                node.machine = Lookup::Nothing;
+                node.set = Lookup::Nothing;
+                ask_at = None;
+            }
         }
         Member { view, node, ask_at, failures: 0 }
     }
 
-    /// Asks now what would be asked in time.
-    pub(super) async fn look_up_all(&mut self) {
-        self.is_needed = true;
-        for ask_at in self.known.values_mut().filter_map(|member| member.ask_at.as_mut()) {
-            *ask_at = Instant::now();
-        }
-        if self.open().next().is_some() {
-            self.look_up().await;
-        }
-    }
-
     fn needs_sets(&self) -> bool {
-        self.is_needed && Node::need_sets(&self.settings, self.known.values().map(|member| &member.node))
+        Node::need_sets(&self.settings, self.known.values().map(|member| &member.node))
     }
 
-    /// The Nodes to be asked about, and when.
-    fn open(&self) -> impl Iterator<Item = (Instant, &Arc<NodeView>)> {
-        let (needs_sets, needs_machines) = (self.needs_sets(), self.is_needed && Node::need_machines(&self.settings));
+    /// The Nodes of which something is still to be asked, and when.
+    fn unanswered(&self) -> impl Iterator<Item = (Instant, &Arc<NodeView>)> {
+        let needs_sets = self.needs_sets();
+        let needs_machines = Node::need_machines(&self.settings);
         let is_open = move |member: &&Member| needs_sets || (needs_machines && member.node.machine.found().is_none());
         self.known.values().filter(is_open).filter_map(|member| Some((member.ask_at?, &member.view)))
     }
 
-    /// Ends when Azure has answered about some Nodes. It loses nothing if it is cancelled.
-    pub(super) async fn look_up(&mut self) {
+    fn schedule_lookup(&mut self) {
+        self.next_lookup = self.unanswered().map(|(ask_at, _)| ask_at).min();
+    }
+
+    /// Waits for Azure's answers about some Nodes. It loses nothing if it is cancelled.
+    pub(super) async fn look_up(&mut self) -> Vec<Answer> {
         if self.lookups.is_empty() {
-            let Some(first) = self.open().map(|(ask_at, _)| ask_at).min() else { return std::future::pending().await };
-            sleep_until(first).await;
-            let due =
-                self.open().filter(|(ask_at, _)| *ask_at <= Instant::now()).map(|(_, view)| Arc::clone(view)).collect();
-            self.lookups.spawn(ask(self.machines.clone(), due, self.needs_sets()));
+            let Some(due) = self.next_lookup else { return pending().await };
+            sleep_until(due).await;
+            let due = self.unanswered().filter(|(ask_at, _)| *ask_at <= Instant::now());
+            let views = due.map(|(_, view)| Arc::clone(view)).collect();
+            self.lookups.spawn(ask(self.machines.clone(), views, self.needs_sets()));
         }
-        for Answer { view, machine, set, is_final } in self.lookups.join_next().await.into_iter().flatten().flatten() {
+        self.lookups.join_next().await.and_then(Result::ok).unwrap_or_default()
+    }
+
+    /// Asks at once all that would be asked in time.
+    pub(super) async fn look_up_all(&self) -> Vec<Answer> {
+        let views: Vec<_> = self.unanswered().map(|(_, view)| Arc::clone(view)).collect();
+        if views.is_empty() { Vec::new() } else { ask(self.machines.clone(), views, self.needs_sets()).await }
+    }
+
+    pub(super) fn apply_answers(&mut self, answers: Vec<Answer>, engine: &mut Engine) {
+        for Answer { view, machine, set, has_failed } in answers {
             let Some(member) = self.known.get_mut(&view.name).filter(|member| is_same_machine(&member.view, &view))
             else {
                 continue;
             };
-            let is_complete = set != Lookup::Pending;
-            (member.node.machine, member.node.set) = (machine, set);
-            member.failures += u32::from(!is_final);
-            let wait = if is_final {
-                Duration::ZERO
+            member.failures += u32::from(has_failed);
+            member.ask_at = if has_failed {
+                Some(Instant::now() + RETRIES.delay(member.failures))
             } else {
-                Backoff::new(Duration::from_secs(2), Duration::from_mins(5)).delay(member.failures)
+                // The set is asked for if it comes to matter.
+                (set == Lookup::Pending).then(Instant::now)
             };
-            member.ask_at = (!is_final || !is_complete).then(|| Instant::now() + wait);
+            member.node.machine = machine;
+            member.node.set = set;
+            engine.apply_node(member.node.clone());
         }
+        self.schedule_lookup();
     }
 }
 
 fn is_same_machine(a: &NodeView, b: &NodeView) -> bool {
-    (&a.uid, &a.provider_id, is_unmanaged(a)) == (&b.uid, &b.provider_id, is_unmanaged(b))
+    a.uid == b.uid && a.provider_id == b.provider_id && a.is_unmanaged() == b.is_unmanaged()
 }
 
 async fn ask(machines: Machines, views: Vec<Arc<NodeView>>, needs_sets: bool) -> Vec<Answer> {
     let read = Read::new(Freshness::Ttl, Priority::Normal);
-    let ids = machines.identify(&views.iter().map(|view| &**view).collect::<Vec<_>>(), Detail::Kind, read).await;
-    let registry = &machines.registry;
-    let answer = |(view, id): (Arc<NodeView>, Result<ProviderId, Unidentified>)| async move {
-        let (machine, set, is_final) = match id {
-            Ok(id) if !needs_sets => (Lookup::Found(id), Lookup::Pending, true),
-            Ok(id) => match registry.parent(&id, read).await {
-                Ok(parent) => (
-                    Lookup::Found(id),
-                    parent.map_or(Lookup::Nothing, |set| Lookup::Found(VmSetRef::new(set.id, set.has_model))),
-                    true,
-                ),
-                Err(Error::Azure(_)) => (Lookup::Found(id), Lookup::Pending, false),
-                Err(_) => (Lookup::Found(id), Lookup::Nothing, false),
-            },
-            Err(Unidentified::Unknown(Error::Azure(_))) => (Lookup::Pending, Lookup::Pending, false),
-            Err(_) => (Lookup::Nothing, Lookup::Nothing, false),
-        };
-        Answer { view, machine, set, is_final }
+    // A Node that k3s or RKE2 has named may be an Azure VM all the same, and is sought by its name.
+    let sought = |view: &Arc<NodeView>| match view.has_foreign_provider_id() {
+        true => Arc::new(NodeView { provider_id: None, ..NodeView::clone(view) }),
+        false => Arc::clone(view),
     };
-    azure_ccm_inventory::buffered(views.into_iter().zip(ids).map(answer).collect::<Vec<_>>()).await
+    let sought: Vec<_> = views.iter().map(sought).collect();
+    let ids = machines.identify(&sought.iter().map(AsRef::as_ref).collect::<Vec<_>>(), Detail::Kind, read).await;
+    let answers = views.into_iter().zip(ids).map(|(view, id)| answer(&machines.registry, view, id, needs_sets, read));
+    azure_ccm_inventory::buffered(answers.collect::<Vec<_>>()).await
+}
+
+async fn answer(
+    registry: &Registry,
+    view: Arc<NodeView>,
+    id: Result<ProviderId, Unidentified>,
+    needs_set: bool,
+    read: Read,
+) -> Answer {
+    let mut answer = Answer { view, machine: Lookup::Pending, set: Lookup::Pending, has_failed: id.is_err() };
+    match id {
+        Ok(id) => {
+            if needs_set {
+                let parent = registry.parent(&id, read).await;
+                answer.has_failed = parent.is_err();
+                answer.set = match parent {
+                    Ok(Some(set)) => Lookup::Found(VmSetRef::new(set.id, set.has_model)),
+                    Err(Error::Azure(_)) => Lookup::Pending,
+                    Ok(None) | Err(_) => Lookup::Nothing,
+                };
+            }
+            answer.machine = Lookup::Found(id);
+        }
+        Err(Unidentified::Unknown(Error::Azure(_))) => {}
+        Err(_) => {
+            answer.machine = Lookup::Nothing;
+            answer.set = Lookup::Nothing;
+        }
+    }
+    answer
 }

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
+    future::pending,
     sync::Arc,
     time::Duration,
 };
@@ -10,64 +11,90 @@ use azure_ccm_component::clients::describe;
 use azure_ccm_lb::{Service, Stage};
 use k8s_openapi::api::core::v1::Namespace;
 use kube::Api;
-use tokio::time::{Instant, sleep_until};
+use tokio::{
+    task::JoinSet,
+    time::{Instant, sleep_until},
+};
 
 use crate::context::Context;
 
 const LIFETIME: Duration = Duration::from_mins(5);
 const RETRY: Duration = Duration::from_secs(10);
 
+/// The labels, or why they cannot be read.
 type Labels = Result<BTreeMap<String, String>, String>;
 
 pub(super) struct Namespaces {
-    /// `None` if no selector needs them.
+    /// `None` if no selector needs namespaces.
     api: Option<Api<Namespace>>,
-    /// With when each is to be fetched.
-    known: HashMap<String, (Instant, Option<Labels>)>,
-    fetching: tokio::task::JoinSet<(String, Labels)>,
+    known: HashMap<String, Known>,
+    fetching: JoinSet<(String, Labels)>,
+}
+
+struct Known {
+    fetch_at: Instant,
+    /// `None` until the first answer.
+    labels: Option<Labels>,
 }
 
 impl Namespaces {
     pub(super) fn new(context: &Context, are_needed: bool) -> Self {
         let api = are_needed.then(|| Api::all(context.clients.controller("azure-cloud-provider")));
-        Self { api, known: HashMap::new(), fetching: Default::default() }
+        Self { api, known: HashMap::new(), fetching: JoinSet::new() }
     }
 
-    /// Gives Services their namespaces' labels, and puts them in a fixed order. One whose labels are on their way waits.
-    pub(super) fn label(&mut self, mut services: Vec<Arc<Service>>) -> Vec<Arc<Service>> {
-        services.sort_by(|a, b| a.uid.cmp(&b.uid));
-        if self.api.is_some() {
-            self.known.retain(|name, _| services.iter().any(|service| service.namespace == *name));
-            for service in services.iter_mut().filter(|service| service.stage == Stage::Wanted).map(Arc::make_mut) {
-                let (_, labels) = self.known.entry(service.namespace.clone()).or_insert_with(|| (Instant::now(), None));
-                service.namespace_labels = labels.clone();
-                service.stage = if labels.is_some() { Stage::Wanted } else { Stage::Unguarded };
-            }
+    /// Gives a Service its namespace's labels. While those are on their way, it waits as it does for its finalizer.
+    pub(super) fn label(&mut self, mut service: Arc<Service>) -> Arc<Service> {
+        if self.api.is_none() || service.stage != Stage::Active {
+            return service;
         }
-        services
+        let unfetched = || Known { fetch_at: Instant::now(), labels: None };
+        let known = self.known.entry(service.namespace.clone()).or_insert_with(unfetched);
+        let labelled = Arc::make_mut(&mut service);
+        labelled.namespace_labels.clone_from(&known.labels);
+        if known.labels.is_none() {
+            labelled.stage = Stage::NeedsFinalizer;
+        }
+        service
     }
 
-    /// Ends when a namespace has been fetched. It loses nothing if it is cancelled.
-    pub(super) async fn look_up(&mut self) {
+    pub(super) fn forget(&mut self, namespace: &str) {
+        self.known.remove(namespace);
+    }
+
+    /// Whether there has been an answer about each namespace.
+    pub(super) fn are_all_fetched(&self) -> bool {
+        self.known.values().all(|known| known.labels.is_some())
+    }
+
+    pub(super) fn first_error(&self) -> Option<&String> {
+        self.known.values().find_map(|known| known.labels.as_ref()?.as_ref().err())
+    }
+
+    /// Waits until a namespace has been fetched, and gives its name. It loses nothing if it is cancelled.
+    pub(super) async fn look_up(&mut self) -> String {
         if self.fetching.is_empty() {
-            let next = self.known.iter().min_by_key(|(_, (due, _))| *due).map(|(name, (due, _))| (name.clone(), *due));
-            let Some((api, (name, due))) = self.api.clone().zip(next) else { return std::future::pending().await };
-            sleep_until(due).await;
-            self.fetching.spawn(async move {
-                let labels = api
-                    .get(&name)
-                    .await
-                    .map(|found| found.metadata.labels.unwrap_or_default())
-                    .map_err(|error| describe(&error));
-                (name, labels)
-            });
+            let next = self.known.iter().min_by_key(|(_, known)| known.fetch_at);
+            let Some((api, (name, known))) = self.api.clone().zip(next) else { return pending().await };
+            sleep_until(known.fetch_at).await;
+            self.fetching.spawn(fetch(api, name.clone()));
         }
-        let Some(Ok((name, fetched))) = self.fetching.join_next().await else { return };
-        if let Some((due, labels)) = self.known.get_mut(&name) {
-            *due = Instant::now() + if fetched.is_ok() { LIFETIME } else { RETRY };
-            if fetched.is_ok() || !matches!(labels, Some(Ok(_))) {
-                *labels = Some(fetched);
+        let Some(Ok((name, fetched))) = self.fetching.join_next().await else { return pending().await };
+        if let Some(known) = self.known.get_mut(&name) {
+            known.fetch_at = Instant::now() + if fetched.is_ok() { LIFETIME } else { RETRY };
+            // Labels that were read once outlast an error.
+            if fetched.is_ok() || !matches!(known.labels, Some(Ok(_))) {
+                known.labels = Some(fetched);
             }
         }
+        name
     }
+}
+
+async fn fetch(api: Api<Namespace>, name: String) -> (String, Labels) {
+    let labels = match api.get(&name).await {
+        Ok(namespace) => Ok(namespace.metadata.labels.unwrap_or_default()),
+        Err(error) => Err(describe(&error)),
+    };
+    (name, labels)
 }

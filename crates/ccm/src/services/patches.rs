@@ -1,7 +1,8 @@
 //! Finalizers and statuses. Both go through `services/status`, which is all that the `service-controller` account may write.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeSet, HashMap, HashSet},
+    future::pending,
     net::IpAddr,
     sync::Arc,
     time::Duration,
@@ -10,9 +11,9 @@ use std::{
 use azure_ccm_backoff::Backoff;
 use azure_ccm_component::{
     clients::{describe, status_of},
-    watch::Index,
+    watch::{Entry, Index},
 };
-use azure_ccm_lb::{Report, Service, Stage, Standing, Uid};
+use azure_ccm_lb::{Progress, ReconcileResult, Service, Stage, Uid};
 use k8s_openapi::api::core::v1 as core;
 use kube::{
     Api, Client,
@@ -24,37 +25,85 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-use super::{
-    progress::Progress,
-    views::{FINALIZER, ServiceView},
-};
+use super::views::{FINALIZER, ServiceView};
 use crate::context::Context;
 
-const AT_ONCE: usize = 8;
+const MAX_IN_FLIGHT: usize = 8;
 /// The watch shows a patch long before this. If it does not, the patch was undone.
-const ECHO: Duration = Duration::from_secs(10);
-const OUTDATED: Duration = Duration::from_secs(1);
+const WATCH_LAG: Duration = Duration::from_secs(10);
+/// How long a patch waits when its Service has changed since the engine judged it.
+const OUTDATED_WAIT: Duration = Duration::from_secs(1);
+const RETRIES: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_mins(1));
+/// Failures in a row that users are not troubled with.
+const QUIET_FAILURES: u32 = 2;
 
+/// One write to a Service.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Change {
-    Guard,
-    Publish(Vec<IpAddr>),
-    Release,
+pub(crate) enum ServicePatch {
+    AddFinalizer,
+    SetIngress(Vec<IpAddr>),
+    RemoveFinalizer,
 }
 
-struct Wanted {
-    service: Arc<Service>,
-    change: Change,
-    due: Instant,
-    failures: u32,
+/// A patch that keeps failing.
+pub(super) struct PatchFailure {
+    pub(super) service: Arc<Service>,
+    pub(super) message: String,
 }
 
 pub(super) struct Patches {
     client: Client,
     services: Index<ServiceView>,
     wanted: HashMap<Uid, Wanted>,
-    in_flight: BTreeSet<Uid>,
-    sending: JoinSet<(Uid, Change, kube::Result<()>)>,
+    in_flight: HashSet<Uid>,
+    sending: JoinSet<(Uid, ServicePatch, kube::Result<()>)>,
+}
+
+struct Wanted {
+    service: Arc<Service>,
+    /// What the engine has said. The patch is worked out from it and from the Service as it is when its turn comes.
+    progress: Progress,
+    patch: ServicePatch,
+    due: Instant,
+    failures: u32,
+}
+
+impl ServicePatch {
+    /// What is to be written to a Service that is now `current`.
+    pub(super) fn needed(current: &Service, progress: &Progress) -> Option<Self> {
+        let set = |addresses: &[IpAddr]| addresses.iter().copied().collect::<BTreeSet<_>>();
+        match (current.stage, progress) {
+            (Stage::NeedsFinalizer, _) => Some(Self::AddFinalizer),
+            (Stage::Active, Progress::Served(addresses)) if set(addresses) != set(&current.published) => {
+                Some(Self::SetIngress(addresses.clone()))
+            }
+            (Stage::Deleting, Progress::Cleared) => Some(Self::RemoveFinalizer),
+            _ => None,
+        }
+    }
+
+    /// The UID makes the patch fail on another Service of the same name. The version keeps the finalizer on one that has turned
+    /// back into a load balancer unseen, since Azure resources would then be made for a Service without one.
+    fn body(&self, entry: &Entry<ServiceView>) -> Value {
+        let uid = &entry.view.uid;
+        match self {
+            Self::AddFinalizer => json!({"metadata": {"uid": uid, "finalizers": [FINALIZER]}}),
+            Self::SetIngress(addresses) => {
+                let ingress: Vec<_> = addresses.iter().map(|address| json!({"ip": address})).collect();
+                json!({"metadata": {"uid": uid}, "status": {"loadBalancer": {"ingress": ingress}}})
+            }
+            Self::RemoveFinalizer => {
+                let mut body = json!({
+                    "metadata": {"uid": uid, "resourceVersion": entry.version, "$deleteFromPrimitiveList/finalizers": [FINALIZER]},
+                });
+                // The status of a Service with a class is another controller's.
+                if !entry.view.has_class {
+                    body["status"] = json!({"loadBalancer": {"ingress": null}});
+                }
+                body
+            }
+        }
+    }
 }
 
 impl Patches {
@@ -63,108 +112,112 @@ impl Patches {
             services,
             client: context.clients.controller("service-controller"),
             wanted: HashMap::new(),
-            in_flight: BTreeSet::new(),
+            in_flight: HashSet::new(),
             sending: JoinSet::new(),
         }
     }
 
-    pub(super) fn want(&mut self, reports: &[Report]) {
-        let mut before = std::mem::take(&mut self.wanted);
-        for report in reports {
-            let Some((service, _)) = self.current(&report.service) else { continue };
-            let Some(change) = change(&service, report) else { continue };
-            let same = before.remove(&service.uid).filter(|wanted| wanted.change == change);
-            self.wanted.insert(
-                service.uid.clone(),
-                same.unwrap_or_else(|| Wanted { service, change, due: Instant::now(), failures: 0 }),
-            );
+    pub(super) fn update(&mut self, result: &ReconcileResult) {
+        for status in &result.changed {
+            let uid = &status.service.uid;
+            let before = self.wanted.remove(uid);
+            let Some(patch) =
+                self.current(&status.service).and_then(|(current, _)| ServicePatch::needed(&current, &status.progress))
+            else {
+                continue;
+            };
+            let (due, failures) = match before.filter(|before| before.patch == patch) {
+                Some(before) => (before.due, before.failures),
+                None => (Instant::now(), 0),
+            };
+            let wanted = Wanted {
+                service: Arc::clone(&status.service),
+                progress: status.progress.clone(),
+                patch,
+                due,
+                failures,
+            };
+            self.wanted.insert(uid.clone(), wanted);
+        }
+        for uid in &result.removed {
+            self.wanted.remove(uid);
         }
     }
 
-    fn current(&self, known: &Service) -> Option<(Arc<Service>, Box<str>)> {
+    /// The Service as the watch shows it now.
+    fn current(&self, known: &Service) -> Option<(Arc<Service>, Entry<ServiceView>)> {
         let entry = self.services.entry(&known.key())?;
-        Some((entry.view.service.clone().filter(|service| service.uid == known.uid)?, entry.version))
+        let service = entry.view.service.clone().filter(|service| service.uid == known.uid)?;
+        Some((service, entry))
     }
 
-    /// Sends patches for as long as it runs. It loses nothing if it is cancelled.
-    pub(super) async fn send(&mut self, progress: &mut Progress) {
+    /// Sends patches, until one has failed often enough to be reported. It loses nothing if it is cancelled.
+    pub(super) async fn send(&mut self) -> PatchFailure {
         loop {
-            let waiting = self.wanted.values().filter(|wanted| !self.in_flight.contains(&wanted.service.uid));
-            let next = waiting
-                .min_by_key(|wanted| (wanted.due, wanted.service.created))
-                .filter(|_| self.in_flight.len() < AT_ONCE);
+            let next = self.next_due();
             tokio::select! {
-                            Some(Ok((uid, change, outcome))) = self.sending.join_next() => self.sent(&uid, &change, outcome, progress),
-                            Some(service) = async { let wanted = next?; sleep_until(wanted.due).await; Some(Arc::clone(&wanted.service)) } => self.begin(service),
-                            else => std::future::pending().await,
-            }
-        }
-    }
-
-    /// A patch that was wanted at another stage waits: the next report replaces it, unless the Service turns back.
-    fn begin(&mut self, service: Arc<Service>) {
-        let current = self.current(&service).filter(|(current, _)| current.stage == service.stage);
-        let Some(wanted) = self.wanted.get_mut(&service.uid) else { return };
-        let Some((_, version)) = current else { return wanted.due = Instant::now() + OUTDATED };
-        self.in_flight.insert(service.uid.clone());
-        self.sending.spawn(patch(self.client.clone(), service, version, wanted.change.clone()));
-    }
-
-    fn sent(&mut self, uid: &Uid, change: &Change, outcome: kube::Result<()>, progress: &mut Progress) {
-        self.in_flight.remove(uid);
-        let Some(wanted) = self.wanted.get_mut(uid).filter(|wanted| wanted.change == *change) else { return };
-        match outcome {
-            Err(error) if status_of(&error) != Some(404) => {
-                wanted.failures += 1;
-                wanted.due = Instant::now()
-                    + Backoff::new(Duration::from_millis(250), Duration::from_mins(1)).delay(wanted.failures);
-                if wanted.failures > 2 {
-                    progress
-                        .warn(&wanted.service, &format!("cannot update its finalizer or status: {}", describe(&error)));
+                Some(Ok((uid, patch, outcome))) = self.sending.join_next() => {
+                    if let Some(failure) = self.sent(&uid, &patch, outcome) {
+                        return failure;
+                    }
                 }
+                uid = when_due(next) => self.begin(&uid),
             }
-            _ => wanted.due = Instant::now() + ECHO,
         }
+    }
+
+    fn next_due(&self) -> Option<(Instant, Uid)> {
+        if self.in_flight.len() >= MAX_IN_FLIGHT {
+            return None;
+        }
+        let waiting = self.wanted.values().filter(|wanted| !self.in_flight.contains(&wanted.service.uid));
+        let next = waiting.min_by_key(|wanted| (wanted.due, wanted.service.created))?;
+        Some((next.due, next.service.uid.clone()))
+    }
+
+    /// A patch that no longer fits its Service waits: the engine's next status replaces it, unless the Service turns back.
+    fn begin(&mut self, uid: &Uid) {
+        let Some(wanted) = self.wanted.get(uid) else { return };
+        let Some((current, entry)) = self.current(&wanted.service) else {
+            self.wanted.remove(uid);
+            return;
+        };
+        let is_needed = ServicePatch::needed(&current, &wanted.progress).as_ref() == Some(&wanted.patch);
+        let Some(wanted) = self.wanted.get_mut(uid) else { return };
+        if !is_needed {
+            wanted.due = Instant::now() + OUTDATED_WAIT;
+            return;
+        }
+        let api = Api::<core::Service>::namespaced(self.client.clone(), &current.namespace);
+        let patch = wanted.patch.clone();
+        self.in_flight.insert(uid.clone());
+        self.sending.spawn(async move {
+            let outcome =
+                api.patch_status(&current.name, &PatchParams::default(), &Patch::Strategic(patch.body(&entry))).await;
+            (current.uid.clone(), patch, outcome.map(drop))
+        });
+    }
+
+    fn sent(&mut self, uid: &Uid, patch: &ServicePatch, outcome: kube::Result<()>) -> Option<PatchFailure> {
+        self.in_flight.remove(uid);
+        let wanted = self.wanted.get_mut(uid).filter(|wanted| wanted.patch == *patch)?;
+        let Some(error) = outcome.err().filter(|error| status_of(error) != Some(404)) else {
+            wanted.due = Instant::now() + WATCH_LAG;
+            return None;
+        };
+        wanted.failures += 1;
+        wanted.due = Instant::now() + RETRIES.delay(wanted.failures);
+        (wanted.failures > QUIET_FAILURES).then(|| PatchFailure {
+            service: Arc::clone(&wanted.service),
+            message: format!("cannot update its finalizer or status: {}", describe(&error)),
+        })
     }
 }
 
-pub(super) fn change(current: &Service, report: &Report) -> Option<Change> {
-    let set = |addresses: &[IpAddr]| addresses.iter().copied().collect::<BTreeSet<_>>();
-    match (current.stage, &report.standing) {
-        (Stage::Unguarded, _) => Some(Change::Guard),
-        (Stage::Wanted, Standing::Served(addresses)) if set(addresses) != set(&current.published) => {
-            Some(Change::Publish(addresses.clone()))
-        }
-        (Stage::Leaving, Standing::Cleared) => Some(Change::Release),
-        _ => None,
+async fn when_due(next: Option<(Instant, Uid)>) -> Uid {
+    let Some((due, uid)) = next else { return pending().await };
+    if due > Instant::now() {
+        sleep_until(due).await;
     }
-}
-
-/// The UID makes the patch fail on another Service of the same name. The version keeps the finalizer on one that has turned
-/// back into a load balancer unseen: what is then made for it would have no guard.
-fn body(uid: &str, version: &str, change: &Change) -> Value {
-    match change {
-        Change::Guard => json!({"metadata": {"uid": uid, "finalizers": [FINALIZER]}}),
-        Change::Publish(addresses) => {
-            let ingress: Vec<_> = addresses.iter().map(|address| json!({"ip": address})).collect();
-            json!({"metadata": {"uid": uid}, "status": {"loadBalancer": {"ingress": ingress}}})
-        }
-        Change::Release => json!({
-            "metadata": {"uid": uid, "resourceVersion": version, "$deleteFromPrimitiveList/finalizers": [FINALIZER]},
-            "status": {"loadBalancer": {"ingress": null}},
-        }),
-    }
-}
-
-async fn patch(
-    client: Client,
-    service: Arc<Service>,
-    version: Box<str>,
-    change: Change,
-) -> (Uid, Change, kube::Result<()>) {
-    let api = Api::<core::Service>::namespaced(client, &service.namespace);
-    let outcome = api
-        .patch_status(&service.name, &PatchParams::default(), &Patch::Strategic(body(&service.uid, &version, &change)))
-        .await;
-    (service.uid.clone(), change, outcome.map(drop))
+    uid
 }

@@ -1,10 +1,14 @@
 //! What is kept of Services and EndpointSlices.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{
+    collections::BTreeSet,
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    sync::Arc,
+};
 
 use azure_ccm_arm::network::Family;
-use azure_ccm_component::watch::{Meta, View};
-use azure_ccm_lb::{Port, Protocol, Service, Stage};
+use azure_ccm_component::watch::{Meta, ObjectKey, View};
+use azure_ccm_lb::{Port, Protocol, Service, Stage, Uid};
 use k8s_openapi::api::{
     core::v1::{self as core, ServicePort, ServiceSpec, ServiceStatus},
     discovery::v1::EndpointSlice,
@@ -16,7 +20,10 @@ pub(super) const SERVICE_NAME: &str = "kubernetes.io/service-name";
 
 #[derive(Debug, PartialEq)]
 pub(super) struct ServiceView {
-    /// `None` unless it wants a load balancer of ours, or has had one.
+    pub(super) uid: Uid,
+    /// A Service with a `loadBalancerClass` is another controller's.
+    pub(super) has_class: bool,
+    /// `None` unless the Service wants a load balancer of ours, or has our finalizer.
     pub(super) service: Option<Arc<Service>>,
 }
 
@@ -33,35 +40,42 @@ impl View for ServiceView {
     type Document = ServiceDocument;
 
     fn split(ServiceDocument { mut metadata, spec, status }: ServiceDocument) -> (Meta, Self) {
-        let is_wanted = spec.type_.as_deref() == Some("LoadBalancer") && metadata.deletion_timestamp.is_none();
+        let has_class = spec.load_balancer_class.is_some();
+        let is_wanted =
+            spec.type_.as_deref() == Some("LoadBalancer") && !has_class && metadata.deletion_timestamp.is_none();
         let stage = match (is_wanted, metadata.finalizers.iter().any(|finalizer| finalizer == FINALIZER)) {
-            _ if spec.load_balancer_class.is_some() => None,
-            (true, true) => Some(Stage::Wanted),
-            (true, false) => Some(Stage::Unguarded),
-            (false, true) => Some(Stage::Leaving),
+            (true, true) => Some(Stage::Active),
+            (true, false) => Some(Stage::NeedsFinalizer),
+            (false, true) => Some(Stage::Deleting),
             (false, false) => None,
         };
-        let service = stage.map(|stage| Arc::new(service(&mut metadata, spec, status, stage)));
-        (metadata, Self { service })
+        let own_status = if has_class { ServiceStatus::default() } else { status };
+        let service = stage.map(|stage| Arc::new(service(&mut metadata, spec, own_status, stage)));
+        let uid = metadata.uid.as_str().into();
+        (metadata, Self { uid, has_class, service })
     }
 }
 
 fn service(metadata: &mut Meta, spec: ServiceSpec, status: ServiceStatus, stage: Stage) -> Service {
     let mut service = Service::default();
-    (service.namespace, service.name) = (metadata.namespace.clone().unwrap_or_default(), metadata.name.clone());
-    (service.uid, service.stage) = (metadata.uid.as_str().into(), stage);
+    service.namespace = metadata.namespace.clone().unwrap_or_default();
+    service.name.clone_from(&metadata.name);
+    service.uid = metadata.uid.as_str().into();
+    service.stage = stage;
     service.created = metadata.creation_timestamp.as_ref().map_or(0, |time| time.0.as_second());
+    service.annotations_hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(&metadata.annotations);
     service.annotations = std::mem::take(&mut metadata.annotations);
     service.annotations.retain(|key, _| key.starts_with("service.beta.kubernetes.io/"));
     service.labels = std::mem::take(&mut metadata.labels);
     service.ports = spec.ports.into_iter().flatten().map(port).collect();
-    service.families =
-        spec.ip_families.iter().flatten().map(|family| Family::from_version(&family.as_str().into())).collect();
+    let families = spec.ip_families.iter().flatten();
+    service.families = families.map(|family| Family::from_version(&family.as_str().into())).collect();
     service.load_balancer_ip = spec.load_balancer_ip;
     service.source_ranges = spec.load_balancer_source_ranges.unwrap_or_default();
-    service.sticky = spec.session_affinity.as_deref() == Some("ClientIP");
-    service.health_check_port =
-        number(spec.health_check_node_port).filter(|_| spec.external_traffic_policy.as_deref() == Some("Local"));
+    service.client_ip_affinity = spec.session_affinity.as_deref() == Some("ClientIP");
+    if spec.external_traffic_policy.as_deref() == Some("Local") {
+        service.health_check_port = number(spec.health_check_node_port);
+    }
     let ingress = status.load_balancer.and_then(|status| status.ingress).unwrap_or_default();
     service.published = ingress.iter().filter_map(|ingress| ingress.ip.as_ref()?.parse().ok()).collect();
     service
@@ -78,15 +92,17 @@ fn port(given: ServicePort) -> Port {
         Some("SCTP") => Protocol::Sctp,
         _ => Protocol::Tcp,
     };
-    (port.name, port.app_protocol) = (given.name.unwrap_or_default(), given.app_protocol);
-    (port.port, port.node_port) = (number(Some(given.port)).unwrap_or_default(), number(given.node_port));
+    port.name = given.name.unwrap_or_default();
+    port.app_protocol = given.app_protocol;
+    port.port = number(Some(given.port)).unwrap_or_default();
+    port.node_port = number(given.node_port);
     port
 }
 
 #[derive(Debug, PartialEq)]
 pub(super) struct SliceView {
     /// `namespace/name`.
-    pub(super) service: String,
+    pub(super) service: ObjectKey,
     /// Of every endpoint, ready or not: the health probe tells those apart.
     pub(super) nodes: BTreeSet<Arc<str>>,
 }
@@ -111,12 +127,7 @@ impl View for SliceView {
     fn split(SliceDocument { metadata, endpoints }: SliceDocument) -> (Meta, Self) {
         let name = metadata.labels.get(SERVICE_NAME).map_or("", String::as_str);
         let service = format!("{}/{name}", metadata.namespace.as_deref().unwrap_or_default());
-        (
-            metadata,
-            Self {
-                service,
-                nodes: endpoints.into_iter().flatten().filter_map(|endpoint| endpoint.node_name).collect(),
-            },
-        )
+        let nodes = endpoints.into_iter().flatten().filter_map(|endpoint| endpoint.node_name).collect();
+        (metadata, Self { service: service.into(), nodes })
     }
 }

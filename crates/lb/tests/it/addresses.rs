@@ -6,8 +6,8 @@ use azure_ccm_arm_sim::{Fault, SUBSCRIPTION, network_id};
 use serde_json::json;
 
 use crate::{
-    azure::{address_id, balancer_id, nsg_id, owners_address, parts, push},
-    world::{INTERNAL, World, annotate, by_ip, service, stem},
+    azure::{address_id, children, load_balancer_id, nsg_id, owners_address, push},
+    world::{INTERNAL, World, annotate, by_ip, name_prefix, service},
 };
 
 #[tokio::test(start_paused = true)]
@@ -38,7 +38,7 @@ async fn a_managed_address_goes_with_the_last_service_that_shares_it() {
     world.add(service("clashing", &[80], &[("azure-load-balancer-ipv4", &address)]));
     world.add(service("labelled", &[81], &[("azure-load-balancer-ipv4", &address), ("azure-dns-label-name", "other")]));
     world.settle().await;
-    world.assert_fails("clashing", &format!("port 80 of its address is taken by rule {}-TCP-80", stem("first")));
+    world.assert_fails("clashing", &format!("port 80 of its address is taken by rule {}-TCP-80", name_prefix("first")));
     world.assert_fails("labelled", "is set by Service default/first");
 
     world.delete("first");
@@ -75,8 +75,8 @@ async fn ip_tags_replace_an_address_unless_it_is_pinned_or_may_be_changed() {
         world.settle().await;
         world.assert_served(&["web"]);
         assert_eq!(world.address("web") != before, is_replaced);
-        assert_eq!(parts(&world.sim.get(&address_id("web")), "ipTags").len(), usize::from(!pins));
-        assert_eq!(world.notices("web").len(), usize::from(pins));
+        assert_eq!(children(&world.sim.get(&address_id("web")), "ipTags").len(), usize::from(!pins));
+        assert_eq!(world.warnings("web").len(), usize::from(pins));
         world.assert_clears().await;
     }
 }
@@ -102,7 +102,7 @@ async fn older_tags_and_other_letter_case_cost_no_write() {
     world.sim.edit(&address_id("web"), |address| {
         address["tags"] = json!({"Service": "Default/Web", "kubernetes-cluster-name": "KUBERNETES"})
     });
-    world.sim.edit(&balancer_id("kubernetes"), |balancer| {
+    world.sim.edit(&load_balancer_id("kubernetes"), |balancer| {
         *balancer = serde_json::from_str(
             &balancer.to_string().replace("cluster-rg", "CLUSTER-RG").replace("\"Tcp\"", "\"TCP\""),
         )
@@ -137,10 +137,30 @@ async fn what_matches_no_service_is_reported_and_kept() {
     let before = world.state();
     world.add(service("web", &[80], &[]));
     world.settle().await;
-    assert_eq!(world.orphans, 2);
+    assert_eq!(world.orphans, 5, "its public IP, frontend, rule, probe and NSG entry");
     world.delete("web");
     world.settle().await;
     assert_eq!((world.services.len(), world.state()), (0, before));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_is_missing_from_a_list_keeps_its_address_for_its_successor() {
+    let mut world = World::new(by_ip());
+    world.add(service("web", &[80], &[]));
+    world.settle().await;
+    let address = world.address("web");
+    world.writes();
+    let mut restored = world.lose("web");
+    world.run(400).await;
+    assert_eq!(world.writes(), [""; 0]);
+
+    restored.uid = "0badcafe-0000-4000-8000-000000000001".into();
+    restored.published.clear();
+    world.add(restored);
+    world.settle().await;
+    assert_eq!(world.address("web"), address);
+    assert_eq!(world.orphans, 0);
+    world.assert_clears().await;
 }
 
 #[tokio::test(start_paused = true)]
@@ -171,8 +191,8 @@ async fn an_outsiders_rules_survive_a_race_and_the_last_service() {
     world.add(service("first", &[80], &[]));
     world.settle().await;
     let (id, frontend) = (
-        balancer_id("kubernetes"),
-        json!({"id": format!("{}/frontendIPConfigurations/{}", balancer_id("kubernetes"), stem("first"))}),
+        load_balancer_id("kubernetes"),
+        json!({"id": format!("{}/frontendIPConfigurations/{}", load_balancer_id("kubernetes"), name_prefix("first"))}),
     );
     push(
         &world.sim,
@@ -187,7 +207,7 @@ async fn an_outsiders_rules_survive_a_race_and_the_last_service() {
         json!({"name": "out", "properties": {"frontendIPConfigurations": [frontend], "allocatedOutboundPorts": 8}}),
     );
     world.add(service("second", &[80], &[]));
-    world.add(service("third", &[22], &[("azure-pip-name", &format!("kubernetes-{}", stem("first")))]));
+    world.add(service("third", &[22], &[("azure-pip-name", &format!("kubernetes-{}", name_prefix("first")))]));
     world.settle().await;
     world.assert_served(&["first", "second"]);
     world.assert_fails("third", "taken by rule ssh");
@@ -197,11 +217,11 @@ async fn an_outsiders_rules_survive_a_race_and_the_last_service() {
     let balancer = world.sim.get(&id);
     assert!(
         world.services.is_empty()
-            && parts(&balancer, "loadBalancingRules").is_empty()
-            && parts(&world.sim.get(&nsg_id()), "securityRules").is_empty()
+            && children(&balancer, "loadBalancingRules").is_empty()
+            && children(&world.sim.get(&nsg_id()), "securityRules").is_empty()
     );
     assert_eq!(
-        (&parts(&balancer, "inboundNatRules")[0]["properties"]["novel"], parts(&balancer, "outboundRules").len()),
+        (&children(&balancer, "inboundNatRules")[0]["properties"]["novel"], children(&balancer, "outboundRules").len()),
         (&json!(1), 1)
     );
     assert_eq!(world.sim.all("publicIPAddresses").len(), 1);
@@ -215,8 +235,8 @@ async fn drift_is_repaired_with_no_address_changing() {
     world.settle().await;
     let before = (world.state(), world.address("web"), world.address("inside"));
     assert_eq!(world.repairs, 0);
-    world.sim.remove(&balancer_id("kubernetes-internal"));
-    world.sim.edit(&balancer_id("kubernetes"), |balancer| {
+    world.sim.remove(&load_balancer_id("kubernetes-internal"));
+    world.sim.edit(&load_balancer_id("kubernetes"), |balancer| {
         balancer["properties"]["probes"][0]["properties"]["port"] = json!(1)
     });
     world
@@ -239,7 +259,7 @@ async fn resources_can_be_in_other_groups_of_another_subscription_and_in_an_edge
     world.settle().await;
     world.assert_served(&["web"]);
     let (balancer, address) = (
-        world.sim.get(&balancer_id("front").replace(SUBSCRIPTION, other).replace("cluster-rg", "balancers")),
+        world.sim.get(&load_balancer_id("front").replace(SUBSCRIPTION, other).replace("cluster-rg", "balancers")),
         world.sim.get(&address_id("web").replace(SUBSCRIPTION, other)),
     );
     assert_eq!(

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-pub use azure_ccm_arm_sim::json::{parts, text};
+pub use azure_ccm_arm_sim::json::{children, text};
 use azure_ccm_arm_sim::{
     LOCATION, Sim,
     json::{self, either, linked_name},
@@ -12,9 +12,9 @@ use azure_ccm_lb::Service;
 use ipnet::IpNet;
 use serde_json::{Value, json};
 
-use crate::world::stem;
+use crate::world::name_prefix;
 
-pub fn balancer_id(name: &str) -> String {
+pub fn load_balancer_id(name: &str) -> String {
     network_id("loadBalancers", name)
 }
 
@@ -23,11 +23,11 @@ pub fn nsg_id() -> String {
 }
 
 pub fn address_id(service: &str) -> String {
-    network_id("publicIPAddresses", &format!("kubernetes-{}", stem(service)))
+    network_id("publicIPAddresses", &format!("kubernetes-{}", name_prefix(service)))
 }
 
 pub fn members(sim: &Sim, balancer: &str, pool: &str) -> Vec<IpAddr> {
-    sim.pool_members(&format!("{}/backendAddressPools/{pool}", balancer_id(balancer)))
+    sim.pool_members(&format!("{}/backendAddressPools/{pool}", load_balancer_id(balancer)))
 }
 
 pub fn push(sim: &Sim, id: &str, collection: &str, part: Value) {
@@ -59,7 +59,7 @@ pub fn admits(sim: &Sim, source: &str, destination: IpAddr, port: u16) -> bool {
             || *prefix == address.to_string()
             || prefix.parse::<IpNet>().is_ok_and(|range| range.contains(&address))
     };
-    let mut rules = parts(&sim.get(&nsg_id()), "securityRules").to_vec();
+    let mut rules = children(&sim.get(&nsg_id()), "securityRules").to_vec();
     rules.sort_by_key(|rule| rule["properties"]["priority"].as_u64());
     let applies = |rule: &&Value| {
         let [sources, destinations, ports] = sides(rule);
@@ -86,12 +86,12 @@ pub fn reaches(sim: &Sim, service: &Service, addresses: &[IpAddr]) -> bool {
     let balancers = sim.all("loadBalancers");
     let carries = |address: IpAddr, port: u16| {
         balancers.iter().any(|balancer| {
-            parts(balancer, "loadBalancingRules")
+            children(balancer, "loadBalancingRules")
                 .iter()
-                .filter(|rule| text(&rule["name"]).starts_with(&stem(&service.name)))
+                .filter(|rule| text(&rule["name"]).starts_with(service.name_prefix().as_str()))
                 .any(|rule| {
                     let rule = &rule["properties"];
-                    let frontend = parts(balancer, "frontendIPConfigurations")
+                    let frontend = children(balancer, "frontendIPConfigurations")
                         .iter()
                         .find(|frontend| text(&frontend["name"]) == linked_name(&rule["frontendIPConfiguration"]));
                     let pool = &rule["backendAddressPool"];

@@ -5,7 +5,7 @@ use azure_ccm_lb::{Protocol, Service};
 use serde_json::json;
 
 use crate::{
-    azure::{balancer_id, owners_address},
+    azure::{load_balancer_id, owners_address},
     world::{INTERNAL, World, annotate, by_ip, service},
 };
 
@@ -41,7 +41,7 @@ async fn each_mistake_freezes_its_service() {
         let mut world = World::new(by_ip());
         for (name, field, value) in [
             ("owner-basic", "/sku", json!({"name": "Basic"})),
-            ("owner-taken", "/properties", json!({"ipConfiguration": {"id": balancer_id("other")}})),
+            ("owner-taken", "/properties", json!({"ipConfiguration": {"id": load_balancer_id("other")}})),
         ] {
             owners_address(&world.sim, &network_id("publicIPAddresses", name), "203.0.113.1");
             world
@@ -108,14 +108,14 @@ async fn an_unknown_annotation_gets_a_suggestion_and_stops_nothing() {
     world.settle().await;
     world.assert_served(&["web"]);
     let suggestions: Vec<_> =
-        world.notices("web").iter().map(|notice| notice.rsplit('/').next().unwrap().to_owned()).collect();
+        world.warnings("web").iter().map(|notice| notice.rsplit('/').next().unwrap().to_owned()).collect();
     assert_eq!(suggestions, ["azure-dns-label-name?", "port_80_health-probe_port?"]);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_basic_load_balancer_is_never_deleted() {
     let mut world = World::new(by_ip());
-    world.sim.put(&balancer_id("kubernetes"), json!({"location": LOCATION, "sku": {"name": "Basic"}}));
+    world.sim.put(&load_balancer_id("kubernetes"), json!({"location": LOCATION, "sku": {"name": "Basic"}}));
     world.add(service("web", &[80], &[]));
     world.settle().await;
     world.assert_fails("web", "is a Basic load balancer");

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::{
     azure::{address_id, owners_address},
-    world::{World, service, stem},
+    world::{World, name_prefix, service},
 };
 
 const PIN: (&str, &str) = ("azure-pip-name", "owner");
@@ -20,7 +20,7 @@ async fn with_a_refused_successor(annotations: &[(&str, &str)]) -> World {
     world.settle().await;
     world.assert_served(&["old"]);
     world.sim.inject(|call| {
-        let is_refused = call.shape.starts_with("loadbalancers") && call.body.to_string().contains(&stem("new"));
+        let is_refused = call.shape.starts_with("loadbalancers") && call.body.to_string().contains(&name_prefix("new"));
         is_refused.then(|| Fault::code(400, "BadRequest"))
     });
     world.add(service("new", &[81], &[PIN]));
@@ -63,7 +63,7 @@ async fn a_namesake_that_is_held_up_does_not_keep_an_address_from_being_deleted(
     world.add(service("web", &[80], &[]));
     world.settle().await;
     let mut namesake = service("again", &[80], &[]);
-    (namesake.name, namesake.stage) = ("web".into(), Stage::Unguarded);
+    (namesake.name, namesake.stage) = ("web".into(), Stage::NeedsFinalizer);
     world.add(namesake);
     world.settle().await;
     assert!(world.sim.get(&address_id("web")).is_null(), "{}", world.state());

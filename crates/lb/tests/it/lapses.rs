@@ -7,9 +7,9 @@ use serde_json::json;
 use tokio::time::Instant;
 
 use crate::{
-    azure::{address_id, admits, balancer_id, members, nsg_id, owners_address, push},
+    azure::{address_id, admits, load_balancer_id, members, nsg_id, owners_address, push},
     multiple,
-    world::{EXCLUDED, INTERNAL, World, annotate, service, stem},
+    world::{EXCLUDED, INTERNAL, World, annotate, name_prefix, service},
 };
 
 /// For four seconds, the GETs of one shape answer 404.
@@ -148,9 +148,9 @@ async fn a_shared_frontend_goes_with_its_last_service_even_if_someone_has_remove
     world.settle().await;
     world.delete("first");
     world.settle().await;
-    world
-        .sim
-        .edit(&balancer_id("kubernetes-internal"), |balancer| balancer["properties"]["loadBalancingRules"] = json!([]));
+    world.sim.edit(&load_balancer_id("kubernetes-internal"), |balancer| {
+        balancer["properties"]["loadBalancingRules"] = json!([])
+    });
     world.get("last").annotations.clear();
     world.restart();
     world.settle().await;
@@ -165,9 +165,9 @@ async fn a_frontend_that_nothing_ties_to_a_service_is_reported_and_kept() {
     let properties = json!({"subnet": {"id": network_id("virtualNetworks", "vnet/subnets/nodes")}, "privateIPAddress": "10.0.100.1"});
     push(
         &world.sim,
-        &balancer_id("kubernetes-internal"),
+        &load_balancer_id("kubernetes-internal"),
         "frontendIPConfigurations",
-        json!({"name": stem("gone"), "properties": properties}),
+        json!({"name": name_prefix("gone"), "properties": properties}),
     );
     world.assert_quiet().await;
     assert_eq!(world.orphans, 1);
@@ -203,7 +203,7 @@ async fn a_member_that_is_taken_out_while_its_join_is_awaited_across_a_check_for
     world.sim.edit(&world.machines[2].vm.nic, |nic| {
         nic["properties"]["ipConfigurations"][0]["properties"]["loadBalancerBackendAddressPools"] = json!([])
     });
-    world.sim.edit(&balancer_id("kubernetes"), |_| {});
+    world.sim.edit(&load_balancer_id("kubernetes"), |_| {});
     world.sim.heal();
     world.run(400).await;
     assert_eq!(members(&world.sim, "kubernetes", "kubernetes"), world.addresses_of(0..3));

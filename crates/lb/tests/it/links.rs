@@ -4,8 +4,8 @@ use azure_ccm_arm_sim::{LOCATION, network_id};
 use serde_json::json;
 
 use crate::{
-    azure::{balancer_id, push},
-    world::{INTERNAL, World, annotate, service, stem},
+    azure::{load_balancer_id, push},
+    world::{INTERNAL, World, annotate, name_prefix, service},
 };
 
 const CREATE: (&str, &str) = ("azure-pls-create", "true");
@@ -81,7 +81,7 @@ async fn a_link_that_we_did_not_make_is_named_and_never_deleted() {
     world.settle().await;
     let (id, frontend) = (
         network_id("privateLinkServices", "owner"),
-        format!("{}/frontendIPConfigurations/{}", balancer_id("kubernetes-internal"), stem("web")),
+        format!("{}/frontendIPConfigurations/{}", load_balancer_id("kubernetes-internal"), name_prefix("web")),
     );
     world.sim.put(
         &id,

@@ -119,7 +119,9 @@ async fn a_local_service_has_a_pool_that_follows_its_endpoints_in_batches() {
     };
     place(&mut world, 0);
     world.get("web").health_check_port = Some(32_000);
-    world.run_while(|world| !world.state().contains("pool default-web []")).await;
+    let uses_an_empty_pool =
+        |state: &str| state.contains("pool default-web []") && state.contains("backendAddressPool=default-web");
+    world.run_while(|world| !uses_an_empty_pool(&world.state())).await;
     assert!(world.state().contains("backendAddressPool=default-web"));
 
     world.writes();

@@ -6,7 +6,7 @@ use azure_ccm_lb::Protocol;
 use insta::assert_snapshot;
 use serde_json::json;
 
-use crate::world::{INTERNAL, World, annotate, by_ip, service, stem};
+use crate::world::{INTERNAL, World, annotate, by_ip, name_prefix, service};
 
 async fn story(world: &mut World) -> String {
     let names: Vec<_> = world.services.keys().cloned().collect();
@@ -14,7 +14,7 @@ async fn story(world: &mut World) -> String {
     let mut steps: Vec<_> = world
         .log
         .drain(..)
-        .map(|step| names.iter().fold(step, |step, name| step.replace(&stem(name), &format!("<{name}>"))))
+        .map(|step| names.iter().fold(step, |step, name| step.replace(&name_prefix(name), &format!("<{name}>"))))
         .collect();
     // Steps on different resources run side by side, and may end in any order.
     steps.sort_by_key(|step| step.split(" for ").next().map(str::to_owned));
@@ -63,7 +63,7 @@ async fn rules_and_probes_follow_annotations() {
         ],
     ));
     let mut local = service("local", &[53, 54, 55], &[INTERNAL]);
-    (local.ports[1].protocol, local.ports[2].protocol, local.health_check_port, local.sticky) =
+    (local.ports[1].protocol, local.ports[2].protocol, local.health_check_port, local.client_ip_affinity) =
         (Protocol::Udp, Protocol::Sctp, Some(32_000), true);
     world.add(local);
     world.settle().await;
@@ -154,11 +154,11 @@ async fn a_tcp_probe_does_not_turn_into_an_http_one_unannounced() {
             && world.state().contains("probe <new>-TCP-80 protocol=Http")
     );
     assert!(
-        world.notices("old")[0].starts_with("HealthProbeKept")
-            && world.notices("new")[0].starts_with("DefaultHealthProbePath")
+        world.warnings("old")[0].starts_with("HealthProbeKept")
+            && world.warnings("new")[0].starts_with("DefaultHealthProbePath")
     );
 
     annotate(world.get("old"), "azure-load-balancer-health-probe-request-path", "/healthz");
     world.settle().await;
-    assert!(world.state().contains("probe <old>-TCP-80 protocol=Http") && world.notices("old").is_empty());
+    assert!(world.state().contains("probe <old>-TCP-80 protocol=Http") && world.warnings("old").is_empty());
 }

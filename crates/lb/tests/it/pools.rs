@@ -6,7 +6,7 @@ use azure_ccm_arm_sim::{Fault, LOCATION, Mode, ParentPut};
 use serde_json::json;
 
 use crate::{
-    azure::{balancer_id, members, model_names_a_pool, parts},
+    azure::{children, load_balancer_id, members, model_names_a_pool},
     world::{EXCLUDED, INTERNAL, World, by_ip, service},
 };
 
@@ -126,7 +126,7 @@ async fn a_nic_that_lost_its_pool_is_put_back() {
         })
     };
     strip(&world);
-    world.sim.edit(&balancer_id("kubernetes"), |_| {});
+    world.sim.edit(&load_balancer_id("kubernetes"), |_| {});
     world.run(300).await;
     assert_eq!(pool(&world).len(), 2);
 
@@ -144,10 +144,10 @@ async fn addresses_survive_whatever_a_write_of_the_load_balancer_does_to_them() 
         world.sim.configure(|knobs| knobs.parent_put = behaviour);
         world.add(service("web", &[80], &[]));
         world.settle().await;
-        world.sim.edit(&balancer_id("kubernetes"), |balancer| balancer["properties"]["backendAddressPools"][0]["properties"]["loadBalancerBackendAddresses"][0]["properties"]["adminState"] = json!("Down"));
+        world.sim.edit(&load_balancer_id("kubernetes"), |balancer| balancer["properties"]["backendAddressPools"][0]["properties"]["loadBalancerBackendAddresses"][0]["properties"]["adminState"] = json!("Down"));
         world.grow(&world.machines[0].set.clone().unwrap(), 1);
         world.settle().await;
-        assert!(world.sim.get(&balancer_id("kubernetes")).to_string().contains("adminState"));
+        assert!(world.sim.get(&load_balancer_id("kubernetes")).to_string().contains("adminState"));
         world.add(service("shop", &[80], &[]));
         world.run_while(|world| behaviour == ParentPut::Clears || pool(world).len() == 3).await;
         world.assert_served(&["web", "shop"]);
@@ -165,8 +165,8 @@ async fn the_pool_type_can_change_and_change_back() {
         world.reconfigure(json!({"loadBalancerBackendPoolConfigurationType": "nodeIP", "enableMigrateToIPBasedBackendPoolAPI": migrates}));
         world.run_while(|world| !migrates || pool(world).len() == 3).await;
         assert!(
-            parts(
-                &parts(&world.sim.get(&balancer_id("kubernetes")), "backendAddressPools")[0],
+            children(
+                &children(&world.sim.get(&load_balancer_id("kubernetes")), "backendAddressPools")[0],
                 "backendIPConfigurations"
             )
             .is_empty()
@@ -187,16 +187,17 @@ async fn a_preconfigured_pool_and_its_load_balancer_are_left_alone() {
     let addresses = json!([{"name": "owner", "properties": {"ipAddress": "10.0.50.1"}}]);
     let pools = json!([{"name": "kubernetes", "properties": {"loadBalancerBackendAddresses": addresses}}]);
     world.sim.put(
-        &balancer_id("kubernetes"),
+        &load_balancer_id("kubernetes"),
         json!({"location": LOCATION, "sku": {"name": "Standard"}, "properties": {"backendAddressPools": pools}}),
     );
-    let before = world.state();
     world.add(service("web", &[80], &[]));
     world.settle().await;
     world.assert_served(&["web"]);
     world.delete("web");
     world.settle().await;
-    assert_eq!((world.services.len(), world.state()), (0, before));
+    assert!(world.services.is_empty());
+    assert_eq!(members(&world.sim, "kubernetes", "kubernetes"), ["10.0.50.1".parse::<std::net::IpAddr>().unwrap()]);
+    assert!(!world.state().contains(" rule "), "{}", world.state());
 }
 
 #[tokio::test(start_paused = true)]
@@ -207,8 +208,9 @@ async fn a_switch_of_policy_does_not_wait_for_a_thousand_joins() {
     world.run_until(Duration::from_mins(1), |world| !world.services["web"].published.is_empty()).await;
     world.run(3).await;
     world.get("web").health_check_port = Some(32_000);
-    let is_probed =
-        |world: &World| parts(&world.sim.get(&balancer_id("kubernetes")), "probes")[0]["properties"]["port"] == 32_000;
+    let is_probed = |world: &World| {
+        children(&world.sim.get(&load_balancer_id("kubernetes")), "probes")[0]["properties"]["port"] == 32_000
+    };
     assert!(world.run_until(Duration::from_mins(5), is_probed).await < Duration::from_secs(4));
     assert!(pool(&world).len() < 500);
     world.run(200).await;

@@ -9,7 +9,7 @@ use proptest::{prelude::*, test_runner::RngSeed};
 use serde_json::{Value, json};
 
 use crate::{
-    azure::{nsg_id, owners_address, parts, push},
+    azure::{children, nsg_id, owners_address, push},
     multiple,
     world::{EXCLUDED, INTERNAL, World, annotate, by_ip, service},
 };
@@ -110,7 +110,11 @@ impl Cluster {
 
 fn foreign(world: &World) -> [Value; 3] {
     let address = world.sim.get(&network_id("publicIPAddresses", "owner"));
-    let rule = parts(&world.sim.get(&nsg_id()), "securityRules").iter().find(|rule| rule["name"] == "owner").unwrap()["properties"].clone();
+    let rule = children(&world.sim.get(&nsg_id()), "securityRules")
+        .iter()
+        .find(|rule| rule["name"] == "owner")
+        .unwrap()["properties"]
+        .clone();
     [rule, address["tags"].clone(), address["properties"]["ipAddress"].clone()]
 }
 

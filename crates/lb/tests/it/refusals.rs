@@ -3,11 +3,10 @@
 use std::time::Duration;
 
 use azure_ccm_arm_sim::{Call, Fault};
-use serde_json::json;
 
 use crate::{
-    azure::{address_id, admits, balancer_id},
-    world::{INTERNAL, World, by_ip, service, stem},
+    azure::{address_id, admits, load_balancer_id},
+    world::{INTERNAL, World, by_ip, name_prefix, service},
 };
 
 fn writes_balancer(call: &Call) -> bool {
@@ -45,9 +44,10 @@ async fn a_refused_batch_is_split_until_the_culprits_are_found() {
 #[tokio::test(start_paused = true)]
 async fn a_service_that_the_error_names_is_suspected_first() {
     let (mut world, names) = many(100, |_| 80);
-    let rule = format!("{}/loadBalancingRules/{}-TCP-80", balancer_id("kubernetes-internal"), stem("web-50"));
+    let rule =
+        format!("{}/loadBalancingRules/{}-TCP-80", load_balancer_id("kubernetes-internal"), name_prefix("web-50"));
     world.sim.inject(move |call| {
-        (writes_balancer(call) && call.body.to_string().contains(&stem("web-50")))
+        (writes_balancer(call) && call.body.to_string().contains(&name_prefix("web-50")))
             .then(|| Fault::Refuse(400, "BadRequest", format!("Rule {rule} is wrong.")))
     });
     world.run_until(Duration::from_mins(1), |world| !world.services["web-0"].published.is_empty()).await;
@@ -88,7 +88,9 @@ async fn a_refused_change_leaves_the_old_port_open() {
 #[tokio::test(start_paused = true)]
 async fn a_failed_address_is_repaired_and_holds_up_no_other() {
     let mut world = World::new(by_ip());
-    world.sim.inject(|call| (call.is_write() && call.path.contains(&stem("broken"))).then_some(Fault::FailOperation));
+    world
+        .sim
+        .inject(|call| (call.is_write() && call.path.contains(&name_prefix("broken"))).then_some(Fault::FailOperation));
     world.add(service("broken", &[80], &[]));
     world.add(service("web", &[80], &[]));
     world.run(10).await;
@@ -135,7 +137,7 @@ async fn a_write_that_does_not_stick_is_not_repeated_without_end() {
     let mut world = World::new(by_ip());
     world.add(service("web", &[80], &[]));
     world.settle().await;
-    world.reconfigure(json!({"loadBalancerBackendPoolConfigurationType": "nodeIP", "disableOutboundSNAT": true}));
+    world.get("web").ports[0].port = 81;
     world.sim.inject(|call| {
         writes_balancer(call)
             .then(|| Fault::Raw(200, Vec::new(), r#"{"properties": {"provisioningState": "Succeeded"}}"#.into()))
@@ -143,5 +145,5 @@ async fn a_write_that_does_not_stick_is_not_repeated_without_end() {
     world.writes();
     world.run(600).await;
     assert!((5..15).contains(&world.writes().len()));
-    world.assert_fails("web", "keeps differing");
+    world.assert_fails("web", "something undoes it");
 }

@@ -35,71 +35,47 @@ async fn a_settled_cluster_pays_only_for_what_changes() {
     assert_eq!(world.writes(), ["PUT publicipaddresses/*", "PUT loadbalancers/*", "PUT networksecuritygroups/*"]);
 
     world.run(3600).await;
-    assert!(world.sim.calls().len() <= 12 * 6, "{:?}", world.sim.counts());
+    assert!(world.sim.calls().len() <= 12 * 7, "{:?}", world.sim.counts());
     world.assert_clears().await;
     assert!(!world.sim.calls().iter().any(|call| call.throttled));
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_cluster_with_no_service_asks_nothing() {
+async fn a_cluster_with_no_service_only_looks_for_orphans() {
     let mut world = World::new(by_ip());
     world.run(1000).await;
-    assert!(world.sim.calls().is_empty());
+    assert!(world.sim.calls().len() <= 4 * 7, "{:?}", world.sim.counts());
+    assert_eq!(world.writes(), [""; 0]);
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_new_pool_waits_for_the_rules_of_most_of_its_services() {
+async fn services_that_come_together_share_one_write_of_each_resource() {
     let mut world = World::new(by_ip());
-    world.add(service("first", &[80], &[]));
-    world.run_until(Duration::from_millis(600), |_| false).await;
-    (0..5).for_each(|at| world.add(service(&format!("web-{at}"), &[80], &[])));
     world.settle().await;
-    let writes: Vec<_> = world.writes().into_iter().filter(|write| write.contains("loadbalancers")).collect();
-    assert_eq!(writes, ["PUT loadbalancers/*", "PUT loadbalancers/*", "PUT loadbalancers/*/backendaddresspools/*"]);
-    world.assert_served(&["first", "web-4"]);
+    (0..20).for_each(|at| world.add(service(&format!("web-{at}"), &[80], &[])));
+    world.settle().await;
+    let mut writes: Vec<_> = world.writes().into_iter().filter(|write| !write.contains("publicip")).collect();
+    writes.sort();
+    assert_eq!(
+        writes,
+        ["PUT loadbalancers/*", "PUT loadbalancers/*/backendaddresspools/*", "PUT networksecuritygroups/*"]
+    );
+    world.assert_served(&["web-0", "web-19"]);
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_write_and_the_read_after_it_cost_one_plan() {
-    let mut world = World::new(by_ip());
-    world.add(service("web", &[80], &[]));
-    world.settle().await;
-    world.get("web").health_check_port = Some(32_000);
-    let mut plans = 0;
-    let count = |_: &World| {
-        plans += 1;
-        false
-    };
-    world.run_until(Duration::from_secs(10), count).await;
-    assert_eq!(plans, 2, "one that starts the write, and one that finds it done");
-}
-
-#[tokio::test(start_paused = true)]
-async fn endpoints_call_for_a_plan_only_when_they_are_due() {
+async fn first_endpoints_count_at_once_and_later_ones_are_gathered() {
     let mut world = World::empty(multiple::config(json!([{"name": "kubernetes", "primaryVMSet": "set"}])));
     world.add_set("set", Mode::Uniform, 2);
     world.add(service("web", &[80], &[]));
     world.get("web").health_check_port = Some(32_000);
     world.settle().await;
-    for (machine, seconds) in [(0, 0), (1, 30)] {
+    for (machine, seconds) in [(0, 0..10), (1, 30..40)] {
         world.endpoints.insert("web".into(), [world.machines[machine].vm.node_name.as_str().into()].into());
-        assert_eq!(world.wait_after_endpoints().await.as_secs(), seconds);
+        let has_moved =
+            |world: &World| members(&world.sim, "kubernetes", "default-web") == world.addresses_of([machine]);
+        let took = world.run_until(Duration::from_mins(1), has_moved).await;
+        assert!(seconds.contains(&took.as_secs()), "{took:?}");
         world.settle().await;
-        assert_eq!(members(&world.sim, "kubernetes", "default-web"), world.addresses_of([machine]));
     }
-}
-
-#[tokio::test(start_paused = true)]
-async fn while_addresses_queue_a_new_service_joins_the_next_plan_and_a_change_does_not_wait() {
-    let mut world = World::new(by_ip());
-    world.add(service("old", &[80], &[]));
-    world.settle().await;
-    (0..150).for_each(|at| world.add(service(&format!("web-{at}"), &[80], &[])));
-    world.run_until(Duration::from_millis(100), |_| false).await;
-    world.add(service("new", &[80], &[]));
-    assert!(!world.give_services());
-    world.get("old").health_check_port = Some(32_000);
-    assert!(world.give_services());
-    world.settle().await;
-    world.assert_served(&["old", "new"]);
 }

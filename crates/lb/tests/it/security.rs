@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use crate::{
-    azure::{admits, nsg_id, parts, push},
+    azure::{admits, children, nsg_id, push},
     world::{INTERNAL, World, annotate, by_ip, service},
 };
 
@@ -22,7 +22,7 @@ async fn rules_have_upstreams_names_and_leave_an_owners_alone() {
         json!([{"id": "/subscriptions/s/resourceGroups/g/providers/Microsoft.Network/applicationSecurityGroups/db"}]);
     let properties = json!({"priority": 500, "direction": "Outbound", "access": "Deny", "protocol": "*", "destinationPortRange": "*", "sourceApplicationSecurityGroups": groups, "destinationApplicationSecurityGroups": groups});
     push(&world.sim, &nsg_id(), "securityRules", json!({"name": "owner", "properties": properties}));
-    let owners = |world: &World| parts(&world.sim.get(&nsg_id()), "securityRules")[0]["properties"].clone();
+    let owners = |world: &World| children(&world.sim.get(&nsg_id()), "securityRules")[0]["properties"].clone();
     let before = owners(&world);
     world.add(service("one", &[80], &[]));
     world.add(service("two", &[80, 443], &[]));
@@ -32,7 +32,7 @@ async fn rules_have_upstreams_names_and_leave_an_owners_alone() {
         world.state().contains("allow_IPv4_556f7044ec033071ec0dfcf7cd85bc93 Tcp Internet -> kubernetes-<two>:443,80")
     );
     assert!(
-        parts(&world.sim.get(&nsg_id()), "securityRules")[1..]
+        children(&world.sim.get(&nsg_id()), "securityRules")[1..]
             .iter()
             .all(|rule| rule["properties"]["priority"].as_u64() > Some(500))
     );
@@ -72,7 +72,7 @@ async fn a_mistyped_range_fails_closed() {
         annotate(world.get("web"), RANGE.0, &format!("{},{typo}", RANGE.1));
         world.settle().await;
         assert_eq!(verdicts(&world, "web", 80), [true, false, false], "{typo}");
-        assert!(world.notices("web")[0].contains(&format!("{typo:?}")));
+        assert!(world.warnings("web")[0].contains(&format!("{typo:?}")));
     }
 }
 

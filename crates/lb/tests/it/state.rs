@@ -6,8 +6,8 @@ use azure_ccm_arm_sim::{Sim, json::linked_name};
 use serde_json::Value;
 
 use crate::{
-    azure::{members, model_names_a_pool, nsg_id, parts, sides, text},
-    world::{Machine, stem},
+    azure::{children, members, model_names_a_pool, nsg_id, sides, text},
+    world::{Machine, name_prefix},
 };
 
 /// Services and machines stand for their stems and addresses, so that runs can be compared.
@@ -49,7 +49,8 @@ pub fn describe<'a>(sim: &Sim, machines: &[Machine], services: impl Iterator<Ite
         ));
     }
     for link in sim.all("privateLinkServices") {
-        let addresses: Vec<_> = parts(&link, "ipConfigurations").iter().map(|address| text(&address["name"])).collect();
+        let addresses: Vec<_> =
+            children(&link, "ipConfigurations").iter().map(|address| text(&address["name"])).collect();
         lines.push(format!(
             "link {} {addresses:?}{}",
             text(&link["name"]),
@@ -57,7 +58,7 @@ pub fn describe<'a>(sim: &Sim, machines: &[Machine], services: impl Iterator<Ite
         ));
     }
     let balancers = sim.all("loadBalancers");
-    for frontend in balancers.iter().flat_map(|balancer| parts(balancer, "frontendIPConfigurations")) {
+    for frontend in balancers.iter().flat_map(|balancer| children(balancer, "frontendIPConfigurations")) {
         names.extend(
             text(&frontend["properties"]["privateIPAddress"])
                 .parse()
@@ -100,19 +101,19 @@ pub fn describe<'a>(sim: &Sim, machines: &[Machine], services: impl Iterator<Ite
         lines.push(format!("balancer {name}"));
         for (word, collection, keys) in kinds {
             lines.extend(
-                parts(balancer, collection)
+                children(balancer, collection)
                     .iter()
                     .map(|part| format!("balancer {name} {word} {}{}", text(&part["name"]), fields(part, keys))),
             );
         }
-        for pool in parts(balancer, "backendAddressPools").iter().map(|pool| text(&pool["name"])) {
+        for pool in children(balancer, "backendAddressPools").iter().map(|pool| text(&pool["name"])) {
             lines.push(format!(
                 "balancer {name} pool {pool} [{}]",
                 named(members(sim, name, pool).iter().map(ToString::to_string).collect())
             ));
         }
     }
-    for rule in parts(&sim.get(&nsg_id()), "securityRules") {
+    for rule in children(&sim.get(&nsg_id()), "securityRules") {
         let [sources, destinations, ports] = sides(rule);
         let name = text(&rule["name"]).trim_start_matches("k8s-azure-lb_");
         lines.push(format!(
@@ -129,9 +130,11 @@ pub fn describe<'a>(sim: &Sim, machines: &[Machine], services: impl Iterator<Ite
             .filter(|set| model_names_a_pool(sim, text(&set["id"])))
             .map(|set| format!("model {} is in a pool", text(&set["name"]))),
     );
-    let stems: Vec<_> = services.map(|name| (stem(name), format!("<{name}>"))).collect();
-    let mut lines: Vec<_> =
-        lines.into_iter().map(|line| stems.iter().fold(line, |line, (stem, name)| line.replace(stem, name))).collect();
+    let stems: Vec<_> = services.map(|name| (name_prefix(name), format!("<{name}>"))).collect();
+    let mut lines: Vec<_> = lines
+        .into_iter()
+        .map(|line| stems.iter().fold(line, |line, (name_prefix, name)| line.replace(name_prefix, name)))
+        .collect();
     lines.sort();
     lines.join("\n")
 }

@@ -10,7 +10,9 @@ use std::{
 use azure_ccm_arm_sim::{GROUP, LOCATION, Mode, SUBSCRIPTION, Sim, Vm};
 use azure_ccm_config::Config;
 use azure_ccm_inventory::Policy;
-use azure_ccm_lb::{Engine, Lookup, Node, Port, Report, Service, Settings, Stage, Standing, VmSetRef};
+use azure_ccm_lb::{
+    Engine, Lookup, Node, NodeFlags, Port, Progress, Service, ServiceStatus, Settings, Stage, Uid, VmSetRef,
+};
 use azure_ccm_vmset::{Registry, VmSet, conformance};
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout_at};
@@ -30,11 +32,15 @@ pub struct World {
     pub node_failures: Vec<(Arc<str>, String)>,
     pub orphans: usize,
     pub repairs: usize,
-    reports: Vec<Report>,
+    /// What was in Azure when the first Service was given.
+    before: Option<String>,
+    given_services: BTreeSet<Uid>,
+    given_nodes: BTreeSet<String>,
     config: Value,
     settings: Settings,
     engine: Engine,
     made: i64,
+    began: Instant,
 }
 
 pub struct Machine {
@@ -53,8 +59,8 @@ pub fn service(name: &str, ports: &[u16], annotations: &[(&str, &str)]) -> Servi
         .bytes()
         .fold(0xcbf2_9ce4_8422_2325_u64, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3));
     let mut service = Service::default();
-    (service.namespace, service.name, service.stage) = ("default".into(), name.into(), Stage::Wanted);
-    service.uid = format!("{hash:016x}-{:016x}", !hash).into();
+    (service.namespace, service.name, service.stage) = ("default".into(), name.into(), Stage::Active);
+    service.uid = format!("{hash:016x}-{:016x}", !hash).as_str().into();
     let port = |number: &u16| {
         let mut port = Port::default();
         (port.name, port.port) = (format!("p{number}"), *number);
@@ -70,8 +76,8 @@ pub fn annotate(service: &mut Service, key: &str, value: &str) {
     service.annotations.insert(format!("service.beta.kubernetes.io/{key}"), value.into());
 }
 
-pub fn stem(name: &str) -> String {
-    format!("a{}", &service(name, &[], &[]).uid.replace('-', "")[..31])
+pub fn name_prefix(name: &str) -> String {
+    format!("a{}", &service(name, &[], &[]).uid.as_str().replace('-', "")[..31])
 }
 
 fn start(sim: &Sim, extra: &Value) -> (Settings, Engine) {
@@ -96,21 +102,23 @@ impl World {
     pub fn empty(config: Value) -> Self {
         let sim = Sim::new();
         let (settings, engine) = start(&sim, &config);
-        let (services, machines, endpoints, log, node_failures, reports) = Default::default();
         Self {
             sim,
-            services,
-            machines,
-            endpoints,
-            log,
-            node_failures,
+            services: BTreeMap::new(),
+            machines: Vec::new(),
+            endpoints: BTreeMap::new(),
+            log: Vec::new(),
+            node_failures: Vec::new(),
             orphans: 0,
             repairs: 0,
-            reports,
+            before: None,
+            given_services: BTreeSet::new(),
+            given_nodes: BTreeSet::new(),
             config,
             settings,
             engine,
             made: 0,
+            began: Instant::now(),
         }
     }
 
@@ -146,17 +154,18 @@ impl World {
     }
 
     pub fn delete(&mut self, name: &str) {
-        self.get(name).stage = Stage::Leaving;
+        self.get(name).stage = Stage::Deleting;
     }
 
     pub fn delete_all(&mut self) {
-        self.services.values_mut().for_each(|service| service.stage = Stage::Leaving);
+        self.services.values_mut().for_each(|service| service.stage = Stage::Deleting);
     }
 
     /// Kills the process, with whatever it is doing, and starts another.
     pub fn restart(&mut self) {
         (self.settings, self.engine) = start(&self.sim, &self.config);
-        self.reports.clear();
+        self.given_services.clear();
+        self.given_nodes.clear();
     }
 
     pub fn reconfigure(&mut self, config: Value) {
@@ -171,16 +180,17 @@ impl World {
             .unwrap_or_else(|| panic!("{name} is not served: {:?}", self.failure(name)))
     }
 
-    fn report(&self, name: &str) -> Option<&Report> {
-        self.reports.iter().find(|report| report.service.name == name)
+    pub fn status(&self, name: &str) -> Option<&ServiceStatus> {
+        let uid = &self.services.get(name)?.uid;
+        self.engine.statuses().find(|status| status.service.uid == *uid)
     }
 
     pub fn failure(&self, name: &str) -> Option<String> {
-        self.report(name)?.failure.as_deref().map(Into::into)
+        self.status(name)?.failure.as_ref().map(ToString::to_string)
     }
 
-    pub fn notices(&self, name: &str) -> Vec<String> {
-        self.report(name).unwrap().notices.iter().map(|notice| format!("{}: {notice}", notice.reason())).collect()
+    pub fn warnings(&self, name: &str) -> Vec<String> {
+        self.status(name).unwrap().warnings.iter().map(|warning| format!("{}: {warning}", warning.reason())).collect()
     }
 
     #[track_caller]
@@ -193,9 +203,9 @@ impl World {
     }
 
     pub fn is_served(&self, name: &str) -> bool {
-        let is_reported = self
-            .report(name)
-            .is_some_and(|report| matches!(report.standing, Standing::Served(_)) && report.failure.is_none());
+        let is_served =
+            |status: &ServiceStatus| matches!(status.progress, Progress::Served(_)) && status.failure.is_none();
+        let is_reported = self.status(name).is_some_and(is_served);
         is_reported && self.is_reachable(name)
     }
 
@@ -230,7 +240,10 @@ impl World {
             &self.settings,
             machine.vm.node_name.as_str().into(),
             machine.uid.to_string().into(),
-            false,
+            NodeFlags {
+                is_excluded: machine.labels.get(EXCLUDED).is_some_and(|value| *value != "false"),
+                ..NodeFlags::default()
+            },
             label,
         );
         node.addresses = machine.vm.addresses.clone();
@@ -242,71 +255,96 @@ impl World {
     }
 
     pub fn recover(&mut self, machine: usize) {
-        self.engine.node_recovered(&self.node(&self.machines[machine]));
+        self.engine.node_recovered(&self.machines[machine].vm.node_name);
     }
 
-    /// Gives whether the engine asks for a turn at once.
-    pub fn give_services(&mut self) -> bool {
-        self.engine.set_services(self.services.values().cloned().map(Arc::new))
+    /// A Service that is no longer in `services` is reported as deleted.
+    fn give_services(&mut self) {
+        let now: BTreeSet<_> = self.services.values().map(|service| service.uid.clone()).collect();
+        for gone in self.given_services.difference(&now) {
+            self.engine.delete_service(gone);
+        }
+        for service in self.services.values() {
+            self.engine.apply_service(Arc::new(service.clone()));
+        }
+        self.given_services = now;
+    }
+
+    /// Takes a Service out as a restore of the cluster would: its deletion is not seen.
+    pub fn lose(&mut self, name: &str) -> Service {
+        let service = self.services.remove(name).unwrap();
+        self.given_services.remove(&service.uid);
+        self.engine.forget_service(&service.uid);
+        service
+    }
+
+    fn give_nodes(&mut self) {
+        let now: BTreeSet<_> = self.machines.iter().map(|machine| machine.vm.node_name.clone()).collect();
+        for gone in self.given_nodes.difference(&now) {
+            self.engine.delete_node(gone);
+        }
+        for node in self.machines.iter().map(|machine| self.node(machine)).collect::<Vec<_>>() {
+            self.engine.apply_node(node);
+        }
+        self.given_nodes = now;
     }
 
     fn give_endpoints(&mut self) {
-        self.engine.set_endpoints(
-            self.endpoints.iter().map(|(name, nodes)| (format!("default/{name}"), nodes.clone())).collect(),
-        );
+        for name in self.services.keys() {
+            self.engine
+                .set_endpoints(&format!("default/{name}"), self.endpoints.get(name).cloned().unwrap_or_default());
+        }
     }
 
-    /// How long the engine goes without a turn once it has been given the endpoints.
-    pub async fn wait_after_endpoints(&mut self) -> Duration {
-        let began = Instant::now();
-        self.give_endpoints();
-        self.engine.wait().await;
-        began.elapsed()
-    }
-
-    fn turn(&mut self) -> bool {
-        self.give_services();
-        let turn = self.engine.turn();
-        let mut changed = false;
-        for report in
-            turn.reports.iter().filter(|report| self.services.contains_key(&report.service.name)).collect::<Vec<_>>()
-        {
-            let service = self.services.get_mut(&report.service.name).unwrap();
-            match &report.standing {
-                Standing::Served(addresses) if *addresses != service.published => {
+    /// Reconciles once, and writes statuses and finalizers as the controller would.
+    fn reconcile(&mut self) {
+        let result = self.engine.reconcile();
+        assert!(result.guard_refusals.is_empty(), "{:#?}\n{}", result.guard_refusals, self.state());
+        for status in &result.changed {
+            let name = &status.service.name;
+            let Some(service) = self.services.get(name).filter(|service| service.uid == status.service.uid) else {
+                continue;
+            };
+            match &status.progress {
+                Progress::Served(addresses) if *addresses != service.published => {
                     assert!(
                         azure::reaches(&self.sim, service, addresses),
-                        "{} is published too early:\n{}",
-                        report.service.name,
+                        "{name} is published too early:\n{}",
                         self.state()
                     );
-                    service.published.clone_from(addresses);
+                    self.get(name).published.clone_from(addresses);
+                    self.engine.apply_service(Arc::new(self.services[name].clone()));
                 }
-                Standing::Cleared if service.uid == report.service.uid => {
-                    drop(self.services.remove(&report.service.name))
+                Progress::Cleared => {
+                    self.services.remove(name);
+                    self.given_services.remove(&status.service.uid);
+                    self.engine.delete_service(&status.service.uid);
                 }
-                _ => continue,
+                _ => {}
             }
-            changed = true;
         }
-        self.log.extend(
-            turn.written
-                .iter()
-                .map(|written| format!("{}{}", written.summary, if written.failed { " (failed)" } else { "" })),
-        );
-        self.repairs += turn.written.iter().filter(|written| written.is_repair && !written.failed).count();
-        self.node_failures.extend(turn.node_failures);
-        (self.reports, self.orphans) = (turn.reports, turn.orphans);
-        changed
+        for write in &result.writes {
+            self.log.push(format!("{}{}", write.cause, if write.has_failed { " (failed)" } else { "" }));
+            // A test that fails shows what it has printed.
+            println!("{:6.1} s: {}", self.began.elapsed().as_secs_f64(), self.log[self.log.len() - 1]);
+            self.repairs += usize::from(write.is_repair && !write.has_failed);
+        }
+        self.node_failures
+            .extend(result.node_failures.iter().map(|failed| (Arc::clone(&failed.node), failed.failure.to_string())));
+        self.orphans = self.engine.orphans().len();
     }
 
-    /// Runs until `is_enough` after a turn, or for `time`. Gives how long it ran.
+    /// Runs until `is_enough` after a reconcile, or for `time`. Gives how long it ran.
     pub async fn run_until(&mut self, time: Duration, mut is_enough: impl FnMut(&Self) -> bool) -> Duration {
         let began = Instant::now();
-        self.engine.set_nodes(self.machines.iter().map(|machine| self.node(machine)).collect());
+        if self.before.is_none() {
+            self.before = Some(state::describe(&self.sim, &self.machines, [].iter()));
+        }
+        self.give_nodes();
+        self.give_services();
         self.give_endpoints();
         loop {
-            while self.turn() {}
+            self.reconcile();
             if is_enough(self) || timeout_at(began + time, self.engine.wait()).await.is_err() {
                 return began.elapsed();
             }
@@ -317,7 +355,7 @@ impl World {
         self.run_until(Duration::from_secs(seconds), |_| false).await;
     }
 
-    /// Runs for a minute, with `holds` checked after every turn.
+    /// Runs for a minute, with `holds` checked after every reconcile.
     pub async fn run_while(&mut self, holds: impl Fn(&Self) -> bool) {
         let mut lapse = None;
         self.run_until(Duration::from_mins(1), |world| {
@@ -341,12 +379,14 @@ impl World {
         assert_eq!(self.writes(), [""; 0], "{:?}\n{}", self.log, self.state());
     }
 
+    /// Once every Service is deleted, Azure has nothing that it did not have before the first.
     pub async fn assert_clears(&mut self) {
         self.delete_all();
         self.run(120).await;
         let failures: Vec<_> = self.services.keys().map(|name| (name, self.failure(name))).collect();
         assert_eq!(failures, [], "{}", self.state());
-        let left: Vec<_> = self.state().lines().filter(|line| !line.contains("owner")).map(str::to_owned).collect();
+        let before: BTreeSet<_> = self.before.iter().flat_map(|state| state.lines()).collect();
+        let left: Vec<_> = self.state().lines().filter(|line| !before.contains(line)).map(str::to_owned).collect();
         assert_eq!(left, [""; 0]);
     }
 }

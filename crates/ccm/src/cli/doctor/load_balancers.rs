@@ -32,8 +32,7 @@ pub(super) async fn check(context: &Context, findings: &mut Findings) {
         .map(|name| group(&resources.vnet_resource_group).resource(Kind::VirtualNetwork, name));
     let subnet = network.zip(resources.subnet_name.as_ref()).map(|(network, name)| network.child("subnets", name));
     named::<azure_ccm_arm::network::SubnetProperties>(context, "vnetName or subnetName", subnet, findings).await;
-    let security: Option<SecurityGroup> =
-        named(context, "securityGroupName", settings.security_group().cloned(), findings).await;
+    let security: Option<SecurityGroup> = named(context, "securityGroupName", settings.nsg().cloned(), findings).await;
     security.inspect(|group| {
         findings.headroom(
             "rules of the NSG",
@@ -42,7 +41,7 @@ pub(super) async fn check(context: &Context, findings: &mut Findings) {
             "Have Services share their source ranges, or remove rules.",
         )
     });
-    for id in settings.balancers() {
+    for id in settings.load_balancers() {
         match context.azure.find::<LoadBalancer>(id, &call()).await {
             Ok(None) => {}
             Ok(Some(found)) if found.sku.name == "Basic" => {

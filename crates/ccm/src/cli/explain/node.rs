@@ -120,7 +120,7 @@ async fn ip_based_pools(context: &Context, addresses: &[IpAddr]) -> Result<BTree
         address.is_some_and(|address| addresses.contains(&address))
     };
     let mut found = BTreeSet::new();
-    for id in Settings::new(&context.config, &context.flags.cluster_name).balancers() {
+    for id in Settings::new(&context.config, &context.flags.cluster_name).load_balancers() {
         let answer = context.azure.find::<Value>(id, &Call::new(Priority::Normal)).await;
         let Some(load_balancer) = answer.map_err(|error| format!("cannot read {id}: {error}"))? else { continue };
         for pool in items(&load_balancer, "backendAddressPools") {

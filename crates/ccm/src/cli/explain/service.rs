@@ -66,34 +66,34 @@ pub(in crate::cli) async fn service(session: &Session, name: &str) -> Result<u8,
     }
     let context = &session.context;
     let selector = azure_ccm_component::flags::given(&context.flags.node_filter_requirements);
-    let rehearsed =
-        services::rehearse(context, snapshot::<NodeView>(&context.clients, selector).await?, &BTreeSet::new()).await?;
+    let result =
+        services::dry_run(context, snapshot::<NodeView>(&context.clients, selector).await?, &BTreeSet::new()).await?;
     if let Some((id, error)) = session
         .dry_run
         .unread()
         .pop_first()
-        .filter(|_| !rehearsed.reports.iter().any(|report| report.service.key() == name && report.is_frozen))
+        .filter(|_| !result.statuses.iter().any(|report| report.service.key() == name && report.is_frozen()))
     {
         return Err(format!("cannot read {id}: {error}"));
     }
-    let report = rehearsed
-        .reports
+    let report = result
+        .statuses
         .iter()
         .find(|report| report.service.key() == name)
         .ok_or_else(|| format!("there is no Service {name} of type LoadBalancer; give it as NAMESPACE/NAME"))?;
     let (service, mut path) = (&report.service, Path::default());
-    path.link(0, "service", name, report.failure.as_deref().map(Into::into));
-    report.notices.iter().for_each(|notice| say(Tone::Notable, format!("{:7}{notice}", "note")));
+    path.link(0, "service", name, report.failure.as_ref().map(ToString::to_string));
+    report.warnings.iter().for_each(|notice| say(Tone::Notable, format!("{:7}{notice}", "note")));
     let settings = Settings::new(&context.config, &context.flags.cluster_name);
-    let security = match settings.security_group() {
+    let security = match settings.nsg() {
         Some(id) => versions(session, id).await?,
         None => Default::default(),
     };
-    for id in settings.balancers() {
+    for id in settings.load_balancers() {
         let balancer = versions(session, id).await?;
         let rules: Vec<_> = parts(&balancer[1], "loadBalancingRules")
             .iter()
-            .filter(|rule| azure_ccm_arm::Name::from(text(&rule["name"])).starts_with(service.stem().as_str()))
+            .filter(|rule| azure_ccm_arm::Name::from(text(&rule["name"])).starts_with(service.name_prefix().as_str()))
             .collect();
         let frontend_of = |rule: &Value| last(&rule["properties"]["frontendIPConfiguration"]).to_lowercase();
         for frontend in rules.iter().map(|rule| frontend_of(rule)).collect::<BTreeSet<_>>() {

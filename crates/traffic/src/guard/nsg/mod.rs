@@ -248,7 +248,8 @@ impl<'a> Change<'_, 'a> {
         for listener in deciders {
             let (Some(service), Some(kind)) = (listener.service(), self.protected_kind(listener)) else { continue };
             let cut = match &service.sources {
-                Some(rules) => required(rules, kind == Kind::Internal, family).intersection(&lost),
+                // A lost `*` covers every tag, even one that is still admitted by its name.
+                Some(rules) => required(rules, kind == Kind::Internal, family).intersection(&lost).minus(&after),
                 // The clients of a public address come from outside.
                 None if kind == Kind::Public => lost.minus(&space.expand(&Sources::tag(family, VIRTUAL_NETWORK))),
                 None => lost.clone(),

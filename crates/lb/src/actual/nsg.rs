@@ -1,0 +1,140 @@
+//! The NSG's rules that a cloud controller manager made, indexed by destination.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    net::IpAddr,
+    ops::RangeInclusive,
+    sync::Arc,
+};
+
+use azure_ccm_arm::{
+    Name,
+    network::{Access, Direction, Family, SecurityGroup, SecurityRule},
+};
+
+use crate::{
+    names::prefix_in,
+    spec::{NsgPort, NsgSource, SecurityRuleSpec},
+};
+
+/// Upstream takes a rule outside these for someone else's, whatever its name.
+const OUR_PRIORITIES: RangeInclusive<i32> = 500..=4096;
+
+#[derive(Debug)]
+pub(crate) struct NsgIndex {
+    document: Arc<SecurityGroup>,
+    rules: Vec<NsgRule>,
+    /// Positions in `rules`.
+    by_destination: HashMap<IpAddr, Vec<usize>>,
+    by_owner: HashMap<Name, Vec<usize>>,
+}
+
+/// A rule under one of upstream's names. Another cluster may have made it, or have destinations in it.
+#[derive(Debug)]
+pub(crate) struct NsgRule {
+    pub(crate) name: Name,
+    /// Before 2024 upstream named each rule after one Service. This is that Service's name prefix.
+    pub(crate) owner: Option<Name>,
+    pub(crate) destinations: Vec<IpAddr>,
+    /// The rule also has a destination such as `*`, which is no single address.
+    pub(crate) has_wide_destination: bool,
+    pub(crate) ports: BTreeSet<NsgPort>,
+    /// One for each family among the destinations. None if someone has edited the rule into a form that we never write.
+    specs: Vec<Arc<SecurityRuleSpec>>,
+}
+
+pub(crate) fn is_in_our_priorities(rule: &SecurityRule) -> bool {
+    rule.properties.priority.is_some_and(|priority| OUR_PRIORITIES.contains(&priority))
+}
+
+/// Azure has a singular and a plural field for each list, and one of the two is empty.
+fn either<'a>(one: &'a Option<String>, many: &'a [String]) -> impl Iterator<Item = &'a str> {
+    one.iter().chain(many).map(String::as_str).filter(|item| !item.is_empty())
+}
+
+impl NsgIndex {
+    pub(super) fn new(document: Arc<SecurityGroup>) -> Self {
+        let rules: Vec<_> = document.properties.rules.iter().filter_map(NsgRule::read).collect();
+        let mut by_destination = HashMap::<_, Vec<_>>::new();
+        let mut by_owner = HashMap::<_, Vec<_>>::new();
+        for (position, rule) in rules.iter().enumerate() {
+            for destination in &rule.destinations {
+                by_destination.entry(*destination).or_default().push(position);
+            }
+            if let Some(owner) = &rule.owner {
+                by_owner.entry(owner.clone()).or_default().push(position);
+            }
+        }
+        Self { document, rules, by_destination, by_owner }
+    }
+
+    pub(crate) fn document(&self) -> &Arc<SecurityGroup> {
+        &self.document
+    }
+
+    pub(crate) fn rules(&self) -> &[NsgRule] {
+        &self.rules
+    }
+
+    pub(crate) fn destinations(&self) -> impl Iterator<Item = IpAddr> {
+        self.by_destination.keys().copied()
+    }
+
+    /// Positions in [`Self::rules`].
+    pub(crate) fn positions_for(&self, destination: IpAddr) -> &[usize] {
+        self.by_destination.get(&destination).map_or(&[], Vec::as_slice)
+    }
+
+    pub(crate) fn rules_for(&self, destination: IpAddr) -> impl Iterator<Item = &NsgRule> {
+        self.positions_for(destination).iter().map(|position| &self.rules[*position])
+    }
+
+    pub(crate) fn rules_named_after(&self, prefix: &Name) -> impl Iterator<Item = &NsgRule> {
+        self.by_owner.get(prefix).into_iter().flatten().map(|position| &self.rules[*position])
+    }
+}
+
+impl NsgRule {
+    fn read(rule: &SecurityRule) -> Option<Self> {
+        let owner = prefix_in(&rule.name);
+        let has_current_name = rule.name.starts_with(SecurityRuleSpec::NAME_PREFIX) && is_in_our_priorities(rule);
+        if owner.is_none() && !has_current_name {
+            return None;
+        }
+        let properties = &rule.properties;
+        let destinations: Vec<IpAddr> = Self::destination_texts(rule).filter_map(|text| text.parse().ok()).collect();
+        let families: BTreeSet<_> = destinations.iter().copied().map(Family::of).collect();
+        Some(Self {
+            name: rule.name.clone(),
+            owner,
+            has_wide_destination: Self::destination_texts(rule).count() > destinations.len(),
+            destinations,
+            ports: either(&properties.port, &properties.ports).map(NsgPort::from).collect(),
+            specs: families.into_iter().filter_map(|family| Self::read_spec(rule, family)).map(Arc::new).collect(),
+        })
+    }
+
+    pub(crate) fn destination_texts(rule: &SecurityRule) -> impl Iterator<Item = &str> {
+        either(&rule.properties.destination, &rule.properties.destinations)
+    }
+
+    /// What a rule does for destinations of one family. `None` unless it is of the form that we write.
+    pub(crate) fn read_spec(rule: &SecurityRule, family: Family) -> Option<SecurityRuleSpec> {
+        let properties = &rule.properties;
+        if properties.direction != Direction::Inbound || properties.source_port.as_deref() != Some("*") {
+            return None;
+        }
+        let sources = either(&properties.source, &properties.sources).map(NsgSource::from).collect();
+        let ports = either(&properties.port, &properties.ports).map(NsgPort::from).collect();
+        let access = properties.access.known()?;
+        Some(SecurityRuleSpec::new(family, access, properties.protocol.known()?, Arc::new(sources), ports))
+    }
+
+    pub(crate) fn spec(&self, family: Family) -> Option<&Arc<SecurityRuleSpec>> {
+        self.specs.iter().find(|spec| spec.family == family)
+    }
+
+    pub(crate) fn denies(&self) -> bool {
+        self.specs.iter().any(|spec| spec.access == Access::Deny)
+    }
+}

@@ -1,0 +1,415 @@
+//! Load balancers: each Service's change of frontends, rules and probes, and the one write that carries many such changes.
+
+mod batch;
+mod rules;
+
+use std::collections::{HashMap, HashSet};
+
+use azure_ccm_arm::{
+    Name, ResourceId,
+    network::{Allocation, Family, Frontend, FrontendProperties, Pool, Probe, Rule},
+};
+
+pub(crate) use self::{
+    batch::{LoadBalancerBatch, must_stay, operations},
+    rules::are_rules_in_place,
+};
+use super::{Desired, DesiredState, Finding, Findings, public_ip};
+use crate::{
+    Pending, Uid,
+    actual::{FrontendIp, LoadBalancerIndex, Query, frontends_of, name_of, pools_of},
+    model::{self, Blocked, FrontendAddress, FrontendModel, ServiceModel},
+    names,
+    operation::{Fingerprint, Requester},
+    planner::Inputs,
+    settings::LbId,
+};
+
+/// One Service's change of one load balancer. Any choice of such changes makes a valid document.
+#[derive(Debug)]
+pub(crate) struct LoadBalancerChange {
+    pub(crate) service: Requester,
+    pub(crate) lb: LbId,
+    name_prefix: Name,
+    /// Parts to add, or to replace by name.
+    frontends: Vec<Frontend>,
+    pools: Vec<Pool>,
+    probes: Vec<Probe>,
+    rules: Vec<Rule>,
+    dropped_rules: Vec<Name>,
+    /// Parts that go if no rule is left that uses them.
+    released: PartNames,
+    /// The Service is losing traffic until the change is made.
+    is_urgent: bool,
+}
+
+/// The names of parts that rules refer to.
+#[derive(Debug, Default)]
+struct PartNames {
+    frontends: HashSet<Name>,
+    pools: HashSet<Name>,
+    probes: HashSet<Name>,
+}
+
+/// The changes of one group of Services.
+#[derive(Debug, Default)]
+pub(super) struct Changes {
+    pub(super) ready: Vec<LoadBalancerChange>,
+    /// By Service: the ids of the frontends that it gives up or gives another address.
+    going_frontends: HashMap<Uid, Vec<ResourceId>>,
+    rules_in_place: HashSet<Uid>,
+}
+
+/// `nsg_pending` are the Services whose NSG entries are still to change.
+pub(super) fn diff(
+    inputs: &Inputs<'_>,
+    group: &[Desired<'_>],
+    nsg_pending: &HashSet<Uid>,
+    findings: &mut Findings,
+) -> Changes {
+    let mut changes = Changes::default();
+    for desired in group.iter().filter(|desired| !desired.is_unchanged()) {
+        let mut diff = ServiceDiff { inputs, group, desired, findings };
+        let mut may_leave_others = true;
+        if let Some(model) = desired.model() {
+            let change = diff.ensure(model, nsg_pending.contains(desired.uid()));
+            let is_in_place = diff.is_in_place(model, change.as_ref());
+            if is_in_place {
+                changes.rules_in_place.insert(desired.uid().clone());
+            }
+            may_leave_others = is_in_place;
+            changes.ready.extend(change);
+        }
+        for index in inputs.azure.load_balancers().iter().filter(|index| index.exists()) {
+            // An address can be on one load balancer only, so a move takes it off the old one first. A Service that gets
+            // another address keeps the old one until the new one works.
+            let is_target = desired.model().is_some_and(|model| model.lb == index.lb);
+            let has_its_address = desired.model().is_some_and(|model| holds_address_of(index, model));
+            if !is_target && (may_leave_others || has_its_address) {
+                let mut change = LoadBalancerChange::new(desired, index.lb, Pending::Cleanup);
+                diff.release(index, &mut change, &HashSet::new(), &PartNames::default());
+                changes.ready.push(change);
+            }
+        }
+    }
+    changes.note_going_frontends(inputs);
+    changes.ready.retain(|change| change.has_effect(inputs));
+    changes
+}
+
+fn holds_address_of(index: &LoadBalancerIndex, model: &ServiceModel) -> bool {
+    model.frontends.iter().filter_map(FrontendModel::ip).any(|ip| index.frontend_with_ip(&ip).is_some())
+}
+
+struct ServiceDiff<'a> {
+    inputs: &'a Inputs<'a>,
+    group: &'a [Desired<'a>],
+    desired: &'a Desired<'a>,
+    findings: &'a mut Findings,
+}
+
+impl ServiceDiff<'_> {
+    fn note(&mut self, finding: Finding) {
+        self.findings.push((self.desired.uid().clone(), finding));
+    }
+
+    /// The change on the Service's own load balancer. `None` if that has to wait for something else.
+    fn ensure(&mut self, model: &ServiceModel, is_nsg_pending: bool) -> Option<LoadBalancerChange> {
+        let inputs = self.inputs;
+        let index = inputs.azure.load_balancer(model.lb);
+        if let Some(finding) = self.obstacle(model, is_nsg_pending) {
+            self.note(finding);
+            return None;
+        }
+        let mut change = LoadBalancerChange::new(self.desired, model.lb, Pending::Rules);
+        let mut wanted = PartNames::default();
+        for frontend in &model.frontends {
+            wanted.frontends.insert(frontend.name.clone());
+            if !frontend.exists {
+                change.frontends.push(new_frontend(frontend));
+            }
+        }
+        for pool in model.pools() {
+            wanted.pools.insert(pool.name.clone());
+            if index.pool(&pool.name).is_none() {
+                change.pools.push(Pool::new(pool.name.clone(), Default::default()));
+            }
+        }
+        if !change.frontends.is_empty() {
+            change.released.frontends.extend(self.abandoned_last_frontend(index));
+        }
+        // The deny rule has to be there before the load-balancing rules, and needs the address that Azure will choose.
+        let needs_address = model.nsg_rules.denies_others && !model.nsg_rules.targets_nodes;
+        if needs_address && model.frontends.iter().any(|frontend| !frontend.exists && frontend.address.is_none()) {
+            return Some(change);
+        }
+
+        let compared = rules::compare(inputs, index, self.desired.parsed(), model);
+        wanted.probes = compared.probe_names;
+        compared.warnings.into_iter().for_each(|warning| self.note(Finding::Warning(warning)));
+        change.is_urgent = compared.is_urgent;
+        change.rules = compared.rules;
+        change.probes = compared.probes;
+        self.release(index, &mut change, &compared.rule_names, &wanted);
+        let is_essential = compared.is_essential || !change.frontends.is_empty() || !change.pools.is_empty();
+        if is_essential {
+            return Some(change);
+        }
+        change.service.pending = Pending::Cleanup;
+        if change.dropped_rules.is_empty() && !compared.cosmetic.is_empty() {
+            let fingerprint = Fingerprint::of(&compared.cosmetic);
+            if inputs.is_accepted(&Query::LoadBalancer(model.lb), fingerprint) {
+                change.rules.clear();
+                change.probes.clear();
+            } else {
+                change.service.pending = Pending::Settings;
+                change.service.cosmetic = Some(fingerprint);
+            }
+        }
+        Some(change)
+    }
+
+    fn obstacle(&self, model: &ServiceModel, is_nsg_pending: bool) -> Option<Finding> {
+        let inputs = self.inputs;
+        let azure = inputs.azure;
+        if !azure.load_balancer(model.lb).is_certain() {
+            return Some(Finding::Blocked(Blocked::Unread(Query::LoadBalancer(model.lb))));
+        }
+        if !model.public_ips().all(|(_, public_ip)| public_ip::is_usable(inputs, &public_ip.id)) {
+            return Some(Finding::Waits(Pending::PublicIp));
+        }
+        let is_moving =
+            azure.load_balancers().iter().any(|index| index.lb != model.lb && holds_address_of(index, model));
+        // A rule of a restricted Service would forward whatever the NSG admits until its own entries are there.
+        let awaits_nsg = is_nsg_pending
+            && model.nsg_rules.is_restricted
+            && !are_rules_in_place(inputs, self.desired.parsed(), model);
+        (is_moving || awaits_nsg).then_some(Finding::Waits(Pending::Rules))
+    }
+
+    fn is_in_place(&mut self, model: &ServiceModel, change: Option<&LoadBalancerChange>) -> bool {
+        let resource = Query::LoadBalancer(model.lb);
+        let mut writes = self.inputs.writes.of(self.desired.uid());
+        let is_being_written = writes.any(|write| write.resource == resource && write.pending == Pending::Rules);
+        if is_being_written || change.is_none_or(|change| change.service.pending == Pending::Rules) {
+            return false;
+        }
+        let state = &self.inputs.azure.load_balancer(model.lb).document().properties.provisioning_state;
+        if *state == azure_ccm_arm::ProvisioningState::Failed {
+            self.note(Finding::Waits(Pending::Rules));
+            return false;
+        }
+        if state.is_in_progress() && !self.desired.parsed().is_published() {
+            self.note(Finding::WaitsForOthers(Pending::Rules, resource));
+            return false;
+        }
+        true
+    }
+
+    /// A last frontend that a Service left behind, since Azure would not let it go. It goes when another comes.
+    fn abandoned_last_frontend(&self, index: &LoadBalancerIndex) -> Option<Name> {
+        let [only] = index.frontends() else { return None };
+        let is_abandoned = self.inputs.services.with_prefix(&names::prefix_in(&only.name)?).is_none()
+            && !index.is_frontend_used(&only.name)
+            && self.inputs.azure.private_link_on(&index.frontend_id(&only.name)).is_none()
+            && self.desired.model()?.frontends.iter().all(|frontend| frontend.name != only.name);
+        is_abandoned.then(|| only.name.clone())
+    }
+
+    /// Adds to a change whatever the Service has on a load balancer and does not want.
+    fn release(
+        &self,
+        index: &LoadBalancerIndex,
+        change: &mut LoadBalancerChange,
+        wanted_rules: &HashSet<Name>,
+        wanted: &PartNames,
+    ) {
+        let record = self.desired.record;
+        let prefix = &record.parsed.name_prefix;
+        let mut rules: Vec<&Rule> = index.rules_of(prefix).collect();
+        let mut probes: Vec<Name> = index.probes_of(prefix).map(|probe| probe.name.clone()).collect();
+        for predecessor in self.desired.predecessors(self.inputs) {
+            let is_taken_over = |rule: &&Rule| match self.desired.model() {
+                Some(_) => frontends_of(rule).any(|frontend| wanted.frontends.contains(&frontend)),
+                None => true,
+            };
+            rules.extend(index.rules_of(&predecessor).filter(is_taken_over));
+            probes.extend(index.probes_of(&predecessor).map(|probe| probe.name.clone()));
+        }
+        change.dropped_rules = rules.iter().map(|rule| rule.name.clone()).collect();
+        change.dropped_rules.retain(|name| !wanted_rules.contains(name));
+
+        let used_probes = rules.iter().filter_map(|rule| rule.properties.probe.as_ref().map(name_of));
+        probes.extend(used_probes.filter(|name| *name == names::SHARED_PROBE));
+        change.released.probes = probes.into_iter().filter(|name| !wanted.probes.contains(name)).collect();
+
+        let mut frontends: Vec<Name> = rules.iter().flat_map(|rule| frontends_of(rule)).collect();
+        frontends.extend(index.frontends_named_after(prefix).map(|frontend| frontend.name.clone()));
+        frontends.extend(self.unused_frontends_tied_by_address(index));
+        frontends.retain(|name| {
+            names::prefix_in(name).is_some() && !wanted.frontends.contains(name) && !self.is_kept_by_others(index, name)
+        });
+        change.released.frontends.extend(frontends);
+
+        let may_have_own_pool = self.inputs.settings.is_multiple()
+            || rules
+                .iter()
+                .flat_map(|rule| pools_of(rule))
+                .any(|pool| self.inputs.settings.cluster_pool_family(&pool).is_none());
+        if may_have_own_pool {
+            let is_released = |name: &Name| {
+                !wanted.pools.contains(name)
+                    && model::is_local_pool_of(self.inputs, record, index, name)
+                    && !self
+                        .others()
+                        .filter_map(Desired::model)
+                        .flat_map(ServiceModel::pools)
+                        .any(|pool| pool.name == *name)
+            };
+            change.released.pools = record.parsed.local_pool_names().filter(is_released).collect();
+        }
+    }
+
+    /// If someone has removed the Service's rules from a frontend that it shared, only its pin or its status ties it to that.
+    fn unused_frontends_tied_by_address(&self, index: &LoadBalancerIndex) -> Vec<Name> {
+        let parsed = self.desired.parsed();
+        let pins = &parsed.refs.pins;
+        let mut addresses = parsed.service.published.clone();
+        addresses.retain(|address| !parsed.refs.additional_addresses.contains(address));
+        addresses.extend(&pins.addresses);
+        let by_address = addresses.into_iter().filter_map(|address| self.inputs.azure.frontend_with_address(address));
+        let mut frontends: Vec<_> =
+            by_address.filter(|(on, _)| on.lb == index.lb).map(|(_, frontend)| frontend).collect();
+        frontends
+            .extend(pins.public_ips.iter().filter_map(|id| index.frontend_with_ip(&FrontendIp::Public(id.clone()))));
+        if matches!(self.desired.state, DesiredState::Removed) {
+            let predecessors = self.desired.predecessors(self.inputs);
+            frontends.extend(predecessors.iter().flat_map(|prefix| index.frontends_named_after(prefix)));
+        }
+        let names = frontends.into_iter().map(|frontend| frontend.name.clone());
+        names.filter(|name| !index.is_frontend_used(name)).collect()
+    }
+
+    fn others(&self) -> impl Iterator<Item = &Desired<'_>> {
+        self.group.iter().filter(|other| other.uid() != self.desired.uid())
+    }
+
+    /// A frontend that another Service merely pins stays only if the same write gives it that Service's rules: if the pin went
+    /// first, nothing would tie the frontend to any Service. The connections of a private link service are worth that risk.
+    fn is_kept_by_others(&self, index: &LoadBalancerIndex, frontend: &Name) -> bool {
+        self.others().any(|other| match &other.state {
+            DesiredState::Removed => false,
+            DesiredState::Unchanged(_) => !other.parsed().is_deleting() && other.parsed().is_owner_of(frontend),
+            DesiredState::Model(model) => {
+                let wants_it = model.lb == index.lb && model.frontends.iter().any(|wanted| wanted.name == *frontend);
+                let has_link = || self.inputs.azure.private_link_on(&index.frontend_id(frontend)).is_some();
+                wants_it && (other.parsed().is_owner_of(frontend) || has_link())
+            }
+        })
+    }
+}
+
+fn new_frontend(model: &FrontendModel) -> Frontend {
+    let private = match &model.source {
+        FrontendAddress::Private(private) => private,
+        FrontendAddress::Public(public_ip) => {
+            let properties = FrontendProperties { public_ip: Some(public_ip.id.clone().into()), ..Default::default() };
+            return Frontend::new(model.name.clone(), properties);
+        }
+    };
+    let allocation = if model.address.is_some() { Allocation::Static } else { Allocation::Dynamic };
+    let mut properties = FrontendProperties {
+        subnet: Some(private.subnet.clone().into()),
+        allocation: allocation.into(),
+        private_ip: model.address.map(|address| address.to_string()),
+        ..Default::default()
+    };
+    if model.family == Family::V6 {
+        properties.version = Family::V6.into();
+    }
+    Frontend { zones: private.zones.clone(), ..Frontend::new(model.name.clone(), properties) }
+}
+
+impl LoadBalancerChange {
+    fn new(desired: &Desired<'_>, lb: LbId, pending: Pending) -> Self {
+        Self {
+            service: Requester::new(desired.uid(), pending),
+            lb,
+            name_prefix: desired.parsed().name_prefix.clone(),
+            frontends: Vec::new(),
+            pools: Vec::new(),
+            probes: Vec::new(),
+            rules: Vec::new(),
+            dropped_rules: Vec::new(),
+            released: PartNames::default(),
+            is_urgent: false,
+        }
+    }
+
+    fn adds_or_changes(&self) -> bool {
+        !(self.frontends.is_empty() && self.pools.is_empty() && self.probes.is_empty() && self.rules.is_empty())
+    }
+
+    /// Whether the change calls for a write. The last frontend of a load balancer that must stay is left where it is.
+    fn has_effect(&self, inputs: &Inputs<'_>) -> bool {
+        if self.adds_or_changes() || !self.dropped_rules.is_empty() {
+            return true;
+        }
+        let index = inputs.azure.load_balancer(self.lb);
+        let released = &self.released;
+        let is_unused = |name: &&Name| index.frontend(name).is_some() && !index.is_frontend_used(name);
+        let unused_frontends = released.frontends.iter().filter(is_unused).count();
+        let is_stuck = index.frontends().len() == 1 && must_stay(inputs.settings, index, &released.pools);
+        (unused_frontends > 0 && !is_stuck)
+            || released.probes.iter().any(|name| index.probe(name).is_some() && index.rules_using_probe(name) == 0)
+            || released.pools.iter().any(|name| index.rules_using_pool(name) == 0)
+    }
+
+    /// Whether an id that Azure's refusal names points to this change.
+    fn concerns(&self, id: &ResourceId) -> bool {
+        let properties = self.frontends.iter().map(|frontend| &frontend.properties);
+        let mut referenced = properties.flat_map(|properties| properties.public_ip.iter().chain(&properties.subnet));
+        id.name().starts_with(self.name_prefix.as_str()) || referenced.any(|reference| reference.id == *id)
+    }
+}
+
+impl Changes {
+    fn note_going_frontends(&mut self, inputs: &Inputs<'_>) {
+        for change in &self.ready {
+            let index = inputs.azure.load_balancer(change.lb);
+            let together = || self.ready.iter().filter(|other| other.lb == change.lb);
+            let goes_away = |rule: &Rule| {
+                together().any(|other| {
+                    other.dropped_rules.contains(&rule.name) || other.rules.iter().any(|new| new.name == rule.name)
+                })
+            };
+            let is_taken_up = |name: &Name| {
+                together().flat_map(|other| &other.rules).flat_map(frontends_of).any(|used| used == *name)
+            };
+            let removed = change
+                .released
+                .frontends
+                .iter()
+                .filter(|name| index.rules_on(name).all(goes_away) && !is_taken_up(name));
+            let replaced = change.frontends.iter().map(|frontend| &frontend.name);
+            for name in removed.chain(replaced).filter(|name| index.frontend(name).is_some()) {
+                self.going_frontends.entry(change.service.uid.clone()).or_default().push(index.frontend_id(name));
+            }
+        }
+    }
+
+    pub(super) fn going_frontends(&self, uid: &Uid) -> &[ResourceId] {
+        self.going_frontends.get(uid).map_or(&[], Vec::as_slice)
+    }
+
+    pub(super) fn are_rules_in_place(&self, uid: &Uid) -> bool {
+        self.rules_in_place.contains(uid)
+    }
+
+    /// Takes out a Service's changes, which have to wait.
+    pub(super) fn hold_back(&mut self, uid: &Uid, findings: &mut Findings) {
+        for change in self.ready.extract_if(.., |change| change.service.uid == *uid) {
+            findings.push((uid.clone(), Finding::Waits(change.service.pending)));
+        }
+    }
+}

@@ -1,0 +1,414 @@
+//! Public IPs. Each is worked out from all the Services that use it.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+};
+
+use azure_ccm_arm::{
+    Name, ProvisioningState, ResourceId, Sku,
+    network::{Allocation, DnsSettings, Family, IpTag, PublicIp},
+};
+
+use super::{Desired, DesiredState, Finding, Findings, load_balancer::are_rules_in_place, user_tags};
+use crate::{
+    Pending, Uid,
+    actual::{FrontendIp, LoadBalancerIndex, Query, address_of, dns_label_of, ip_tags_of},
+    evidence::{self, ReleasedPublicIp},
+    history::ServiceRecord,
+    model::{FrontendModel, PublicIpModel, ServiceModel},
+    operation::{Fingerprint, Operation, OperationKind, Request, Requester, Urgency},
+    planner::Inputs,
+    spec::IpTags,
+    tags,
+};
+
+/// A Service whose model has a public IP, as its frontend's or as the replacement of that.
+struct User<'a> {
+    desired: &'a Desired<'a>,
+    model: &'a ServiceModel,
+    frontend: &'a FrontendModel,
+    public_ip: &'a PublicIpModel,
+    is_replacement: bool,
+}
+
+/// The diff of one public IP.
+struct PublicIpDiff<'a> {
+    inputs: &'a Inputs<'a>,
+    group: &'a [Desired<'a>],
+    id: &'a ResourceId,
+    /// The one with the best claim first.
+    users: &'a [User<'a>],
+    nsg_pending: &'a HashSet<Uid>,
+}
+
+/// `nsg_pending` are the Services whose NSG entries are still to change.
+pub(super) fn diff(
+    inputs: &Inputs<'_>,
+    group: &[Desired<'_>],
+    nsg_pending: &HashSet<Uid>,
+    findings: &mut Findings,
+) -> Vec<Operation> {
+    let mut users_by_id = BTreeMap::<&ResourceId, Vec<User<'_>>>::new();
+    for desired in group {
+        for public_ip in desired.record.public_ips(inputs.azure) {
+            users_by_id.entry(&public_ip.id).or_default();
+        }
+        let Some(model) = desired.model() else { continue };
+        for (frontend, public_ip) in model.public_ips() {
+            let user = |is_replacement| User { desired, model, frontend, public_ip, is_replacement };
+            users_by_id.entry(&public_ip.id).or_default().push(user(false));
+            if let Some(replacement) = &public_ip.replacement {
+                users_by_id.entry(replacement).or_default().push(user(true));
+            }
+        }
+    }
+    let mut operations = Vec::new();
+    for (id, users) in &mut users_by_id {
+        users.sort_by_key(|user| user.frontend.is_pinned);
+        let diff = PublicIpDiff { inputs, group, id, users, nsg_pending };
+        operations.extend(match inputs.azure.public_ips.collection().document(id) {
+            None => diff.create(findings),
+            Some(actual) => diff.update(actual, findings),
+        });
+    }
+    operations
+}
+
+/// Whether a frontend can be given this public IP now. Azure refuses one that is being written.
+pub(super) fn is_usable(inputs: &Inputs<'_>, id: &ResourceId) -> bool {
+    let Some(actual) = inputs.azure.public_ips.get(id) else { return false };
+    if inputs.azure.frontend_with_ip(&FrontendIp::Public(id.clone())).is_some() {
+        return true;
+    }
+    let state = &actual.properties.provisioning_state;
+    address_of(actual).is_some()
+        && actual.sku.name == "Standard"
+        && !state.is_in_progress()
+        && *state != ProvisioningState::Failed
+        && !inputs.writes.is_writing(&Query::PublicIp(id.clone()))
+}
+
+impl User<'_> {
+    fn key(&self) -> &Name {
+        &self.desired.parsed().key
+    }
+
+    /// What the Service waits for while the public IP cannot be used.
+    fn requester(&self) -> Requester {
+        Requester::new(self.desired.uid(), if self.is_replacement { Pending::Settings } else { Pending::PublicIp })
+    }
+}
+
+impl PublicIpDiff<'_> {
+    fn resource(&self) -> Query {
+        Query::PublicIp(self.id.clone())
+    }
+
+    /// The load balancer that the public IP is on, and the name of its frontend.
+    fn attachment(&self) -> Option<(&LoadBalancerIndex, &Name)> {
+        let (index, frontend) = self.inputs.azure.frontend_with_ip(&FrontendIp::Public(self.id.clone()))?;
+        Some((index, &frontend.name))
+    }
+
+    fn create(&self, findings: &mut Findings) -> Option<Operation> {
+        let first = self.users.first()?;
+        let settings = self.inputs.settings;
+        let mut body: PublicIp = settings.new_resource(self.id);
+        body.zones = first.public_ip.zones.clone().into();
+        body.properties.version = first.frontend.family.into();
+        body.properties.prefix = first.public_ip.ip_prefix.clone().map(Into::into);
+        make_standard(&mut body);
+        if let Some(ip_tags) = &first.model.public_ip_options.ip_tags {
+            set_ip_tags(&mut body, ip_tags);
+        }
+        let services: Vec<_> = self.users.iter().map(|user| user.key().clone()).collect();
+        tags::CLUSTER.write(&mut body, Some(&settings.cluster));
+        tags::SERVICES.write(&mut body, Some(&tags::join_services(&services)));
+        self.set_user_tags(&mut body, &services);
+        self.set_dns_label(&mut body, Some(&services), findings);
+        let requesters = self.users.iter().map(User::requester).collect();
+        let request = Request::PutPublicIp(Arc::new(body));
+        Some(Operation::send(self.resource(), OperationKind::CreatePublicIp, request, requesters))
+    }
+
+    fn update(&self, actual: &Arc<PublicIp>, findings: &mut Findings) -> Option<Operation> {
+        let tagged = evidence::managed_for(self.inputs.settings, actual);
+        let leaving = self.leaving(tagged.as_deref().unwrap_or_default());
+        let mut cleaning_up: Vec<_> =
+            leaving.iter().filter(|left| evidence::is_given_up(actual, left.record)).collect();
+        let mut body = PublicIp::clone(actual);
+        let mut services = tagged.clone();
+        if let Some(services) = &mut services {
+            let remaining = self.remaining(services, &leaving, actual);
+            if remaining.is_empty() {
+                if let Some(deletion) = self.delete(actual, &leaving) {
+                    return Some(deletion);
+                }
+            } else if !cleaning_up.is_empty() || self.users.iter().any(|user| !services.contains(user.key())) {
+                tags::SERVICES.write(&mut body, Some(&tags::join_services(&remaining)));
+                *services = remaining;
+            }
+            if body.tags == actual.tags {
+                cleaning_up.clear();
+            }
+        }
+        let mut requesters: Vec<_> =
+            cleaning_up.iter().map(|left| Requester::new(left.uid(), Pending::Cleanup)).collect();
+        if let Some(holder) = self.must_give_up_dns_label(actual, &leaving) {
+            remove_dns_label(&mut body);
+            if services.is_some() {
+                tags::DNS_LABEL_OWNER.write(&mut body, None);
+            }
+            requesters.push(Requester::new(holder.uid(), Pending::Cleanup));
+        }
+        if let Some(services) = services.as_deref().filter(|_| !self.users.is_empty()) {
+            self.set_managed_settings(&mut body, services);
+        }
+        self.set_dns_label(&mut body, services.as_deref(), findings);
+        self.put(actual, body, requesters, services.is_some(), findings)
+    }
+
+    fn put(
+        &self,
+        actual: &PublicIp,
+        body: PublicIp,
+        mut requesters: Vec<Requester>,
+        is_managed: bool,
+        findings: &mut Findings,
+    ) -> Option<Operation> {
+        let attached_to = self.attachment().map(|(index, _)| index.lb);
+        let has_failed = is_managed && actual.properties.provisioning_state == ProvisioningState::Failed;
+        let is_in_use = attached_to.is_some() || !self.users.is_empty();
+        let needs_repair = (has_failed && is_in_use) || body.sku != actual.sku;
+        let mut cosmetic = None;
+        if needs_repair {
+            let requester = |user: &User<'_>| match attached_to {
+                Some(_) => Requester::new(user.desired.uid(), Pending::Settings),
+                None => user.requester(),
+            };
+            requesters.extend(self.users.iter().map(requester));
+        } else if requesters.is_empty() {
+            // A public IP that is being written cannot be attached, so settings wait until the frontend has it.
+            if attached_to.is_none() {
+                self.note_unusable(findings);
+                return None;
+            }
+            let wanted = (user_tags::differences(&actual.tags, &body.tags), dns_label_of(&body), ip_tags_of(&body));
+            let fingerprint = Fingerprint::of(&wanted);
+            if body == *actual || self.inputs.is_accepted(&self.resource(), fingerprint) {
+                return None;
+            }
+            cosmetic = Some(fingerprint);
+            requesters.extend(self.users.iter().map(|user| Requester::new(user.desired.uid(), Pending::Settings)));
+        }
+        let request = Request::PutPublicIp(Arc::new(body));
+        let mut operation = Operation::send(self.resource(), OperationKind::UpdatePublicIp, request, requesters);
+        operation.cosmetic = cosmetic;
+        operation.blocks = attached_to;
+        // A failed public IP blocks its whole load balancer, so it is repaired even if its own Service is frozen.
+        if has_failed && attached_to.is_some() {
+            operation.urgency = Urgency::Urgent;
+        }
+        Some(operation)
+    }
+
+    fn note_unusable(&self, findings: &mut Findings) {
+        if is_usable(self.inputs, self.id) || self.inputs.writes.is_writing(&self.resource()) {
+            return;
+        }
+        for user in self.users {
+            let Requester { uid, pending, .. } = user.requester();
+            findings.push((uid, Finding::WaitsForOthers(pending, self.resource())));
+        }
+    }
+
+    /// The Services that the tag names, and that are done with the public IP: they have no rule on it, and what takes its
+    /// place works.
+    fn leaving(&self, tagged: &[Name]) -> Vec<&Desired<'_>> {
+        let named = self.group.iter().filter(|desired| tagged.contains(&desired.parsed().key));
+        named.filter(|desired| self.is_done_with_it(desired) && !self.is_its_successors(desired)).collect()
+    }
+
+    /// A tag names a Service by name alone. While a deleted Service and its successor are both here, it means the successor,
+    /// unless the public IP was the deleted one's.
+    fn is_its_successors(&self, desired: &Desired<'_>) -> bool {
+        let Inputs { settings, azure, services, .. } = self.inputs;
+        let ServiceRecord { parsed, history } = desired.record;
+        let was_its_own = evidence::is_named_after(settings, &self.id.name(), &parsed.name_prefix)
+            || parsed.has_published(azure.public_ips.get(self.id).and_then(address_of))
+            || history.recent.public_ips.contains(self.id);
+        parsed.is_deleting() && !was_its_own && services.with_key(&parsed.key).any(|other| !other.parsed.is_deleting())
+    }
+
+    fn is_done_with_it(&self, desired: &Desired<'_>) -> bool {
+        let prefix = &desired.parsed().name_prefix;
+        let is_elsewhere = match &desired.state {
+            DesiredState::Model(model) => are_rules_in_place(self.inputs, desired.parsed(), model),
+            DesiredState::Removed => true,
+            DesiredState::Unchanged(_) => false,
+        };
+        is_elsewhere
+            && !self.users.iter().any(|user| user.desired.uid() == desired.uid())
+            && !self.attachment().is_some_and(|(index, frontend)| index.is_used_by(frontend, prefix))
+            && !self.inputs.writes.is_writing_a_load_balancer_for(desired.uid())
+    }
+
+    /// The Services for the tag, in order of arrival.
+    fn remaining(&self, tagged: &[Name], leaving: &[&Desired<'_>], actual: &PublicIp) -> Vec<Name> {
+        let has_left = |key: &&Name| leaving.iter().any(|left| left.parsed().key == **key);
+        let mut remaining: Vec<Name> = tagged.iter().filter(|key| !has_left(key)).cloned().collect();
+        let mut coming: Vec<&Name> = self.users.iter().map(User::key).collect();
+        // A Service that pins the address, or had no room in the tag, keeps the address while it is frozen.
+        if remaining.is_empty() && coming.is_empty() {
+            let has_rules = |desired: &Desired<'_>| {
+                let prefix = &desired.parsed().name_prefix;
+                self.attachment().is_some_and(|(index, frontend)| index.is_used_by(frontend, prefix))
+            };
+            let pinning: HashSet<_> = self.inputs.services.pinning(actual).map(|record| record.parsed.uid()).collect();
+            let others = self.group.iter().filter(|desired| pinning.contains(desired.uid()) || has_rules(desired));
+            coming.extend(others.map(|desired| &desired.parsed().key));
+        }
+        for key in coming {
+            if !remaining.contains(key) {
+                remaining.push(key.clone());
+            }
+        }
+        remaining
+    }
+
+    /// The public IP is the last thing that shows whose its address is, so it outlasts the NSG's entries for that.
+    fn delete(&self, actual: &Arc<PublicIp>, leaving: &[&Desired<'_>]) -> Option<Operation> {
+        let Inputs { settings, azure, .. } = self.inputs;
+        let has_entries =
+            address_of(actual).zip(azure.nsg()).is_some_and(|(address, nsg)| !nsg.positions_for(address).is_empty());
+        if has_entries && leaving.iter().any(|left| self.nsg_pending.contains(left.uid())) {
+            return None;
+        }
+        let released = leaving.iter().find_map(|left| ReleasedPublicIp::check(settings, azure, actual, left.record))?;
+        let requesters = leaving.iter().map(|left| Requester::new(left.uid(), Pending::Cleanup)).collect();
+        let request = Request::DeletePublicIp(released);
+        Some(Operation::send(self.resource(), OperationKind::DeletePublicIp, request, requesters))
+    }
+
+    /// A DNS label can be on one public IP only. This gives the Service for whose sake the label is to come off this one: a
+    /// Service that has moved to another address with its label, or one whose address stays behind on a last frontend.
+    fn must_give_up_dns_label<'d>(&'d self, actual: &PublicIp, leaving: &[&'d Desired<'d>]) -> Option<&'d Desired<'d>> {
+        let label = Name::from(dns_label_of(actual));
+        if label == "" || self.users.iter().any(|user| user.model.public_ip_options.dns_label.as_ref() == Some(&label))
+        {
+            return None;
+        }
+        let is_stranded = self.attachment().is_some_and(|(index, frontend)| {
+            index.frontends().len() == 1 && !index.is_frontend_used(frontend) && self.users.is_empty()
+        });
+        let owner = tags::DNS_LABEL_OWNER.read(actual).unwrap_or_default();
+        let stranded = leaving.iter().copied().find(|left| is_stranded && left.parsed().key == owner);
+        let has_moved = |desired: &&Desired<'_>| {
+            let wants_label =
+                desired.model().is_some_and(|model| model.public_ip_options.dns_label.as_ref() == Some(&label));
+            let has_address_of_family = desired.model().is_some_and(|model| {
+                model
+                    .public_ips()
+                    .any(|(frontend, _)| frontend.family == Family::from_version(&actual.properties.version))
+            });
+            // A managed public IP that only this Service has left is about to be deleted, label and all.
+            let is_about_to_go = self.users.is_empty()
+                && !is_stranded
+                && leaving.iter().any(|left| left.uid() == desired.uid())
+                && tags::services(actual).len() == 1;
+            wants_label
+                && has_address_of_family
+                && !is_about_to_go
+                && evidence::is_given_up(actual, desired.record)
+                && self.is_done_with_it(desired)
+        };
+        stranded.or_else(|| self.group.iter().find(has_moved))
+    }
+
+    fn set_managed_settings(&self, body: &mut PublicIp, services: &[Name]) {
+        if body.sku.name != "Standard" {
+            make_standard(body);
+        }
+        self.set_user_tags(body, services);
+        // IP tags decide how all traffic to the address is routed, so a Service that came to share it cannot change them.
+        let first = self.users.iter().find(|user| Some(user.key()) == services.first());
+        if self.inputs.settings.options.enable_ip_tag_mutation
+            && let Some(ip_tags) = first.and_then(|first| first.model.public_ip_options.ip_tags.as_ref())
+            && *ip_tags != ip_tags_of(body)
+        {
+            set_ip_tags(body, ip_tags);
+        }
+    }
+
+    /// Where Services disagree on a tag, the one that came first has its way.
+    fn set_user_tags(&self, body: &mut PublicIp, services: &[Name]) {
+        // The tags of a Service that is frozen, or gone, are not known, and must be neither pruned nor overridden.
+        if !services.iter().all(|key| self.users.iter().any(|user| user.key() == key)) {
+            return;
+        }
+        let mut users: Vec<_> = self.users.iter().collect();
+        users.sort_by_key(|user| services.iter().position(|key| key == user.key()).unwrap_or(usize::MAX));
+        let annotated = users.iter().rev().flat_map(|user| user.model.public_ip_options.tags.iter().cloned());
+        let mut tagging = self.inputs.settings.tagging.and(annotated);
+        if users.iter().any(|user| user.model.public_ip_options.has_invalid_tag) {
+            tagging = tagging.without_pruning();
+        }
+        tags::apply_user_tags(&mut body.tags, &tagging);
+    }
+
+    /// `services` is `None` for a user's own public IP, which gets the label and no tag.
+    fn set_dns_label(&self, body: &mut PublicIp, services: Option<&[Name]>, findings: &mut Findings) {
+        let tagged_owner = tags::DNS_LABEL_OWNER.read(body).map(Name::from);
+        let mut owner = tagged_owner.filter(|owner| services.is_some_and(|services| services.contains(owner)));
+        for user in self.users {
+            let Some(label) = &user.model.public_ip_options.dns_label else { continue };
+            if owner.as_ref().is_some_and(|owner| owner != user.key()) {
+                continue;
+            }
+            if *label == "" {
+                owner = None;
+                remove_dns_label(body);
+            } else if *label != dns_label_of(body) && self.is_on_former_address(user, label) {
+                findings.push((user.desired.uid().clone(), Finding::Waits(Pending::Settings)));
+            } else {
+                owner = Some(user.key().clone());
+                set_dns_label(body, label);
+            }
+        }
+        if services.is_some() {
+            tags::DNS_LABEL_OWNER.write(body, owner.as_ref().map(Name::as_str));
+        }
+    }
+
+    /// Whether the label is still on an address that the Service is moving away from. The new one then does without at first.
+    fn is_on_former_address(&self, user: &User<'_>, label: &Name) -> bool {
+        user.desired.record.public_ips(self.inputs.azure).into_iter().any(|other| {
+            other.id != *self.id
+                && *label == dns_label_of(other)
+                && Family::from_version(&other.properties.version) == user.frontend.family
+                && evidence::is_given_up(other, user.desired.record)
+        })
+    }
+}
+
+fn make_standard(body: &mut PublicIp) {
+    body.sku = Sku::named("Standard");
+    body.properties.allocation = Allocation::Static.into();
+}
+
+fn set_ip_tags(body: &mut PublicIp, ip_tags: &IpTags) {
+    let tag = |(kind, tag): &(Name, Name)| IpTag { kind: kind.clone(), tag: tag.clone(), ..Default::default() };
+    body.properties.ip_tags = ip_tags.iter().map(tag).collect();
+}
+
+fn set_dns_label(body: &mut PublicIp, label: &Name) {
+    if *label != dns_label_of(body) {
+        let other_settings = body.properties.dns.take().unwrap_or_default();
+        body.properties.dns = Some(DnsSettings { label: label.clone(), fqdn: None, ..other_settings });
+    }
+}
+
+fn remove_dns_label(body: &mut PublicIp) {
+    body.properties.dns.take_if(|dns| dns.label != "");
+}

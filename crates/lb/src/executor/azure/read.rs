@@ -1,0 +1,275 @@
+//! Carries out one query.
+
+use std::{
+    collections::{BTreeSet, HashSet},
+    net::IpAddr,
+    sync::Arc,
+    time::Duration,
+};
+
+use azure_ccm_arm::{
+    Call, Error, GroupId, Kind, Missing, Name, Resource, ResourceId,
+    network::{LoadBalancer, LoadBalancerProperties, PrivateLinkService, PublicIp, SecurityGroup, Subnet},
+};
+use azure_ccm_vmset::{
+    self as vmset, Condition, Detail, Freshness, PoolTarget, PowerStatus, ProviderId, Read, VmAddress,
+};
+use serde::{Deserialize, de::DeserializeOwned};
+use tokio::time::{Instant, sleep};
+
+use super::{Azure, path_of};
+use crate::{
+    actual::{Listing, MemberVms, OtherLoadBalancer, Presence, Query, ip_members},
+    names,
+};
+
+/// ARM can answer 404 for a moment about a resource that exists. A second 404 counts after this long.
+pub(in crate::executor) const SECOND_LOOK: Duration = Duration::from_secs(5);
+/// How many of a load balancer's VMs are asked whether they run.
+const MAX_EXAMINED: usize = 20;
+
+/// What a query has found. Whether a single 404 is the second in a row is for the refresher to say.
+#[derive(Debug)]
+pub(in crate::executor) enum Reading {
+    LoadBalancer(Presence<LoadBalancer>),
+    OtherLoadBalancers(Vec<OtherLoadBalancer>),
+    Nsg(Option<Arc<SecurityGroup>>),
+    Subnet(Option<Arc<Subnet>>),
+    PublicIp(Presence<PublicIp>),
+    PublicIps(Listing, Vec<PublicIp>),
+    PrivateLink(Presence<PrivateLinkService>),
+    PrivateLinks(Listing, Vec<PrivateLinkService>),
+    Zones(Vec<String>),
+    PoolReferences(Vec<PoolTarget>),
+    VmAddresses(HashSet<IpAddr>),
+    MemberVms(MemberVms),
+}
+
+/// What a read needs to know of the present state.
+#[derive(Debug, Default)]
+pub(in crate::executor) struct ReadOptions {
+    /// The resource should exist. The read itself asks again after a 404, so that what we hold is kept until then.
+    pub(in crate::executor) is_expected: bool,
+    /// The resource groups that have VMs of Nodes.
+    pub(in crate::executor) vm_groups: BTreeSet<GroupId>,
+    /// The instances that name a pool are listed even if no model does.
+    pub(in crate::executor) lists_instances: bool,
+    /// The load balancer whose members are asked about.
+    pub(in crate::executor) load_balancer: Option<Arc<LoadBalancer>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Provider {
+    resource_types: Vec<ResourceType>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct ResourceType {
+    resource_type: Name,
+    zone_mappings: Option<Vec<ZoneMapping>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct ZoneMapping {
+    location: String,
+    zones: Option<Vec<String>>,
+}
+
+fn azure_error(error: vmset::Error) -> Error {
+    match error {
+        vmset::Error::Azure(error) => error,
+        other => Error::Unavailable(other.to_string().into()),
+    }
+}
+
+impl Azure {
+    pub(in crate::executor) async fn read(
+        self,
+        query: Query,
+        options: ReadOptions,
+        call: Call,
+    ) -> Result<Reading, Error> {
+        let path = &path_of(&self.settings, &query);
+        let is_expected = options.is_expected;
+        let fresh = Read::new(Freshness::Since(Instant::now()), call.priority());
+        Ok(match query {
+            Query::LoadBalancer(_) => Reading::LoadBalancer(self.resource(path, is_expected, &call).await?),
+            Query::OtherLoadBalancers => Reading::OtherLoadBalancers(self.other_load_balancers(path, &call).await?),
+            Query::Nsg => Reading::Nsg(self.resource(path, true, &call).await?.document().cloned()),
+            Query::Subnet(_) => Reading::Subnet(self.presence(path, is_expected, &call).await?.document().cloned()),
+            Query::PublicIp(_) => Reading::PublicIp(self.resource(path, is_expected, &call).await?),
+            Query::PrivateLink(_) => Reading::PrivateLink(self.resource(path, is_expected, &call).await?),
+            Query::PublicIps(_) => {
+                // Thousands of Nodes may each have a public IP, and none of those can be a Service's.
+                let is_on_nic = |public_ip: &PublicIp| {
+                    let user = public_ip.properties.user.as_ref().and_then(|user| user.id.parent());
+                    user.is_some_and(|user| user.kind() == Some(Kind::Interface))
+                };
+                let (listing, all) =
+                    self.list(path, &call, |public_ip| (!is_on_nic(&public_ip)).then_some(public_ip)).await?;
+                Reading::PublicIps(listing, all)
+            }
+            Query::PrivateLinks(_) => {
+                let (listing, all) = self.list(path, &call, Some).await?;
+                Reading::PrivateLinks(listing, all)
+            }
+            Query::Zones => Reading::Zones(self.zones(path, &call).await?),
+            Query::PoolReferences(_) => {
+                Reading::PoolReferences(self.pool_references(path, &options, fresh).await.map_err(azure_error)?)
+            }
+            Query::VmAddresses => {
+                let all = self.vm_addresses(&options.vm_groups, fresh).await?;
+                Reading::VmAddresses(all.into_iter().map(|found| found.address).collect())
+            }
+            Query::MemberVms(_) => Reading::MemberVms(self.member_vms(options, fresh).await?),
+        })
+    }
+
+    async fn presence<T: DeserializeOwned>(
+        &self,
+        id: &ResourceId,
+        is_expected: bool,
+        call: &Call,
+    ) -> Result<Presence<T>, Error> {
+        let find = async || match self.client.find(id, call).await {
+            Err(error) if self.lacks_group(id, &error) => Ok(None),
+            answer => answer,
+        };
+        if let Some(document) = find().await? {
+            return Ok(Presence::Present(Arc::new(document)));
+        }
+        if !is_expected {
+            return Ok(Presence::SeemsAbsent);
+        }
+        sleep(SECOND_LOOK).await;
+        Ok(find().await?.map_or(Presence::Absent, |document| Presence::Present(Arc::new(document))))
+    }
+
+    /// The cluster's own group exists, whatever Azure says: believing otherwise would let Services go with all they have.
+    fn lacks_group(&self, id: &ResourceId, error: &Error) -> bool {
+        error.missing() == Some(Missing::Group) && id.group().as_ref() != Some(&self.settings.vm_group)
+    }
+
+    /// An answer that is not the resource, such as `{}` from a proxy, must not be taken for an empty one and written back.
+    pub(super) async fn resource<P: DeserializeOwned + Default>(
+        &self,
+        id: &ResourceId,
+        is_expected: bool,
+        call: &Call,
+    ) -> Result<Presence<Resource<P>>, Error> {
+        let presence = self.presence::<Resource<P>>(id, is_expected, call).await?;
+        if presence.document().is_some_and(|document| document.id != *id) {
+            return Err(Error::Malformed(format!("the answer for {id} does not have its id").into()));
+        }
+        Ok(presence)
+    }
+
+    pub(super) async fn list<P: DeserializeOwned + Default, T>(
+        &self,
+        path: &ResourceId,
+        call: &Call,
+        keep: impl Fn(Resource<P>) -> Option<T>,
+    ) -> Result<(Listing, Vec<T>), Error> {
+        let keep = |resource: Resource<P>| if resource.id.is_within(path) { keep(resource) } else { None };
+        match self.client.list(path, call, keep).await {
+            Ok(all) => Ok((Listing::Listed, all)),
+            Err(error) if self.lacks_group(path, &error) => Ok((Listing::MissingGroup, Vec::new())),
+            Err(Error::Forbidden(fault)) => Ok((Listing::Forbidden(fault.to_string()), Vec::new())),
+            Err(error) => Err(error),
+        }
+    }
+
+    async fn other_load_balancers(&self, path: &ResourceId, call: &Call) -> Result<Vec<OtherLoadBalancer>, Error> {
+        let summary = |document: LoadBalancer| {
+            let LoadBalancerProperties { rules, pools, .. } = document.properties;
+            self.settings.load_balancer_of(&document.id).is_none().then(|| OtherLoadBalancer {
+                name: document.name,
+                name_prefixes: rules.iter().filter_map(|rule| names::prefix_in(&rule.name)).collect(),
+                pools: pools.into_iter().map(|pool| pool.name).collect(),
+            })
+        };
+        Ok(self.list(path, call, summary).await?.1)
+    }
+
+    /// An identity whose roles are all on resource groups may not read a provider. An address with no zones is redundant
+    /// over all of them, so that is no reason to stop.
+    async fn zones(&self, path: &ResourceId, call: &Call) -> Result<Vec<String>, Error> {
+        let provider: Provider = match self.client.get(path, call).await {
+            Err(Error::Forbidden(_)) => Provider::default(),
+            answer => answer?,
+        };
+        let compact = |location: &str| location.replace(' ', "").to_lowercase();
+        let of_vms = provider.resource_types.into_iter().filter(|kind| kind.resource_type == "virtualMachines");
+        let mappings = of_vms.flat_map(|kind| kind.zone_mappings.unwrap_or_default());
+        let here = mappings.filter(|mapping| compact(&mapping.location) == compact(self.settings.location.as_str()));
+        let zones: BTreeSet<_> = here.flat_map(|mapping| mapping.zones.unwrap_or_default()).collect();
+        Ok(zones.into_iter().collect())
+    }
+
+    async fn pool_references(
+        &self,
+        pool: &ResourceId,
+        options: &ReadOptions,
+        read: Read,
+    ) -> vmset::Result<Vec<PoolTarget>> {
+        let mut references = Vec::new();
+        for group in &options.vm_groups {
+            let models = self.registry.models_in_pool(pool, group, read).await?;
+            // A NIC-based pool lists its instances. One that has been migrated does not, and its models are the sign of that.
+            let may_hide_instances = !self.settings.has_nic_based_pools() && !models.is_empty();
+            if may_hide_instances || options.lists_instances {
+                references.extend(self.registry.machines_in_pool(pool, group, read).await?);
+            }
+            references.extend(models.into_iter().map(PoolTarget::Model));
+        }
+        Ok(references)
+    }
+
+    async fn vm_addresses(&self, groups: &BTreeSet<GroupId>, read: Read) -> Result<Vec<VmAddress>, Error> {
+        let mut all = Vec::new();
+        for group in groups {
+            all.extend(self.registry.vm_addresses(group, read).await.map_err(azure_error)?);
+        }
+        Ok(all)
+    }
+
+    async fn member_vms(&self, options: ReadOptions, read: Read) -> Result<MemberVms, Error> {
+        let pools = options.load_balancer.iter().flat_map(|document| &document.properties.pools);
+        let pools: Vec<_> = pools.filter(|pool| self.settings.cluster_pool_family(&pool.name).is_some()).collect();
+        let addresses: HashSet<_> =
+            pools.iter().flat_map(|pool| ip_members(pool)).map(|(address, _)| address).collect();
+        let configurations = pools.iter().flat_map(|pool| &pool.properties.ip_configurations);
+        let nics: HashSet<_> = configurations.filter_map(|configuration| configuration.id.parent()).collect();
+        let mut groups = options.vm_groups;
+        groups.extend(nics.iter().filter_map(ResourceId::group));
+
+        let mut vms = MemberVms::default();
+        for found in self.vm_addresses(&groups, read).await? {
+            if addresses.contains(&found.address) || nics.contains(&found.nic) {
+                vms.addresses.insert(found.address);
+                vms.ids.insert(found.vm);
+            }
+        }
+        let ids: BTreeSet<_> = vms.ids.iter().filter_map(|id| ProviderId::of(id).ok()).collect();
+        let sample: Vec<_> = ids.into_iter().take(MAX_EXAMINED).collect();
+        self.registry.prefetch(&sample, Detail::State, read).await;
+        // A VM counts as running unless it is known not to be.
+        vms.is_any_running = vms.ids.len() > sample.len();
+        for id in &sample {
+            if vms.is_any_running {
+                break;
+            }
+            vms.is_any_running = match self.registry.examine(id, read).await {
+                Ok(Condition::Present { power, .. }) => {
+                    !matches!(power, PowerStatus::Stopped | PowerStatus::Deallocated)
+                }
+                Ok(Condition::Gone(_)) => false,
+                Err(_) => true,
+            };
+        }
+        Ok(vms)
+    }
+}

@@ -1,0 +1,85 @@
+//! Starts the reads that are due.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use azure_ccm_arm::{Call, Priority};
+
+use super::{
+    Engine, Failures,
+    azure::{MAX_QUEUE_WAIT, ReadOptions},
+    backoff::{Scope, Task},
+};
+use crate::{Uid, actual::Query, planner::Plan};
+
+const MAX_RUNNING_READS: usize = 100;
+
+impl Engine {
+    pub(super) fn start_reads(&mut self, plan: &Plan, failures: &mut Failures) {
+        for (query, waiters) in self.due_reads(plan) {
+            let attempts = self.backoff.want(&Task::Read(query.clone()), &Scope::Task);
+            if let Some(failure) = attempts.and_then(|attempts| attempts.failure()) {
+                failures.add(&waiters, failure);
+            }
+            let is_waiting = attempts.is_some_and(|attempts| attempts.is_waiting());
+            if !is_waiting && !self.queue.is_busy(&query) && self.queue.read_count() < MAX_RUNNING_READS {
+                self.start_read(query, waiters);
+            }
+        }
+    }
+
+    /// What the plan lacks, what is stale, and what Services wait on. Each comes with the Services that wait for it.
+    fn due_reads(&mut self, plan: &Plan) -> BTreeMap<Query, Vec<Uid>> {
+        let mut due = BTreeMap::<Query, Vec<Uid>>::new();
+        for (query, waiters) in &plan.reads {
+            if self.refresher.earliest_read(query).is_none_or(|time| self.timers.is_due_for_work(time)) {
+                due.insert(query.clone(), waiters.clone());
+            }
+        }
+        let writes = self.planner.inputs().writes;
+        for (query, time) in self.refresher.stale() {
+            if self.timers.is_due(time) {
+                due.entry(query.clone()).or_default().extend_from_slice(writes.services_of(query));
+            }
+        }
+        for (uid, query) in self.planner.rechecks() {
+            let Some(since) = self.changes.requested_at(uid) else { continue };
+            if self.timers.is_due(self.refresher.recheck_at(query, since)) {
+                due.entry(query.clone()).or_default().push(uid.clone());
+            }
+        }
+        due
+    }
+
+    fn start_read(&mut self, query: Query, waiters: Vec<Uid>) {
+        let is_list = matches!(query, Query::PublicIps(_) | Query::PrivateLinks(_) | Query::OtherLoadBalancers);
+        let priority = if is_list && waiters.is_empty() { Priority::Background } else { Priority::Normal };
+        let call = Call::new(priority).max_queue_wait(MAX_QUEUE_WAIT);
+        let read = self.azure.clone().read(query.clone(), self.read_options(&query), call);
+        self.refresher.began_reading(&query);
+        self.queue.start_read(query, waiters, read);
+    }
+
+    fn read_options(&self, query: &Query) -> ReadOptions {
+        let inputs = self.planner.inputs();
+        let azure = inputs.azure;
+        let is_held = match query {
+            Query::LoadBalancer(lb) => azure.load_balancer(*lb).exists(),
+            Query::PublicIp(id) => azure.public_ips.get(id).is_some(),
+            Query::PrivateLink(id) => azure.private_links.get(id).is_some(),
+            Query::Subnet(id) => azure.subnets.get(id).is_some_and(Option::is_some),
+            _ => false,
+        };
+        let mut options =
+            ReadOptions { is_expected: is_held || self.past_writes.may_exist(query), ..ReadOptions::default() };
+        if matches!(query, Query::PoolReferences(_) | Query::VmAddresses | Query::MemberVms(_)) {
+            let of_nodes = inputs.nodes.members().filter_map(|node| node.machine.found()?.vm().group());
+            options.vm_groups = of_nodes.chain([inputs.settings.vm_group.clone()]).collect();
+        }
+        match query {
+            Query::PoolReferences(pool) => options.lists_instances = self.pools.may_have_hidden_instances(pool),
+            Query::MemberVms(lb) => options.load_balancer = Some(Arc::clone(azure.load_balancer(*lb).document())),
+            _ => {}
+        }
+        options
+    }
+}

@@ -1,0 +1,357 @@
+//! Decides what has to be read again, and turns readings into observations for the planner.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
+    net::IpAddr,
+    sync::Arc,
+    time::Duration,
+};
+
+use azure_ccm_arm::{GroupId, Kind, Resource, ResourceId};
+use tokio::time::Instant;
+
+use super::azure::{Reading, SECOND_LOOK};
+use crate::{
+    actual::{AddressUse, Collection, Listing, Observation, Presence, Query, ip_members},
+    history::ServiceRecord,
+    planner::Inputs,
+};
+
+/// How far a list may be behind a GET.
+const LIST_LAG: Duration = Duration::from_secs(30);
+/// However often users force a sync, a resource is read for that at most once in this time.
+const FORCED_READ_INTERVAL: Duration = Duration::from_secs(5);
+/// Between the two lists that show that no VM has an address.
+const VACANCY_INTERVAL: Duration = Duration::from_secs(10);
+/// What a Service waits on is read again at intervals that double, between these.
+const MIN_RECHECK: Duration = Duration::from_secs(2);
+const MAX_RECHECK: Duration = Duration::from_mins(1);
+
+#[derive(Debug)]
+pub(super) struct Refresher {
+    started: Instant,
+    /// When the last read of each began.
+    read_at: HashMap<Query, Instant>,
+    /// What is to be read again, and from when on.
+    stale: BTreeMap<Query, Instant>,
+    /// From when on a second look at what seems absent counts.
+    second_looks: HashMap<Query, Instant>,
+    /// Resources that a write may have changed since they were last read.
+    written: HashSet<Query>,
+}
+
+impl Refresher {
+    pub(super) fn new() -> Self {
+        Self {
+            started: Instant::now(),
+            read_at: HashMap::new(),
+            stale: BTreeMap::new(),
+            second_looks: HashMap::new(),
+            written: HashSet::new(),
+        }
+    }
+
+    pub(super) fn stale(&self) -> impl Iterator<Item = (&Query, Instant)> {
+        self.stale.iter().map(|(query, due)| (query, *due))
+    }
+
+    /// Whether a read is wanted now, as against at some later time.
+    pub(super) fn is_stale(&self, query: &Query) -> bool {
+        self.stale.get(query).is_some_and(|due| *due <= Instant::now())
+    }
+
+    /// Reading any sooner would only repeat the first look.
+    pub(super) fn earliest_read(&self, query: &Query) -> Option<Instant> {
+        self.second_looks.get(query).copied()
+    }
+
+    pub(super) fn is_read_since(&self, query: &Query, time: Instant) -> bool {
+        self.read_at.get(query).is_some_and(|read_at| *read_at >= time)
+    }
+
+    /// When to read again something that has been waited on `since` some time.
+    pub(super) fn recheck_at(&self, query: &Query, since: Instant) -> Instant {
+        match self.read_at.get(query) {
+            Some(read_at) if *read_at >= since => *read_at + (*read_at - since).clamp(MIN_RECHECK, MAX_RECHECK),
+            _ => since,
+        }
+    }
+
+    pub(super) fn invalidate(&mut self, query: Query) {
+        self.invalidate_at(query, Instant::now());
+    }
+
+    fn invalidate_at(&mut self, query: Query, time: Instant) {
+        self.stale.entry(query).and_modify(|due| *due = time.min(*due)).or_insert(time);
+    }
+
+    /// What goes stale while a read runs needs another read.
+    pub(super) fn began_reading(&mut self, query: &Query) {
+        self.stale.remove(query);
+    }
+
+    /// A write makes an earlier 404 count for nothing.
+    pub(super) fn written(&mut self, query: &Query) {
+        self.second_looks.remove(query);
+        self.written.insert(query.clone());
+    }
+
+    /// Has a Service's resources read again, as users ask by changing any annotation.
+    pub(super) fn force(&mut self, inputs: &Inputs<'_>, record: &ServiceRecord) {
+        let azure = inputs.azure;
+        let with_parts = azure.load_balancers().iter().filter(|index| index.has_parts_of(&record.parsed.name_prefix));
+        let mut queries: Vec<_> = with_parts.map(|index| Query::LoadBalancer(index.lb)).collect();
+        queries.extend(azure.nsg().map(|_| Query::Nsg));
+        queries.extend(record.public_ips(azure).into_iter().map(|public_ip| Query::PublicIp(public_ip.id.clone())));
+        if record.parsed.spec.as_ref().is_ok_and(|spec| spec.private_link.is_some()) {
+            queries.push(Query::PrivateLinks(record.parsed.refs.private_link_group.clone()));
+        }
+        for query in queries {
+            let allowed_at = self.read_at.get(&query).map(|read_at| *read_at + FORCED_READ_INTERVAL);
+            self.invalidate_at(query, allowed_at.unwrap_or_else(Instant::now));
+        }
+    }
+
+    /// What is older than the config's time to live is read again.
+    pub(super) fn expire(&mut self, inputs: &Inputs<'_>) {
+        let ttls = inputs.settings.cache_ttls;
+        for query in periodic_queries(inputs) {
+            let ttl = match query {
+                Query::LoadBalancer(_) => ttls.load_balancer,
+                Query::Nsg => ttls.nsg,
+                Query::PublicIps(_) => ttls.public_ip,
+                Query::PrivateLinks(_) => ttls.private_link,
+                _ => continue,
+            };
+            if self.read_at.get(&query).is_some_and(|read_at| read_at.elapsed() > ttl) {
+                self.invalidate(query);
+            }
+        }
+    }
+
+    /// Has everything read again. Gives what the planner is to forget, and ask for anew if it still needs it.
+    pub(super) fn look_for_drift(&mut self, inputs: &Inputs<'_>) -> Vec<Observation> {
+        let Inputs { settings, azure, services, .. } = inputs;
+        let mut forgotten = Vec::new();
+        let mut periodic: HashSet<_> = periodic_queries(inputs).collect();
+        // A group that no Service names is no longer listed, unless it has something that may be an orphan.
+        let public_ips = azure.public_ips.collection();
+        for (group, listing) in public_ips.listings() {
+            let is_named = *group == settings.public_ip_group
+                || services.all().any(|record| record.parsed.refs.public_ip_group == *group);
+            if !is_named && !listing.is_listed() {
+                periodic.remove(&Query::PublicIps(group.clone()));
+                forgotten.push(Observation::PublicIps(group.clone(), None));
+            }
+        }
+        for (group, listing) in azure.private_links.listings() {
+            let is_named = *group == settings.private_link_group
+                || services.all().any(|record| record.parsed.refs.private_link_group == *group);
+            if !is_named && !listing.is_listed() {
+                periodic.remove(&Query::PrivateLinks(group.clone()));
+                forgotten.push(Observation::PrivateLinks(group.clone(), None));
+            }
+        }
+        let forgotten_lists: Vec<_> = periodic_queries(inputs).filter(|query| !periodic.contains(query)).collect();
+        if !azure.address_use.is_empty() {
+            forgotten.push(Observation::AddressUse(HashMap::new()));
+        }
+        forgotten.extend(azure.member_vms.keys().map(|lb| Observation::MemberVms(*lb, None)));
+        let mut others = azure.other_load_balancers.iter().flatten();
+        if others.any(|other| other.name_prefixes.iter().any(|prefix| services.with_prefix(prefix).is_some())) {
+            periodic.insert(Query::OtherLoadBalancers);
+        }
+        self.read_at.retain(|query, read_at| periodic.contains(query) || read_at.elapsed() < 3 * LIST_LAG);
+        self.second_looks.retain(|_, due| due.elapsed() < 3 * LIST_LAG);
+        self.stale.retain(|query, _| !forgotten_lists.contains(query));
+        periodic.into_iter().for_each(|query| self.invalidate(query));
+        forgotten
+    }
+
+    pub(super) fn observations(
+        &mut self,
+        inputs: &Inputs<'_>,
+        query: &Query,
+        reading: Reading,
+        began: Instant,
+    ) -> Vec<Observation> {
+        self.read_at.insert(query.clone(), began);
+        let azure = inputs.azure;
+        let is_written = self.written.remove(query);
+        let observation = match (query.clone(), reading) {
+            (Query::LoadBalancer(lb), Reading::LoadBalancer(presence)) => {
+                let before = azure.load_balancer(lb).presence().filter(|_| !is_written);
+                let presence = self.confirm(query, before, presence, began);
+                self.load_balancer_read(inputs, lb, &presence);
+                Observation::LoadBalancer(lb, presence)
+            }
+            (Query::PublicIp(id), Reading::PublicIp(presence)) => {
+                let before = azure.public_ips.collection().presence(&id).filter(|_| !is_written);
+                let presence = self.confirm(query, before, presence, began);
+                Observation::PublicIp(id, Some(presence))
+            }
+            (Query::PrivateLink(id), Reading::PrivateLink(presence)) => Observation::PrivateLink(id, Some(presence)),
+            (Query::PublicIps(group), Reading::PublicIps(mut listing, all)) => {
+                // An earlier process may have made a public IP just before it ended, which lists do not show yet.
+                let may_miss_some =
+                    began < self.started + LIST_LAG && inputs.services.all().any(|record| !record.history.is_new);
+                if listing == Listing::Listed && may_miss_some {
+                    listing = Listing::ListedEarly;
+                    self.invalidate_at(query.clone(), self.started + LIST_LAG);
+                }
+                let list = List { group: &group, kind: Kind::PublicIPAddress, listing: &listing, began };
+                let merged = self.merge(inputs, &list, azure.public_ips.collection(), all, Query::PublicIp);
+                let mut observations: Vec<_> =
+                    merged.into_iter().map(|(id, found)| Observation::PublicIp(id, found)).collect();
+                observations.push(Observation::PublicIps(group, Some(listing)));
+                return observations;
+            }
+            (Query::PrivateLinks(group), Reading::PrivateLinks(listing, all)) => {
+                let list = List { group: &group, kind: Kind::PrivateLinkService, listing: &listing, began };
+                let merged = self.merge(inputs, &list, &azure.private_links, all, Query::PrivateLink);
+                let mut observations: Vec<_> =
+                    merged.into_iter().map(|(id, found)| Observation::PrivateLink(id, found)).collect();
+                observations.push(Observation::PrivateLinks(group, Some(listing)));
+                return observations;
+            }
+            (Query::Subnet(id), Reading::Subnet(subnet)) => Observation::Subnet(id, subnet),
+            (Query::PoolReferences(pool), Reading::PoolReferences(targets)) => {
+                Observation::PoolReferences(pool, Some(targets))
+            }
+            (Query::MemberVms(lb), Reading::MemberVms(vms)) => Observation::MemberVms(lb, Some(vms)),
+            (_, Reading::OtherLoadBalancers(others)) => Observation::OtherLoadBalancers(Some(others)),
+            (_, Reading::Nsg(nsg)) => Observation::Nsg(nsg),
+            (_, Reading::Zones(zones)) => Observation::Zones(zones),
+            (_, Reading::VmAddresses(in_use)) => {
+                self.second_looks.insert(query.clone(), Instant::now() + VACANCY_INTERVAL);
+                Observation::AddressUse(address_use(inputs, &in_use))
+            }
+            // A query is answered by a reading of its own kind.
+            _ => return Vec::new(),
+        };
+        vec![observation]
+    }
+
+    /// A 404 is believed if it is the second in a row, and some seconds after the first.
+    fn confirm<T>(
+        &mut self,
+        query: &Query,
+        before: Option<&Presence<T>>,
+        now: Presence<T>,
+        began: Instant,
+    ) -> Presence<T> {
+        let is_confirmed = match (before, &now) {
+            (_, Presence::Present(_) | Presence::Absent) | (Some(Presence::Absent), _) => true,
+            (Some(Presence::SeemsAbsent), _) => self.second_looks.get(query).is_none_or(|due| *due <= began),
+            (Some(Presence::Present(_)) | None, _) => {
+                self.second_looks.insert(query.clone(), Instant::now() + SECOND_LOOK);
+                false
+            }
+        };
+        if !is_confirmed {
+            return now;
+        }
+        self.second_looks.remove(query);
+        if matches!(now, Presence::SeemsAbsent) { Presence::Absent } else { now }
+    }
+
+    fn load_balancer_read(
+        &mut self,
+        inputs: &Inputs<'_>,
+        lb: crate::settings::LbId,
+        now: &Presence<azure_ccm_arm::network::LoadBalancer>,
+    ) {
+        // A load balancer can be made only once its absence is certain, and a Service should not have to wait for that.
+        if let Some(due) = self.earliest_read(&Query::LoadBalancer(lb)) {
+            self.invalidate_at(Query::LoadBalancer(lb), due);
+        }
+        // Leaving a frontend changes a public IP's ETag, and the public IP is likely to be deleted next.
+        let frontends = now.document().into_iter().flat_map(|document| &document.properties.frontends);
+        let attached: HashSet<_> =
+            frontends.filter_map(|frontend| Some(&frontend.properties.public_ip.as_ref()?.id)).collect();
+        let before =
+            inputs.azure.load_balancer(lb).frontends().iter().flat_map(|frontend| &frontend.properties.public_ip);
+        for freed in
+            before.filter(|before| !attached.contains(&before.id) && inputs.azure.public_ips.get(&before.id).is_some())
+        {
+            self.invalidate(Query::PublicIp(freed.id.clone()));
+        }
+    }
+
+    /// A list adds and updates, but only a GET takes away, and a list that may be behind a GET does not overrule it.
+    fn merge<P>(
+        &mut self,
+        inputs: &Inputs<'_>,
+        list: &List<'_>,
+        known: &Collection<Resource<P>>,
+        listed: Vec<Resource<P>>,
+        query: fn(ResourceId) -> Query,
+    ) -> Vec<(ResourceId, Option<Presence<Resource<P>>>)> {
+        let is_newer = |id: &ResourceId| {
+            let query = query(id.clone());
+            inputs.writes.is_writing(&query)
+                || self.read_at.get(&query).is_some_and(|read_at| *read_at + LIST_LAG > list.began)
+        };
+        let collection = list.group.collection(list.kind);
+        let listed_ids: BTreeSet<_> = listed.iter().map(|resource| resource.id.clone()).collect();
+        let unlisted =
+            known.entries().filter(|(id, _)| id.is_within(&collection) && !listed_ids.contains(id) && !is_newer(id));
+        let mut changes = Vec::new();
+        let mut to_get = Vec::new();
+        for (id, presence) in unlisted {
+            if presence.document().is_none() || *list.listing == Listing::MissingGroup {
+                changes.push((id.clone(), None));
+            } else if list.listing.is_listed() {
+                to_get.push(query(id.clone()));
+            }
+        }
+        let updates = listed.into_iter().filter(|resource| !is_newer(&resource.id));
+        changes.extend(updates.map(|resource| (resource.id.clone(), Some(Presence::Present(Arc::new(resource))))));
+        to_get.into_iter().for_each(|query| self.invalidate(query));
+        changes
+    }
+}
+
+/// One list of a resource group.
+struct List<'a> {
+    group: &'a GroupId,
+    kind: Kind,
+    listing: &'a Listing,
+    began: Instant,
+}
+
+/// What is read again every few minutes, once it has been read at all.
+fn periodic_queries<'a>(inputs: &Inputs<'a>) -> impl Iterator<Item = Query> + use<'a> {
+    let azure = inputs.azure;
+    let load_balancers = azure.load_balancers().iter().filter(|index| index.presence().is_some());
+    let public_ips = azure.public_ips.collection().listings().map(|(group, _)| Query::PublicIps(group.clone()));
+    let private_links = azure.private_links.listings().map(|(group, _)| Query::PrivateLinks(group.clone()));
+    let subnets = azure.subnets.iter().filter(|(_, subnet)| subnet.is_some()).map(|(id, _)| Query::Subnet(id.clone()));
+    let nsg = azure.is_nsg_read().then_some(Query::Nsg);
+    load_balancers
+        .map(|index| Query::LoadBalancer(index.lb))
+        .chain(nsg)
+        .chain(public_ips)
+        .chain(private_links)
+        .chain(subnets)
+}
+
+/// Says for each address in a pool or the NSG that no Node shows whether a VM has it.
+///
+/// Azure can leave many VMs out of its lists at once. The Nodes are the witness: lists that lack most of them prove nothing.
+fn address_use(inputs: &Inputs<'_>, in_use: &HashSet<IpAddr>) -> HashMap<IpAddr, AddressUse> {
+    let Inputs { azure, nodes, .. } = inputs;
+    let of_nodes: Vec<_> = nodes.members().filter_map(|node| node.addresses.first()).collect();
+    let shown = of_nodes.iter().filter(|address| in_use.contains(address)).count();
+    let is_trusted = !in_use.is_empty() && 2 * shown >= of_nodes.len();
+
+    let pools = azure.load_balancers().iter().flat_map(|index| index.pools());
+    let members = pools.flat_map(ip_members).map(|(address, _)| address);
+    let unknown = members.chain(azure.nsg().into_iter().flat_map(|nsg| nsg.destinations()));
+    let verdict = |address: IpAddr| match azure.address_use.get(&address) {
+        _ if in_use.contains(&address) || !is_trusted => AddressUse::InUse,
+        Some(AddressUse::SeemsVacant | AddressUse::Vacant) => AddressUse::Vacant,
+        Some(AddressUse::InUse) | None => AddressUse::SeemsVacant,
+    };
+    unknown.filter(|address| !nodes.has_address(*address)).map(|address| (address, verdict(address))).collect()
+}

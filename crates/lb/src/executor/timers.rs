@@ -1,0 +1,79 @@
+//! When the engine reconciles next. Every deadline is registered here.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+const DRIFT_PERIOD: Duration = Duration::from_mins(5);
+/// Changes come in bursts, and one plan serves a burst.
+const DEBOUNCE: Duration = Duration::from_millis(20);
+/// The same while many operations run, which end one by one.
+const BUSY_DEBOUNCE: Duration = Duration::from_millis(200);
+/// How many operations that takes.
+const BUSY: usize = 30;
+
+#[derive(Debug)]
+pub(super) struct Timers {
+    wake_at: Instant,
+    drift_at: Instant,
+    /// A deadline is registered that is a step of the work, as against a retry or a periodic read.
+    is_work_near: bool,
+}
+
+impl Timers {
+    pub(super) fn new() -> Self {
+        Self { wake_at: Instant::now(), drift_at: Instant::now() + DRIFT_PERIOD, is_work_near: true }
+    }
+
+    pub(super) fn next(&self) -> Instant {
+        self.wake_at
+    }
+
+    pub(super) fn wake_at(&mut self, time: Instant) {
+        self.wake_at = self.wake_at.min(time);
+    }
+
+    /// Whether `time` has come. If it has not, the engine wakes when it does.
+    pub(super) fn is_due(&mut self, time: Instant) -> bool {
+        let is_due = time <= Instant::now();
+        if !is_due {
+            self.wake_at(time);
+        }
+        is_due
+    }
+
+    /// The same for a short wait that is a step of the work.
+    pub(super) fn is_due_for_work(&mut self, time: Instant) -> bool {
+        let is_due = self.is_due(time);
+        self.is_work_near |= !is_due;
+        is_due
+    }
+
+    pub(super) fn is_work_near(&self) -> bool {
+        self.is_work_near
+    }
+
+    pub(super) fn wake_now(&mut self) {
+        self.is_work_near = true;
+        self.wake_at(Instant::now());
+    }
+
+    /// Something has changed while this many operations are wanted or running.
+    pub(super) fn debounce(&mut self, operations: usize) {
+        self.is_work_near = true;
+        self.wake_at(Instant::now() + if operations < BUSY { DEBOUNCE } else { BUSY_DEBOUNCE });
+    }
+
+    /// Forgets every deadline, since a reconcile registers anew those that still hold. Gives whether it is time to look for
+    /// drift.
+    pub(super) fn begin_reconcile(&mut self) -> bool {
+        let now = Instant::now();
+        let is_drift_due = self.drift_at <= now;
+        if is_drift_due {
+            self.drift_at = now + DRIFT_PERIOD;
+        }
+        self.wake_at = self.drift_at;
+        self.is_work_near = false;
+        is_drift_due
+    }
+}

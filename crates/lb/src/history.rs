@@ -1,0 +1,117 @@
+//! What this process has seen a Service ask for and have. Azure and Kubernetes show only the present, and a removal needs
+//! evidence that the Service gave something up. A restart loses the history, which can leave an orphan and never a loss.
+
+use std::{collections::BTreeSet, net::IpAddr};
+
+use azure_ccm_arm::{
+    ResourceId,
+    network::{Frontend, PublicIp},
+};
+
+use crate::{
+    Stage,
+    actual::{AzureState, FrontendIp, LoadBalancerIndex},
+    model::{FrontendAddress, ServiceModel},
+    settings::ConfigurationId,
+    spec::{IpTags, ParsedService},
+};
+
+/// A Service, with its history.
+#[derive(Debug)]
+pub(crate) struct ServiceRecord {
+    pub(crate) parsed: ParsedService,
+    pub(crate) history: History,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct History {
+    /// The Service was first seen without finalizer or status, so no earlier process has made anything for it.
+    pub(crate) is_new: bool,
+    /// Where the Service was last placed, so that it keeps its load balancer while it waits for an address.
+    pub(crate) configuration: Option<ConfigurationId>,
+    /// Public IPs that the Service has had without pinning them. They stay its own through a pin that comes and goes.
+    pub(crate) managed_public_ips: BTreeSet<ResourceId>,
+    /// The IP tags with which a replacement of the Service's public IP was asked of Azure.
+    pub(crate) requested_ip_tags: Option<IpTags>,
+    /// IP tags that Azure did not give the replacement.
+    pub(crate) rewritten_ip_tags: Option<IpTags>,
+    /// What the Service has asked for since it was last settled.
+    pub(crate) recent: Recent,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Recent {
+    pub(crate) public_ips: BTreeSet<ResourceId>,
+    pub(crate) frontend_addresses: BTreeSet<IpAddr>,
+    pub(crate) additional_addresses: BTreeSet<IpAddr>,
+    pub(crate) pinned: BTreeSet<FrontendIp>,
+    /// Ports and node ports.
+    pub(crate) ports: BTreeSet<u16>,
+    pub(crate) was_local: bool,
+}
+
+impl History {
+    pub(crate) fn begin(parsed: &ParsedService) -> Self {
+        Self { is_new: parsed.service.stage == Stage::NeedsFinalizer && !parsed.is_published(), ..Self::default() }
+    }
+
+    pub(crate) fn note_request(&mut self, parsed: &ParsedService) {
+        self.recent.ports.extend(parsed.port_numbers());
+        self.recent.was_local |= parsed.service.is_local();
+    }
+
+    pub(crate) fn note_model(&mut self, model: &ServiceModel) {
+        self.configuration = Some(model.lb.configuration);
+        self.recent.additional_addresses.extend(&model.additional_addresses);
+        for frontend in &model.frontends {
+            self.recent.frontend_addresses.extend(frontend.address);
+            if frontend.is_pinned {
+                self.recent.pinned.extend(frontend.ip());
+            }
+            let FrontendAddress::Public(public_ip) = &frontend.source else { continue };
+            self.recent.public_ips.insert(public_ip.id.clone());
+            self.recent.public_ips.extend(public_ip.replacement.clone());
+            if !frontend.is_pinned {
+                self.managed_public_ips.insert(public_ip.id.clone());
+            }
+            if public_ip.are_ip_tags_rewritten {
+                self.rewritten_ip_tags.clone_from(&model.public_ip_options.ip_tags);
+            }
+        }
+    }
+
+    /// Nothing is left of what the Service asked for earlier.
+    pub(crate) fn settle(&mut self, parsed: &ParsedService, model: &ServiceModel) {
+        self.recent = Recent::default();
+        self.requested_ip_tags = None;
+        self.note_request(parsed);
+        self.note_model(model);
+        let current = &self.recent.public_ips;
+        self.managed_public_ips.retain(|id| current.contains(id));
+    }
+}
+
+impl ServiceRecord {
+    /// The existing public IPs that the Service may have, or have had.
+    pub(crate) fn public_ips<'a>(&self, azure: &'a AzureState) -> Vec<&'a PublicIp> {
+        let Self { parsed, history } = self;
+        let public_ips = &azure.public_ips;
+        let frontends = azure.load_balancers().iter().flat_map(|index| self.frontends_on(index));
+        let attached = frontends.filter_map(|frontend| Some(&frontend.properties.public_ip.as_ref()?.id));
+        let mut all: Vec<_> = attached.chain(&history.recent.public_ips).filter_map(|id| public_ips.get(id)).collect();
+        all.extend(public_ips.tagged_with(&parsed.key));
+        all.extend(parsed.service.published.iter().flat_map(|address| public_ips.with_address(*address)));
+        all.sort_by_key(|public_ip| &public_ip.id);
+        all.dedup_by_key(|public_ip| &public_ip.id);
+        all
+    }
+
+    /// The frontends that are named after the Service, or that its rules use. One may come twice.
+    pub(crate) fn frontends_on<'a>(
+        &self,
+        index: &'a LoadBalancerIndex,
+    ) -> impl Iterator<Item = &'a Frontend> + use<'a> {
+        let prefix = &self.parsed.name_prefix;
+        index.frontends_named_after(prefix).chain(index.frontends_used_by(prefix))
+    }
+}

@@ -1,0 +1,61 @@
+//! Checks `azure-additional-public-ips`. An additional address is opened in the NSG and published, which has kube-proxy take
+//! its traffic, so naming someone else's would open or divert what is theirs.
+
+use std::{collections::BTreeSet, net::IpAddr};
+
+use super::{Allocations, ServiceModel, SourceRules};
+use crate::{actual::is_forwarded_port, history::ServiceRecord, planner::Inputs, problem::Problem, tags};
+
+pub(super) fn check(
+    inputs: &Inputs<'_>,
+    record: &ServiceRecord,
+    model: &ServiceModel,
+    allocations: &Allocations<'_>,
+) -> Result<(), Problem> {
+    for address in &model.additional_addresses {
+        let is_own = model.frontends.iter().any(|frontend| frontend.address == Some(*address));
+        if !is_own && let Some(why) = conflict(inputs, record, model, allocations, *address) {
+            return Err(Problem::AdditionalAddressTaken(*address, why));
+        }
+    }
+    Ok(())
+}
+
+fn conflict(
+    inputs: &Inputs<'_>,
+    record: &ServiceRecord,
+    model: &ServiceModel,
+    allocations: &Allocations<'_>,
+    address: IpAddr,
+) -> Option<String> {
+    let parsed = &record.parsed;
+    if let Some(node) = inputs.nodes.with_address(address).next() {
+        return Some(format!("is the address of Node {}", node.name));
+    }
+    if let Some((index, frontend)) = inputs.azure.frontend_with_address(address) {
+        let others = index.rules_on(&frontend.name).filter(|rule| !parsed.is_owner_of(&rule.name));
+        for rule in others {
+            let mut ports = parsed.service.ports.iter();
+            if let Some(port) = ports.find(|port| is_forwarded_port(rule, port.protocol.in_rule(), port.port)) {
+                return Some(format!("has port {} taken by rule {}", port.port, rule.name));
+            }
+        }
+        return None;
+    }
+    for public_ip in inputs.azure.public_ips.with_address(address) {
+        let is_of_other_cluster = tags::names_cluster(public_ip, &inputs.settings.cluster) == Some(false);
+        if is_of_other_cluster && !tags::services(public_ip).is_empty() && public_ip.properties.user.is_some() {
+            return Some(format!("is that of public IP {}, which another cluster uses", public_ip.name));
+        }
+    }
+    let mut others = allocations.additional_addresses.get(&address).into_iter().flatten();
+    let (other, _) = others.find(|(_, sources)| disagree(sources, &model.nsg_rules))?;
+    Some(format!("Service {other} has too, with the same port and other sources"))
+}
+
+/// Whether two Services on one address would open a port of the other to sources that the other does not ask for.
+fn disagree(a: &SourceRules, b: &SourceRules) -> bool {
+    let ports = |rules: &SourceRules| rules.ports.values().flatten().copied().collect::<BTreeSet<_>>();
+    let sources = |rules: &SourceRules| rules.allow.iter().map(|rule| rule.sources.clone()).collect::<BTreeSet<_>>();
+    !ports(a).is_disjoint(&ports(b)) && (sources(a) != sources(b) || a.denies_others != b.denies_others)
+}

@@ -1,0 +1,144 @@
+//! Gives each address of a Service a frontend, and each port of a frontend to one Service.
+
+use std::sync::Arc;
+
+use azure_ccm_arm::{Name, network::Rule};
+
+use super::{Allocations, Blocked, FrontendAddress, FrontendModel, ResolvedAddress, pool, zones};
+use crate::{
+    actual::{FrontendIp, LoadBalancerIndex, Query, is_forwarded_port, protocols_overlap},
+    history::ServiceRecord,
+    names,
+    planner::Inputs,
+    problem::Problem,
+    settings::LbId,
+};
+
+pub(super) fn assign(
+    inputs: &Inputs<'_>,
+    record: &ServiceRecord,
+    lb: LbId,
+    addresses: Vec<ResolvedAddress<'_>>,
+    predecessors: &[Name],
+    allocations: &Allocations<'_>,
+) -> Result<Vec<FrontendModel>, Blocked> {
+    let index = inputs.azure.load_balancer(lb);
+    let existing_here = |address: &ResolvedAddress<'_>| {
+        address.existing.as_ref().filter(|(on, _)| *on == lb).map(|(_, name)| name.clone())
+    };
+    let mut own_names: Vec<Name> = addresses.iter().filter_map(existing_here).collect();
+    let mut frontends = Vec::new();
+    for mut address in addresses {
+        let existing = existing_here(&address);
+        let promised = address.ip().and_then(|ip| allocations.frontends.get(&ip));
+        let name = match (&existing, promised) {
+            (Some(name), _) => name.clone(),
+            (None, Some((_, shared))) => {
+                if matches!(shared.source, FrontendAddress::Private(_)) {
+                    address.source = shared.source.clone();
+                }
+                shared.name.clone()
+            }
+            (None, None) => {
+                let name = new_name(inputs, record, index, &address, &own_names);
+                if let FrontendAddress::Private(private) = &mut address.source {
+                    // Azure never lets the zones of a frontend change.
+                    private.zones = match index.frontend(&name) {
+                        Some(replaced) => replaced.zones.clone(),
+                        None => zones(inputs)?,
+                    };
+                }
+                name
+            }
+        };
+        own_names.push(name.clone());
+        let pools = pool::choose(inputs, record, index, address.spec.family, allocations);
+        let frontend = FrontendModel {
+            name,
+            family: address.spec.family,
+            source: address.source,
+            address: address.address,
+            is_pinned: address.spec.ip_source.is_pinned(),
+            exists: existing.is_some(),
+            pool: pools.current,
+            next_pool: pools.next,
+            rules: Arc::clone(&address.spec.rules),
+        };
+        check_ports(inputs, record, index, &frontend, predecessors, allocations)?;
+        frontends.push(frontend);
+    }
+    Ok(frontends)
+}
+
+/// A frontend of the Service's own name is given the new address in place, unless someone still needs its old one.
+fn new_name(
+    inputs: &Inputs<'_>,
+    record: &ServiceRecord,
+    index: &LoadBalancerIndex,
+    address: &ResolvedAddress<'_>,
+    own_names: &[Name],
+) -> Name {
+    let parsed = &record.parsed;
+    let is_taken = |name: &Name| {
+        let is_wanted_by_others = index.frontend(name).and_then(FrontendIp::of).is_some_and(|ip| {
+            inputs.services.pinning_ip(inputs.azure, &ip).any(|other| other.parsed.uid() != parsed.uid())
+        });
+        own_names.contains(name) || index.is_used_by_others(name, &parsed.name_prefix) || is_wanted_by_others
+    };
+    names::first_free(&address.spec.frontend_name, is_taken)
+}
+
+fn check_ports(
+    inputs: &Inputs<'_>,
+    record: &ServiceRecord,
+    index: &LoadBalancerIndex,
+    frontend: &FrontendModel,
+    predecessors: &[Name],
+    allocations: &Allocations<'_>,
+) -> Result<(), Blocked> {
+    let parsed = &record.parsed;
+    let actual: Vec<&Rule> = if frontend.exists { index.rules_on(&frontend.name).collect() } else { Vec::new() };
+    let (own, others): (Vec<&Rule>, Vec<&Rule>) = actual.into_iter().partition(|rule| parsed.is_owner_of(&rule.name));
+    let promised = frontend.ip().and_then(|ip| allocations.ports.get(&ip)).map_or(&[][..], Vec::as_slice);
+    if others.is_empty() && promised.is_empty() {
+        return Ok(());
+    }
+    for wanted in frontend.rules.iter() {
+        let port = wanted.frontend_port;
+        let is_same = |rule: &&Rule| {
+            rule.properties.frontend_port == Some(port.into()) && rule.properties.protocol == wanted.protocol
+        };
+        if own.iter().any(is_same) {
+            continue;
+        }
+        for rule in others.iter().filter(|rule| is_forwarded_port(rule, wanted.protocol, port)) {
+            let prefix = names::prefix_in(&rule.name);
+            let owner = prefix.as_ref().and_then(|prefix| inputs.services.with_prefix(prefix));
+            let problem = match (&prefix, owner) {
+                (Some(prefix), None) if predecessors.contains(prefix) => continue,
+                (Some(_), None) => Problem::PortTakenByOrphan(port, rule.name.clone()),
+                (_, Some(owner)) if is_given_up(rule, owner, frontend) => continue,
+                _ => Problem::PortTaken(port, rule.name.clone()),
+            };
+            return Err(Blocked::found_in(Query::LoadBalancer(index.lb), problem));
+        }
+        for (protocol, other_port, rule) in promised {
+            let is_same_port = *other_port == port || *other_port == 0 || port == 0;
+            if is_same_port && protocols_overlap(*protocol, wanted.protocol) {
+                return Err(Problem::PortTaken(port, rule.clone()).into());
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Whether the Service of a rule no longer wants its port. The port can then change hands in one write.
+fn is_given_up(rule: &Rule, owner: &ServiceRecord, frontend: &FrontendModel) -> bool {
+    if owner.parsed.is_deleting() {
+        return true;
+    }
+    let Ok(spec) = &owner.parsed.spec else { return false };
+    let of_family = spec.families.iter().filter(|family| family.family == frontend.family);
+    let mut wanted = of_family.flat_map(|family| family.rules.iter());
+    !wanted.any(|wanted| is_forwarded_port(rule, wanted.protocol, wanted.frontend_port))
+}

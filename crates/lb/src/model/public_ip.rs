@@ -1,0 +1,256 @@
+//! Chooses the public IP of one address family of a Service.
+
+use azure_ccm_arm::{
+    Name, ProvisioningState, ResourceId,
+    network::{Family, PublicIp},
+};
+
+use super::{
+    Allocations, Blocked, FrontendAddress, PublicIpModel, ResolvedAddress, ServiceModel, require_listed, successor,
+    zones,
+};
+use crate::{
+    Warning,
+    actual::{FrontendIp, Presence, Query, address_of, dns_label_of, ip_tags_of},
+    evidence::managed_for,
+    history::ServiceRecord,
+    planner::Inputs,
+    problem::Problem,
+    spec::{FamilySpec, ManagedIds, PublicIpSource, ServiceSpec},
+    tags,
+};
+
+/// `earlier` has the Service's other family, if that has been resolved.
+pub(super) fn resolve<'a>(
+    inputs: &Inputs<'_>,
+    record: &ServiceRecord,
+    spec: &ServiceSpec,
+    family: &'a FamilySpec,
+    source: &PublicIpSource,
+    earlier: &[ResolvedAddress<'_>],
+    warnings: &mut Vec<Warning>,
+) -> Result<ResolvedAddress<'a>, Blocked> {
+    let public_ips = &inputs.azure.public_ips;
+    let group = &record.parsed.refs.public_ip_group;
+    require_listed(public_ips.collection().listing(group), group, Query::PublicIps(group.clone()))?;
+    let mut model = match source {
+        PublicIpSource::Managed { ids, ip_prefix } => {
+            let chooser = ManagedChooser { inputs, record, spec, family: family.family, ids, earlier };
+            PublicIpModel { ip_prefix: ip_prefix.clone(), ..chooser.choose()? }
+        }
+        PublicIpSource::Named(id) => match public_ips.collection().presence(id) {
+            None => return Err(Blocked::Unread(Query::PublicIp(id.clone()))),
+            Some(Presence::Present(public_ip)) => PublicIpModel::of(&public_ip.id),
+            Some(_) => return Err(Blocked::found_in(Query::PublicIp(id.clone()), Problem::Missing(id.clone()))),
+        },
+        PublicIpSource::Pinned(address) => {
+            let found = public_ips.with_address(*address).find(|found| found.id.group().as_ref() == Some(group));
+            let problem = || Problem::NoSuchAddress(group.clone(), *address);
+            PublicIpModel::of(&found.ok_or_else(|| Blocked::found_in(Query::PublicIps(group.clone()), problem()))?.id)
+        }
+    };
+    let actual = public_ips.get(&model.id);
+    let existing = inputs.azure.frontend_with_ip(&FrontendIp::Public(model.id.clone()));
+    if let Some(actual) = actual {
+        check_fit(inputs, actual, family.family, existing.is_some())
+            .map_err(|problem| Blocked::found_in(Query::PublicIp(actual.id.clone()), problem))?;
+        if model.are_ip_tags_rewritten {
+            warnings.push(Warning::IpTagsRewritten(actual.name.clone()));
+        } else if model.replacement.is_none() && keeps_other_ip_tags(inputs, record, spec, actual) {
+            warnings.push(Warning::IpTagsKept(actual.name.clone()));
+        }
+    }
+    if actual.is_none() || model.replacement.is_some() {
+        model.zones = zones(inputs)?;
+    }
+    Ok(ResolvedAddress {
+        spec: family,
+        address: actual.and_then(address_of),
+        existing: existing.map(|(index, frontend)| (index.lb, frontend.name.clone())),
+        source: FrontendAddress::Public(model),
+    })
+}
+
+impl PublicIpModel {
+    fn of(id: &ResourceId) -> Self {
+        Self { id: id.clone(), ip_prefix: None, zones: Vec::new(), replacement: None, are_ip_tags_rewritten: false }
+    }
+}
+
+fn check_fit(inputs: &Inputs<'_>, public_ip: &PublicIp, family: Family, is_attached: bool) -> Result<(), Problem> {
+    let unfit = |why| Err(Problem::UnfitPublicIp(public_ip.name.clone(), why));
+    if Family::from_version(&public_ip.properties.version) != family {
+        return unfit("is of the other address family");
+    }
+    // A managed public IP is mended by a write of ours, and a user's own never is.
+    if !is_attached && managed_for(inputs.settings, public_ip).is_none() {
+        if public_ip.sku.name != "Standard" {
+            return unfit("is not of the Standard SKU");
+        }
+        if public_ip.properties.provisioning_state == ProvisioningState::Failed {
+            return unfit("is in state Failed");
+        }
+    }
+    match inputs.azure.outside_user(public_ip) {
+        Some(user) => Err(Problem::PublicIpInUse(public_ip.name.clone(), user.clone())),
+        None => Ok(()),
+    }
+}
+
+/// Whether a managed public IP has other IP tags than the Service asks for, and will not be changed in place.
+fn keeps_other_ip_tags(inputs: &Inputs<'_>, record: &ServiceRecord, spec: &ServiceSpec, public_ip: &PublicIp) -> bool {
+    let Some(services) = managed_for(inputs.settings, public_ip) else { return false };
+    let may_change_them =
+        inputs.settings.options.enable_ip_tag_mutation && services.first() == Some(&record.parsed.key);
+    !may_change_them && spec.public_ip.ip_tags.as_ref().is_some_and(|wanted| *wanted != ip_tags_of(public_ip))
+}
+
+/// Chooses among the names that a managed public IP may have.
+///
+/// IP tags cannot change in place, so a change goes by way of the alternate name: that public IP is made first, and the
+/// frontend moves to it only once Azure has accepted its tags. Then the usual name, which upstream looks for after a rollback,
+/// is made anew. An address that has been published stays, under whichever name.
+struct ManagedChooser<'a> {
+    inputs: &'a Inputs<'a>,
+    record: &'a ServiceRecord,
+    spec: &'a ServiceSpec,
+    family: Family,
+    ids: &'a ManagedIds,
+    earlier: &'a [ResolvedAddress<'a>],
+}
+
+impl ManagedChooser<'_> {
+    fn choose(&self) -> Result<PublicIpModel, Blocked> {
+        let ServiceRecord { parsed, history } = self.record;
+        let mut existing = self.existing();
+        existing.sort_by_key(|public_ip| (!parsed.has_published(address_of(public_ip)), !self.is_attached(public_ip)));
+        let Some(&current) = existing.first() else { return self.create() };
+
+        if self.has_wanted_ip_tags(current) {
+            return Ok(PublicIpModel::of(&self.usual_name_in_place_of(current, &existing)));
+        }
+        let mut model = PublicIpModel::of(&current.id);
+        if !self.is_replaceable(current) {
+            return Ok(model);
+        }
+        let is_accepted = |other: &&&PublicIp| {
+            self.has_wanted_ip_tags(other) && other.properties.provisioning_state == ProvisioningState::Succeeded
+        };
+        if let Some(accepted) = existing.iter().find(is_accepted) {
+            return Ok(PublicIpModel::of(&accepted.id));
+        }
+        let wanted = &self.spec.public_ip.ip_tags;
+        let others = &existing[1..];
+        let is_made_otherwise = others.iter().any(|other| !self.has_wanted_ip_tags(other));
+        model.are_ip_tags_rewritten =
+            history.rewritten_ip_tags == *wanted || (is_made_otherwise && history.requested_ip_tags == *wanted);
+        if !model.are_ip_tags_rewritten && !is_made_otherwise {
+            let made = others.first().map(|other| &other.id);
+            model.replacement = made.or_else(|| self.free_id()).or(Some(&self.ids.alternate)).cloned();
+        }
+        Ok(model)
+    }
+
+    /// The Service's own public IPs of this family, or else the one that it inherits.
+    fn existing(&self) -> Vec<&PublicIp> {
+        let azure = self.inputs.azure;
+        let parsed = &self.record.parsed;
+        let is_own = |public_ip: &&PublicIp| {
+            // With a very long cluster name, upstream's name for the public IP is the same for all Services.
+            let is_its_own = self.ids.to_create.contains(&public_ip.id)
+                || tags::services(public_ip).contains(&parsed.key)
+                || parsed.has_published(address_of(public_ip));
+            is_its_own && Family::from_version(&public_ip.properties.version) == self.family
+        };
+        let mut existing: Vec<_> = self.ids.all().filter_map(|id| azure.public_ips.get(id)).filter(is_own).collect();
+        let inherited = successor::inherited_public_ip(self.inputs, self.record, self.family);
+        let is_in_use = |public_ip: &&PublicIp| existing.is_empty() || parsed.has_published(address_of(public_ip));
+        let inherited = inherited.filter(is_in_use);
+        existing.extend(inherited);
+        existing
+    }
+
+    fn create(&self) -> Result<PublicIpModel, Blocked> {
+        let [usual, _] = &self.ids.to_create;
+        let id = self.free_id().unwrap_or(usual);
+        let azure = self.inputs.azure;
+        // A PUT would overwrite a public IP that a list or a 404 hides, so any sign of one calls for certainty.
+        let is_unexplained = |address: &&std::net::IpAddr| {
+            Family::of(**address) == self.family
+                && !self.record.parsed.refs.additional_addresses.contains(address)
+                && azure.public_ips.with_address(**address).next().is_none()
+                && azure.frontend_with_ip(&FrontendIp::Private(**address)).is_none()
+        };
+        let may_exist = azure.frontend_with_ip(&FrontendIp::Public(id.clone())).is_some()
+            || self.record.parsed.service.published.iter().any(|address| is_unexplained(&address));
+        if may_exist && !matches!(azure.public_ips.collection().presence(id), Some(Presence::Absent)) {
+            return Err(Blocked::Unread(Query::PublicIp(id.clone())));
+        }
+        Ok(PublicIpModel::of(id))
+    }
+
+    /// The name for a new public IP, unless the Service has it in this family. The other family may have the usual one.
+    fn free_id(&self) -> Option<&ResourceId> {
+        let is_of_other_family = |id: &ResourceId| {
+            let is_chosen = self.earlier.iter().any(|other| other.ip() == Some(FrontendIp::Public(id.clone())));
+            let actual = self.inputs.azure.public_ips.get(id);
+            is_chosen || actual.is_some_and(|actual| Family::from_version(&actual.properties.version) != self.family)
+        };
+        let id = self.ids.to_create.iter().find(|id| !is_of_other_family(id))?;
+        self.inputs.azure.public_ips.get(id).is_none().then_some(id)
+    }
+
+    fn usual_name_in_place_of(&self, current: &PublicIp, existing: &[&PublicIp]) -> ResourceId {
+        let parsed = &self.record.parsed;
+        let stays = current.id != self.ids.alternate
+            || parsed.has_published(address_of(current))
+            || self.inputs.stalled.contains(parsed.uid())
+            || !self.is_replaceable(current);
+        if stays {
+            return current.id.clone();
+        }
+        let remade = existing[1..].iter().find(|other| self.has_wanted_ip_tags(other)).map(|other| &other.id);
+        remade.or_else(|| self.free_id()).unwrap_or(&current.id).clone()
+    }
+
+    fn is_attached(&self, public_ip: &PublicIp) -> bool {
+        self.inputs.azure.frontend_with_ip(&FrontendIp::Public(public_ip.id.clone())).is_some()
+    }
+
+    fn has_wanted_ip_tags(&self, public_ip: &PublicIp) -> bool {
+        self.inputs.settings.options.enable_ip_tag_mutation
+            || self.spec.public_ip.ip_tags.as_ref().is_none_or(|wanted| *wanted == ip_tags_of(public_ip))
+    }
+
+    /// An address that is the user's, or that another Service shares or pins, is never replaced.
+    fn is_replaceable(&self, public_ip: &PublicIp) -> bool {
+        let parsed = &self.record.parsed;
+        let frontend = self.inputs.azure.frontend_with_ip(&FrontendIp::Public(public_ip.id.clone()));
+        managed_for(self.inputs.settings, public_ip).is_some_and(|services| services == [parsed.key.clone()])
+            && !frontend.is_some_and(|(index, frontend)| index.is_used_by_others(&frontend.name, &parsed.name_prefix))
+            && self.inputs.services.pinning(public_ip).next().is_none()
+    }
+}
+
+/// One Service sets the DNS label of a public IP: the one that its tag names, or else the first that asks.
+pub(super) fn check_dns_label(
+    inputs: &Inputs<'_>,
+    record: &ServiceRecord,
+    model: &ServiceModel,
+    allocations: &Allocations<'_>,
+) -> Result<(), Problem> {
+    let Some(wanted) = &model.public_ip_options.dns_label else { return Ok(()) };
+    for (_, public_ip) in model.public_ips() {
+        let tagged = inputs.azure.public_ips.get(&public_ip.id).and_then(|actual| {
+            let owner = Name::from(tags::DNS_LABEL_OWNER.read(actual)?);
+            managed_for(inputs.settings, actual)?.contains(&owner).then(|| (owner, Name::from(dns_label_of(actual))))
+        });
+        let Some((owner, label)) = tagged.or_else(|| allocations.dns_labels.get(&public_ip.id).cloned()) else {
+            continue;
+        };
+        if owner != record.parsed.key && label != *wanted {
+            return Err(Problem::DnsLabelTaken(public_ip.id.name(), owner));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,100 @@
+//! A Service that is made anew under its namespace and name, as by a restore from a backup, has a new UID. It takes over
+//! what its predecessor left, so that it keeps its address.
+
+use azure_ccm_arm::{
+    Name,
+    network::{Family, PublicIp},
+};
+
+use super::{FrontendAddress, ResolvedAddress};
+use crate::{
+    actual::{FrontendIp, address_of, is_forwarded_port},
+    evidence::{is_named_after, managed_for},
+    history::ServiceRecord,
+    names,
+    planner::Inputs,
+    settings::LbId,
+    spec::{FrontendIpSource, PublicIpSource},
+};
+
+/// The managed public IP that an earlier Service of this name had, if the Service asks for one like it.
+pub(super) fn inherited_public_ip<'a>(
+    inputs: &Inputs<'a>,
+    record: &ServiceRecord,
+    family: Family,
+) -> Option<&'a PublicIp> {
+    let ServiceRecord { parsed, history } = record;
+    let wanted = parsed.spec.as_ref().ok()?.families.iter().find(|wanted| wanted.family == family)?;
+    let FrontendIpSource::Public(PublicIpSource::Managed { ip_prefix, .. }) = &wanted.ip_source else { return None };
+    let is_inherited = |public_ip: &&PublicIp| {
+        let Some(services) = managed_for(inputs.settings, public_ip) else { return false };
+        let made_for = names::prefix_in_public_ip(&public_ip.name, &inputs.settings.cluster);
+        if made_for.is_none_or(|prefix| inputs.services.with_prefix_starting_with(&prefix).is_some()) {
+            return false;
+        }
+        // A Service that was seen to drop its pin on the address has given it up.
+        let was_pinned = history.recent.pinned.contains(&FrontendIp::Public(public_ip.id.clone()));
+        if was_pinned && !history.managed_public_ips.contains(&public_ip.id) {
+            return false;
+        }
+        // The tag names first the Service that the address was made for. The others came by pinning it.
+        (services.first() == Some(&parsed.key) || parsed.has_published(address_of(public_ip)))
+            && Family::from_version(&public_ip.properties.version) == family
+            && public_ip.id.group().as_ref() == Some(&parsed.refs.public_ip_group)
+            && public_ip.properties.prefix.as_ref().map(|prefix| &prefix.id) == ip_prefix.as_ref()
+            && inputs.azure.outside_user(public_ip).is_none()
+    };
+    let is_attached =
+        |public_ip: &PublicIp| inputs.azure.frontend_with_ip(&FrontendIp::Public(public_ip.id.clone())).is_some();
+    let candidates = inputs.azure.public_ips.tagged_with(&parsed.key).filter(is_inherited);
+    candidates.min_by_key(|public_ip| (!parsed.has_published(address_of(public_ip)), !is_attached(public_ip)))
+}
+
+/// The name prefixes of the Services that made the public IPs which a Service would inherit.
+pub(crate) fn predecessors_by_public_ip(inputs: &Inputs<'_>, record: &ServiceRecord) -> Vec<Name> {
+    let inherited = record.parsed.managed_ids().filter_map(|(family, _)| inherited_public_ip(inputs, record, family));
+    let frontends = inherited.filter_map(|public_ip| {
+        let (index, frontend) = inputs.azure.frontend_with_ip(&FrontendIp::Public(public_ip.id.clone()))?;
+        let parts = index.rules_on(&frontend.name).map(|rule| &rule.name).chain([&frontend.name]);
+        let mut prefixes = parts.filter_map(names::prefix_in);
+        prefixes.find(|prefix| is_named_after(inputs.settings, &public_ip.name, prefix))
+    });
+    frontends.collect()
+}
+
+/// The name prefixes of the Services that are gone, and whose rules on these addresses the Service takes over.
+pub(super) fn predecessors(
+    inputs: &Inputs<'_>,
+    record: &ServiceRecord,
+    lb: LbId,
+    addresses: &[ResolvedAddress<'_>],
+) -> Vec<Name> {
+    let index = inputs.azure.load_balancer(lb);
+    let mut predecessors = Vec::new();
+    for address in addresses {
+        let Some((_, frontend)) = address.existing.as_ref().filter(|(on, _)| *on == lb) else { continue };
+        let public_ip = match &address.source {
+            FrontendAddress::Public(model) => inputs.azure.public_ips.get(&model.id),
+            FrontendAddress::Private(_) => None,
+        };
+        // Only a managed public IP says by name whose it is. On any other address, the same port is the tie.
+        let services = public_ip.and_then(|public_ip| managed_for(inputs.settings, public_ip));
+        if services.is_some_and(|services| !services.contains(&record.parsed.key)) {
+            continue;
+        }
+        for rule in index.rules_on(frontend) {
+            let Some(prefix) = names::prefix_in(&rule.name) else { continue };
+            if inputs.services.with_prefix(&prefix).is_some() || predecessors.contains(&prefix) {
+                continue;
+            }
+            let mut wanted = address.spec.rules.iter();
+            let has_wanted_port = wanted.any(|wanted| is_forwarded_port(rule, wanted.protocol, wanted.frontend_port));
+            let made_the_address = !address.spec.ip_source.is_pinned()
+                && public_ip.is_some_and(|public_ip| is_named_after(inputs.settings, &public_ip.name, &prefix));
+            if has_wanted_port || made_the_address {
+                predecessors.push(prefix);
+            }
+        }
+    }
+    predecessors
+}

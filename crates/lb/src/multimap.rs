@@ -1,0 +1,37 @@
+//! A map from keys to sets, which holds no empty set.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    hash::Hash,
+};
+
+#[derive(Debug)]
+pub(crate) struct MultiMap<K, V>(HashMap<K, BTreeSet<V>>);
+
+impl<K, V> Default for MultiMap<K, V> {
+    fn default() -> Self {
+        Self(HashMap::new())
+    }
+}
+
+impl<K: Eq + Hash, V: Ord> MultiMap<K, V> {
+    pub(crate) fn get<'a>(&'a self, key: &K) -> impl Iterator<Item = &'a V> + Clone + use<'a, K, V> {
+        self.0.get(key).into_iter().flatten()
+    }
+
+    pub(crate) fn keys(&self) -> impl Iterator<Item = &K> {
+        self.0.keys()
+    }
+
+    pub(crate) fn insert(&mut self, key: K, value: V) {
+        self.0.entry(key).or_default().insert(value);
+    }
+
+    pub(crate) fn remove(&mut self, key: &K, value: &V) {
+        let Some(values) = self.0.get_mut(key) else { return };
+        values.remove(value);
+        if values.is_empty() {
+            self.0.remove(key);
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! What has to be read before a Service is planned. A list can lag and a 404 can be false, so before a Service is let go or
+//! moved, this makes sure that nothing of its is unseen.
+
+use azure_ccm_arm::{GroupId, ResourceId, network::Family};
+
+use super::Inputs;
+use crate::{
+    Settings,
+    actual::{AzureState, Listing, Presence, Query},
+    history::ServiceRecord,
+    model::{Blocked, require_listed},
+    names::Namer,
+    problem::Problem,
+    spec::ManagedIds,
+};
+
+/// What is read even with no Service, since orphans are reported. Any Service may have something in any of it.
+pub(super) fn unread_basics(settings: &Settings, azure: &AzureState) -> Vec<Query> {
+    let unread = azure.load_balancers().iter().filter(|index| index.presence().is_none());
+    let mut queries: Vec<_> = unread.map(|index| Query::LoadBalancer(index.lb)).collect();
+    if settings.nsg().is_some() && !azure.is_nsg_read() {
+        queries.push(Query::Nsg);
+    }
+    if azure.public_ips.collection().listing(&settings.public_ip_group).is_none() {
+        queries.push(Query::PublicIps(settings.public_ip_group.clone()));
+    }
+    queries
+}
+
+pub(super) fn check(inputs: &Inputs<'_>, record: &ServiceRecord) -> Result<(), Blocked> {
+    require_load_balancers(inputs, record)?;
+    require_public_ips(inputs, record)?;
+    if record.parsed.is_deleting() {
+        require_possible_public_ips(inputs, record)?;
+    }
+    Ok(())
+}
+
+/// A Service that is being deleted, or is nowhere to be seen although it has been served, may be on a load balancer that only
+/// seems absent, or on one that the cloud config no longer names.
+fn require_load_balancers(inputs: &Inputs<'_>, record: &ServiceRecord) -> Result<(), Blocked> {
+    let ServiceRecord { parsed, history } = record;
+    let indexes = inputs.azure.load_balancers();
+    let is_seen = indexes.iter().any(|index| index.has_rules_of(&parsed.name_prefix));
+    let may_be_hidden = if parsed.is_deleting() { !history.is_new } else { parsed.is_published() && !is_seen };
+    let is_written = |index: &crate::actual::LoadBalancerIndex| history.configuration == Some(index.lb.configuration);
+    let mut doubtful = indexes.iter().filter(|index| !index.is_certain());
+    if let Some(index) = doubtful.find(|index| may_be_hidden || (parsed.is_deleting() && is_written(index))) {
+        return Err(Blocked::Unread(Query::LoadBalancer(index.lb)));
+    }
+    let mut others = inputs.azure.other_load_balancers.iter().flatten();
+    match others.find(|other| other.name_prefixes.contains(&parsed.name_prefix)) {
+        Some(other) if !is_seen => {
+            Err(Blocked::found_in(Query::OtherLoadBalancers, Problem::OnUnconfiguredLoadBalancer(other.name.clone())))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Every group in which a Service has or wants a public IP is listed, and every public IP on its frontends is read.
+fn require_public_ips(inputs: &Inputs<'_>, record: &ServiceRecord) -> Result<(), Blocked> {
+    let public_ips = inputs.azure.public_ips.collection();
+    let annotated_group = &record.parsed.refs.public_ip_group;
+    if public_ips.listing(annotated_group).is_none() {
+        return Err(Blocked::Unread(Query::PublicIps(annotated_group.clone())));
+    }
+    for id in attached_public_ips(inputs, record).filter(|id| public_ips.presence(id).is_none()) {
+        let Some(group) = id.group() else { continue };
+        match public_ips.listing(&group) {
+            None => return Err(Blocked::Unread(Query::PublicIps(group))),
+            Some(listing) if listing.is_listed() => return Err(Blocked::Unread(Query::PublicIp(id.clone()))),
+            Some(_) => {}
+        }
+    }
+    Ok(())
+}
+
+fn attached_public_ips<'a>(inputs: &Inputs<'a>, record: &'a ServiceRecord) -> impl Iterator<Item = &'a ResourceId> {
+    let frontends = inputs.azure.load_balancers().iter().flat_map(|index| record.frontends_on(index));
+    frontends.filter_map(|frontend| Some(&frontend.properties.public_ip.as_ref()?.id))
+}
+
+/// Every public IP that may have been made for a Service that is being deleted, whatever the Service asks for by now.
+fn require_possible_public_ips(inputs: &Inputs<'_>, record: &ServiceRecord) -> Result<(), Blocked> {
+    let ServiceRecord { parsed, history } = record;
+    let public_ips = inputs.azure.public_ips.collection();
+    let group = &parsed.refs.public_ip_group;
+    let listing = public_ips.listing(group);
+    if !listing.is_some_and(Listing::is_listed) {
+        // Only a frontend shows that something was made in a group that cannot be read.
+        let was_used = attached_public_ips(inputs, record).any(|id| id.group().as_ref() == Some(group));
+        let is_managed = parsed.managed_ids().next().is_some();
+        if was_used && is_managed && matches!(listing, Some(Listing::Forbidden(_))) {
+            return require_listed(listing, group, Query::PublicIps(group.clone()));
+        }
+        return Ok(());
+    }
+    let mut possible: Vec<ResourceId> = attached_public_ips(inputs, record).cloned().collect();
+    possible.retain(|id| public_ips.presence(id).is_some());
+    // A public IP that this process tried to make has been read since.
+    possible.extend(history.recent.public_ips.iter().filter(|id| public_ips.presence(id).is_some()).cloned());
+    if !history.is_new {
+        let is_found = |ids: &ManagedIds| ids.all().any(|id| public_ips.get(id).is_some());
+        possible
+            .extend(parsed.managed_ids().filter(|(_, ids)| !is_found(ids)).map(|(_, ids)| ids.to_create[0].clone()));
+        if listing == Some(&Listing::ListedEarly) {
+            possible.extend(default_ids(inputs.settings, record, group));
+        }
+    }
+    let is_doubtful = |id: &ResourceId| matches!(public_ips.presence(id), None | Some(Presence::SeemsAbsent));
+    match possible.into_iter().find(is_doubtful) {
+        Some(id) => Err(Blocked::Unread(Query::PublicIp(id))),
+        None => Ok(()),
+    }
+}
+
+/// What a Service would have been given while it asked for no address in particular.
+fn default_ids(settings: &Settings, record: &ServiceRecord, group: &GroupId) -> Vec<ResourceId> {
+    let service = &record.parsed.service;
+    let ids_of = |family| ManagedIds::new(group, Namer::new(service, family, None).public_ip(&settings.cluster, None));
+    let [usual, _] = ids_of(Family::V4).to_create;
+    let has_always_had_one_family = service.families.len() < 2 && !service.published.is_empty();
+    if has_always_had_one_family {
+        return vec![usual];
+    }
+    let with_suffix = ids_of(Family::V6).to_create.into_iter().find(|id| *id != usual);
+    [usual].into_iter().chain(with_suffix).collect()
+}

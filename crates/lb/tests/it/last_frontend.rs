@@ -1,0 +1,98 @@
+//! Azure refuses to take a load balancer's last frontend. The load balancer has to go with it, or another frontend has to come.
+
+use azure_ccm_arm_sim::Fault;
+use serde_json::{Value, json};
+
+use crate::{
+    azure::{children, load_balancer_id, push},
+    world::{INTERNAL, World, annotate, by_ip, service},
+};
+
+fn load_balancer(world: &World) -> Value {
+    world.sim.get(&load_balancer_id("kubernetes"))
+}
+
+fn refuse_public_ips(world: &World) {
+    world.sim.inject(|call| {
+        (call.method == "PUT" && call.shape.starts_with("publicip")).then(|| Fault::code(400, "BadRequest"))
+    });
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_is_on_its_way_takes_the_place_of_the_last_and_no_node_is_written() {
+    let mut world = World::new(json!({}));
+    world.add(service("old", &[80], &[]));
+    world.settle().await;
+    world.writes();
+    world.delete("old");
+    world.add(service("new", &[80], &[]));
+    world.settle().await;
+    world.assert_served(&["new"]);
+    assert!(!world.services.contains_key("old"));
+    let writes = world.writes();
+    assert!(
+        writes.iter().all(|write| !write.contains("virtualmachine") && write != "DELETE loadbalancers/*"),
+        "{writes:?}"
+    );
+    world.assert_clears().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_last_service_does_not_wait_for_one_that_is_stuck() {
+    for config in [json!({}), by_ip()] {
+        let mut world = World::new(config);
+        world.add(service("old", &[80], &[]));
+        world.settle().await;
+        refuse_public_ips(&world);
+        world.add(service("new", &[80], &[]));
+        world.run(10).await;
+        world.delete("old");
+        world.settle().await;
+        assert!(!world.services.contains_key("old"), "{:?}", world.failure("old"));
+        assert!(load_balancer(&world).is_null(), "{}", world.state());
+
+        world.sim.heal();
+        world.run(400).await;
+        world.assert_served(&["new"]);
+        world.assert_clears().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn on_a_load_balancer_that_must_stay_the_last_frontend_goes_when_the_next_comes() {
+    let mut world = World::new(by_ip());
+    world.add(service("old", &[80], &[]));
+    world.settle().await;
+    push(
+        &world.sim,
+        &load_balancer_id("kubernetes"),
+        "backendAddressPools",
+        json!({"name": "owners", "properties": {}}),
+    );
+    world.delete("old");
+    world.settle().await;
+    assert!(world.services.is_empty(), "{:?}", world.failure("old"));
+    assert_eq!(children(&load_balancer(&world), "loadBalancingRules").len(), 0);
+    assert_eq!(children(&load_balancer(&world), "frontendIPConfigurations").len(), 1);
+
+    world.add(service("new", &[80], &[]));
+    world.settle().await;
+    world.assert_served(&["new"]);
+    assert_eq!(children(&load_balancer(&world), "frontendIPConfigurations").len(), 1);
+    assert_eq!(world.sim.all("publicIPAddresses").len(), 1, "{}", world.state());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_load_balancer_that_someone_prepared_stays_when_a_service_passes_it_by() {
+    let mut world = World::new(json!({}));
+    world.sim.put(&load_balancer_id("kubernetes"), json!({"sku": {"name": "Standard"}, "properties": {}}));
+    let prepared = load_balancer(&world);
+    refuse_public_ips(&world);
+    world.add(service("new", &[80], &[]));
+    world.run(60).await;
+    annotate(world.get("new"), INTERNAL.0, INTERNAL.1);
+    world.restart();
+    world.settle().await;
+    world.assert_served(&["new"]);
+    assert_eq!(load_balancer(&world), prepared);
+}
