@@ -12,6 +12,7 @@ use tokio::time::Instant;
 
 use super::{
     Engine, Failures, FinishedWrite, NodeFailure,
+    azure::short_name,
     guard::Proposal,
     member_sync::{MemberOutcome, pools_in},
 };
@@ -191,7 +192,7 @@ impl Engine {
     pub(super) fn member_changed(&mut self, outcome: MemberOutcome) {
         let MemberOutcome { change, took, is_done, is_written, has_failed, warning } = outcome;
         if is_written || has_failed {
-            let cause = Cause::new(ACTION, [change.target.id().name().as_str()]);
+            let cause = Cause::new(ACTION, [short_name(change.target.id())]);
             let is_repair = self.reporter.is_settled();
             self.reporter.write_finished(FinishedWrite {
                 kind: OperationKind::WriteMembers,

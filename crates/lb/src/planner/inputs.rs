@@ -70,6 +70,8 @@ pub(super) struct NsgPortIndex {
     all: HashSet<u16>,
     on_nodes: HashSet<u16>,
     has_entries_on_nodes: bool,
+    /// Some entries on the Nodes are for a port that is no Service's node port.
+    has_stray_entries: bool,
 }
 
 impl<'a> Inputs<'a> {
@@ -90,11 +92,11 @@ impl<'a> Inputs<'a> {
         let ServiceRecord { parsed, history } = record;
         let ports = self.nsg_ports;
         let mut node_ports = parsed.service.ports.iter().filter_map(|port| port.node_port).peekable();
-        // A Service that has become a ClusterIP one has lost its node ports.
-        let may_have_lost_them = parsed.is_deleting() && node_ports.peek().is_none();
+        // A Service may have lost node ports while no process watched, as one does that becomes a ClusterIP Service.
+        let may_have_lost_some = parsed.is_deleting() && (ports.has_stray_entries || (node_ports.peek().is_none() && ports.has_entries_on_nodes));
         parsed.refs.may_target_nodes
             || node_ports.any(|port| ports.all.contains(&port))
-            || (may_have_lost_them && ports.has_entries_on_nodes)
+            || may_have_lost_some
             || history.recent.ports.iter().any(|port| ports.on_nodes.contains(port))
             || self.forwards_to_a_port_on_nodes(record)
     }
@@ -107,7 +109,7 @@ impl<'a> Inputs<'a> {
 }
 
 impl NsgPortIndex {
-    pub(super) fn new(azure: &AzureState, nodes: &Nodes) -> Self {
+    pub(super) fn new(azure: &AzureState, nodes: &Nodes, services: &ServiceIndex) -> Self {
         let mut index = Self::default();
         for rule in azure.nsg().iter().flat_map(|nsg| nsg.rules()) {
             let numbers = rule.ports.iter().filter_map(|port| match port {
@@ -119,6 +121,11 @@ impl NsgPortIndex {
                 index.has_entries_on_nodes = true;
                 index.on_nodes.extend(numbers);
             }
+        }
+        if index.has_entries_on_nodes {
+            let ports = services.all().flat_map(|record| &record.parsed.service.ports);
+            let node_ports: HashSet<_> = ports.filter_map(|port| port.node_port).collect();
+            index.has_stray_entries = !index.on_nodes.is_subset(&node_ports);
         }
         index
     }

@@ -74,7 +74,7 @@ impl State {
     }
 
     pub(super) fn index_nsg_ports(&mut self) {
-        self.nsg_ports = NsgPortIndex::new(&self.azure, &self.nodes);
+        self.nsg_ports = NsgPortIndex::new(&self.azure, &self.nodes, &self.services);
     }
 }
 

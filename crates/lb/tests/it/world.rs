@@ -375,8 +375,9 @@ impl World {
         self.restart();
         self.writes();
         self.log.clear();
+        let before = self.state();
         self.run(400).await;
-        assert_eq!(self.writes(), [""; 0], "{:?}\n{}", self.log, self.state());
+        assert_eq!(self.writes(), [""; 0], "{:?}\n{before}", self.log);
     }
 
     /// Once every Service is deleted, Azure has nothing that it did not have before the first.

@@ -14,7 +14,7 @@ pub(crate) use self::{
     batch::{LoadBalancerBatch, must_stay, operations},
     rules::are_rules_in_place,
 };
-use super::{Desired, DesiredState, Finding, Findings, public_ip};
+use super::{nsg::ties, Desired, DesiredState, Finding, Findings, public_ip};
 use crate::{
     Pending, Uid,
     actual::{FrontendIp, LoadBalancerIndex, Query, frontends_of, name_of, pools_of},
@@ -69,10 +69,11 @@ pub(super) fn diff(
 ) -> Changes {
     let mut changes = Changes::default();
     for desired in group.iter().filter(|desired| !desired.is_unchanged()) {
-        let mut diff = ServiceDiff { inputs, group, desired, findings };
+        let is_nsg_pending = nsg_pending.contains(desired.uid());
+        let mut diff = ServiceDiff { inputs, group, desired, is_nsg_pending, findings };
         let mut may_leave_others = true;
         if let Some(model) = desired.model() {
-            let change = diff.ensure(model, nsg_pending.contains(desired.uid()));
+            let change = diff.ensure(model);
             let is_in_place = diff.is_in_place(model, change.as_ref());
             if is_in_place {
                 changes.rules_in_place.insert(desired.uid().clone());
@@ -105,6 +106,8 @@ struct ServiceDiff<'a> {
     inputs: &'a Inputs<'a>,
     group: &'a [Desired<'a>],
     desired: &'a Desired<'a>,
+    /// The Service's NSG entries are still to change.
+    is_nsg_pending: bool,
     findings: &'a mut Findings,
 }
 
@@ -114,10 +117,10 @@ impl ServiceDiff<'_> {
     }
 
     /// The change on the Service's own load balancer. `None` if that has to wait for something else.
-    fn ensure(&mut self, model: &ServiceModel, is_nsg_pending: bool) -> Option<LoadBalancerChange> {
+    fn ensure(&mut self, model: &ServiceModel) -> Option<LoadBalancerChange> {
         let inputs = self.inputs;
         let index = inputs.azure.load_balancer(model.lb);
-        if let Some(finding) = self.obstacle(model, is_nsg_pending) {
+        if let Some(finding) = self.obstacle(model) {
             self.note(finding);
             return None;
         }
@@ -138,9 +141,10 @@ impl ServiceDiff<'_> {
         if !change.frontends.is_empty() {
             change.released.frontends.extend(self.abandoned_last_frontend(index));
         }
-        // The deny rule has to be there before the load-balancing rules, and needs the address that Azure will choose.
-        let needs_address = model.nsg_rules.denies_others && !model.nsg_rules.targets_nodes;
-        if needs_address && model.frontends.iter().any(|frontend| !frontend.exists && frontend.address.is_none()) {
+        if self.needs_frontends_first(model) {
+            // A frontend that gets another address in place must not forward there yet.
+            let moved_rules = change.frontends.iter().flat_map(|frontend| index.rules_on(&frontend.name));
+            change.dropped_rules = moved_rules.map(|rule| rule.name.clone()).collect();
             return Some(change);
         }
 
@@ -169,7 +173,18 @@ impl ServiceDiff<'_> {
         Some(change)
     }
 
-    fn obstacle(&self, model: &ServiceModel, is_nsg_pending: bool) -> Option<Finding> {
+    /// A restricted Service's NSG entries come before its rules. They need the address, and a frontend that ties it to the Service.
+    fn needs_frontends_first(&self, model: &ServiceModel) -> bool {
+        let rules = &model.nsg_rules;
+        let lacks_entries = |frontend: &FrontendModel| match frontend.address {
+            Some(_) => !ties::is_traceable(self.desired.parsed(), frontend),
+            // Without a deny rule, entries change nothing on a private address.
+            None => !frontend.exists && rules.denies_others,
+        };
+        rules.is_restricted && !rules.targets_nodes && model.frontends.iter().any(lacks_entries)
+    }
+
+    fn obstacle(&self, model: &ServiceModel) -> Option<Finding> {
         let inputs = self.inputs;
         let azure = inputs.azure;
         if !azure.load_balancer(model.lb).is_certain() {
@@ -181,7 +196,7 @@ impl ServiceDiff<'_> {
         let is_moving =
             azure.load_balancers().iter().any(|index| index.lb != model.lb && holds_address_of(index, model));
         // A rule of a restricted Service would forward whatever the NSG admits until its own entries are there.
-        let awaits_nsg = is_nsg_pending
+        let awaits_nsg = self.is_nsg_pending
             && model.nsg_rules.is_restricted
             && !are_rules_in_place(inputs, self.desired.parsed(), model);
         (is_moving || awaits_nsg).then_some(Finding::Waits(Pending::Rules))
@@ -249,7 +264,14 @@ impl ServiceDiff<'_> {
         frontends.retain(|name| {
             names::prefix_in(name).is_some() && !wanted.frontends.contains(name) && !self.is_kept_by_others(index, name)
         });
-        change.released.frontends.extend(frontends);
+        let outlasts_entries = |name: &Name| {
+            let has_entries_to_remove = self.is_nsg_pending || index.is_frontend_used(name);
+            let is_shared = index.is_used_by_others(name, prefix);
+            has_entries_to_remove
+                && !is_shared
+                && index.frontend(name).is_some_and(|frontend| ties::is_last_trace(self.inputs, &record.parsed, frontend))
+        };
+        change.released.frontends.extend(frontends.into_iter().filter(|name| !outlasts_entries(name)));
 
         let may_have_own_pool = self.inputs.settings.is_multiple()
             || rules

@@ -15,6 +15,7 @@ use azure_ccm_arm::{
     network::{Family, Rule, SecurityRuleProtocol, TransportProtocol},
 };
 
+use super::ties;
 use crate::{
     Pending, Stage, Uid,
     actual::{AddressUse, NsgIndex, Query, address_of, frontends_of, ip_members, is_forwarded_port, protocols_overlap},
@@ -168,7 +169,7 @@ impl ClaimsBuilder<'_> {
             if rules.targets_nodes {
                 admitted.insert(Target::Nodes(frontend.family));
                 self.admit_on_nodes(model, frontend);
-            } else if let Some(address) = frontend.address {
+            } else if let Some(address) = frontend.address.filter(|_| ties::is_traceable(self.desired.parsed(), frontend)) {
                 admitted.insert(Target::Frontend(address));
                 self.admit_on_address(model, address, DestinationKind::Exclusive);
             }

@@ -10,6 +10,7 @@
 mod claims;
 mod destination;
 mod document;
+pub(crate) mod ties;
 
 use std::{
     collections::{BTreeMap, HashSet},

@@ -41,5 +41,6 @@ pub(super) fn path_of(settings: &Settings, query: &Query) -> ResourceId {
 
 /// An id without its subscription, group and provider, for messages.
 pub(super) fn short_name(id: &ResourceId) -> &str {
-    id.as_str().rsplit_once("/Microsoft.Network/").map_or(id.as_str(), |(_, rest)| rest)
+    let in_provider = id.as_str().split_once("/providers/").and_then(|(_, rest)| rest.split_once('/'));
+    in_provider.map_or(id.as_str(), |(_, rest)| rest)
 }

@@ -1,0 +1,30 @@
+//! Keeps NSG entries traceable. An entry names an address and no Service, so after a restart only three things show whose it
+//! is: the Service's status, a managed public IP, and a frontend. For any other address, the frontend therefore comes before
+//! the first entry and goes after the last.
+
+use std::net::IpAddr;
+
+use azure_ccm_arm::network::Frontend;
+
+use crate::{
+    evidence::is_named_after,
+    model::{FrontendAddress, FrontendModel},
+    planner::Inputs,
+    spec::ParsedService,
+};
+
+/// Whether entries may be written for a frontend's address.
+pub(crate) fn is_traceable(parsed: &ParsedService, frontend: &FrontendModel) -> bool {
+    let is_managed = !frontend.is_pinned && matches!(frontend.source, FrontendAddress::Public(_));
+    frontend.exists || is_managed || parsed.has_published(frontend.address)
+}
+
+/// Whether a frontend is all that ties some entries to a Service.
+pub(crate) fn is_last_trace(inputs: &Inputs<'_>, parsed: &ParsedService, frontend: &Frontend) -> bool {
+    let Inputs { settings, azure, .. } = inputs;
+    let public_ip = frontend.properties.public_ip.as_ref();
+    let is_managed = public_ip.is_some_and(|public_ip| is_named_after(settings, &public_ip.id.name(), &parsed.name_prefix));
+    let has_entries = |address: IpAddr| azure.nsg().is_some_and(|nsg| !nsg.positions_for(address).is_empty());
+    let address = azure.frontend_address(frontend);
+    !is_managed && !parsed.has_published(address) && address.is_some_and(has_entries)
+}
