@@ -71,7 +71,13 @@ fn hanging(target: &PoolTarget) -> Failure {
 
 impl MemberSync {
     pub(super) fn set_wanted(&mut self, diff: &PoolsDiff) {
-        self.detaching = diff.detaching.keys().cloned().collect();
+        let detaching: HashSet<_> = diff.detaching.keys().cloned().collect();
+        let detached_before = std::mem::replace(&mut self.detaching, detaching);
+        // A NIC leaves under its own id and joins under its machine's, so a leave does not undo the join's confirmation.
+        let turned: HashSet<_> = detached_before.symmetric_difference(&self.detaching).cloned().collect();
+        if !turned.is_empty() {
+            self.forget_pools(|pool| turned.contains(pool));
+        }
         self.wanted.clear();
         for change in diff.memberships.values() {
             let mut change = change.clone();
@@ -90,12 +96,18 @@ impl MemberSync {
         };
         self.attempts.retain(|target, (change, _)| self.wanted.get(target) == Some(change) || is_unread(change));
 
-        // Thousands of joins may be queued for a pool whose load balancer is to go.
+        // Thousands of joins may be queued for a pool that is now to be emptied, or leaves for one that is needed again.
+        let is_joined = |pool: &&ResourceId| {
+            diff.memberships.values().flat_map(|change| &change.join).any(|joined| joined.id == **pool)
+        };
+        let needed_again: Vec<_> = detached_before.difference(&self.detaching).filter(is_joined).collect();
         let is_unwanted = |running: &InFlight| {
+            let change = &running.change;
             let is_still_wanted = |pool: &vmset::Pool| {
-                diff.memberships.get(&running.change.target).is_some_and(|change| change.join.contains(pool))
+                diff.memberships.get(&change.target).is_some_and(|wanted| wanted.join.contains(pool))
             };
-            running.change.join.iter().any(|pool| self.detaching.contains(&pool.id) && !is_still_wanted(pool))
+            change.join.iter().any(|pool| self.detaching.contains(&pool.id) && !is_still_wanted(pool))
+                || change.leave.iter().any(|pool| needed_again.contains(&pool))
         };
         if self.in_flight.values().any(|running| !running.is_hanging && is_unwanted(running)) {
             self.outcomes.clear();

@@ -205,6 +205,14 @@ impl Engine {
         if let Some(warning) = warning {
             self.warn_node(&change.target, warning);
         }
+        // The pool came to be needed again while this NIC was leaving, and its machine may have been found in it meanwhile.
+        if matches!(change.target, PoolTarget::Interface(_)) && (is_written || has_failed) {
+            let detaching = &self.planner.pools().detaching;
+            let needed: Vec<_> = change.leave.iter().filter(|pool| !detaching.contains_key(pool)).collect();
+            if !needed.is_empty() {
+                self.check_members_again(|pool| needed.contains(&pool));
+            }
+        }
         if !is_done {
             return;
         }

@@ -6,8 +6,8 @@ use azure_ccm_arm::{Name, network::Rule};
 
 use super::{Allocations, Blocked, FrontendAddress, FrontendModel, ResolvedAddress, pool, zones};
 use crate::{
-    diff::nsg::ties,
     actual::{FrontendIp, LoadBalancerIndex, Query, is_forwarded_port, protocols_overlap},
+    diff::nsg::ties,
     history::ServiceRecord,
     names,
     planner::Inputs,
@@ -85,7 +85,10 @@ fn new_name(
             inputs.services.pinning_ip(inputs.azure, &ip).any(|other| other.parsed.uid() != parsed.uid())
         });
         let is_last_trace = index.frontend(name).is_some_and(|frontend| ties::is_last_trace(inputs, parsed, frontend));
-        own_names.contains(name) || index.is_used_by_others(name, &parsed.name_prefix) || is_wanted_by_others || is_last_trace
+        own_names.contains(name)
+            || index.is_used_by_others(name, &parsed.name_prefix)
+            || is_wanted_by_others
+            || is_last_trace
     };
     names::first_free(&address.spec.frontend_name, is_taken)
 }

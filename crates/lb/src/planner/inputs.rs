@@ -93,7 +93,8 @@ impl<'a> Inputs<'a> {
         let ports = self.nsg_ports;
         let mut node_ports = parsed.service.ports.iter().filter_map(|port| port.node_port).peekable();
         // A Service may have lost node ports while no process watched, as one does that becomes a ClusterIP Service.
-        let may_have_lost_some = parsed.is_deleting() && (ports.has_stray_entries || (node_ports.peek().is_none() && ports.has_entries_on_nodes));
+        let may_have_lost_some = parsed.is_deleting()
+            && (ports.has_stray_entries || (node_ports.peek().is_none() && ports.has_entries_on_nodes));
         parsed.refs.may_target_nodes
             || node_ports.any(|port| ports.all.contains(&port))
             || may_have_lost_some

@@ -14,7 +14,7 @@ pub(crate) use self::{
     batch::{LoadBalancerBatch, must_stay, operations},
     rules::are_rules_in_place,
 };
-use super::{nsg::ties, Desired, DesiredState, Finding, Findings, public_ip};
+use super::{Desired, DesiredState, Finding, Findings, nsg::ties, public_ip};
 use crate::{
     Pending, Uid,
     actual::{FrontendIp, LoadBalancerIndex, Query, frontends_of, name_of, pools_of},
@@ -269,7 +269,9 @@ impl ServiceDiff<'_> {
             let is_shared = index.is_used_by_others(name, prefix);
             has_entries_to_remove
                 && !is_shared
-                && index.frontend(name).is_some_and(|frontend| ties::is_last_trace(self.inputs, &record.parsed, frontend))
+                && index
+                    .frontend(name)
+                    .is_some_and(|frontend| ties::is_last_trace(self.inputs, &record.parsed, frontend))
         };
         change.released.frontends.extend(frontends.into_iter().filter(|name| !outlasts_entries(name)));
 

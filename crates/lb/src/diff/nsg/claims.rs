@@ -169,7 +169,9 @@ impl ClaimsBuilder<'_> {
             if rules.targets_nodes {
                 admitted.insert(Target::Nodes(frontend.family));
                 self.admit_on_nodes(model, frontend);
-            } else if let Some(address) = frontend.address.filter(|_| ties::is_traceable(self.desired.parsed(), frontend)) {
+            } else if let Some(address) =
+                frontend.address.filter(|_| ties::is_traceable(self.desired.parsed(), frontend))
+            {
                 admitted.insert(Target::Frontend(address));
                 self.admit_on_address(model, address, DestinationKind::Exclusive);
             }

@@ -23,7 +23,8 @@ pub(crate) fn is_traceable(parsed: &ParsedService, frontend: &FrontendModel) -> 
 pub(crate) fn is_last_trace(inputs: &Inputs<'_>, parsed: &ParsedService, frontend: &Frontend) -> bool {
     let Inputs { settings, azure, .. } = inputs;
     let public_ip = frontend.properties.public_ip.as_ref();
-    let is_managed = public_ip.is_some_and(|public_ip| is_named_after(settings, &public_ip.id.name(), &parsed.name_prefix));
+    let is_managed =
+        public_ip.is_some_and(|public_ip| is_named_after(settings, &public_ip.id.name(), &parsed.name_prefix));
     let has_entries = |address: IpAddr| azure.nsg().is_some_and(|nsg| !nsg.positions_for(address).is_empty());
     let address = azure.frontend_address(frontend);
     !is_managed && !parsed.has_published(address) && address.is_some_and(has_entries)
