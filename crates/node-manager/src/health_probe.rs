@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use azure_ccm_component::node::DrainReason;
 use azure_ccm_health_probe_proxy::{ListenError, PortSharing, listen, serve};
+use parking_lot::Mutex;
 use tokio::time::timeout;
 
 use crate::{flags::Flags, own_node::OwnNode, scheduled_events::Notices};
@@ -25,8 +26,13 @@ pub(crate) async fn run(
 
     let listener = listen(flags.health_probe_port, PortSharing::WithSuccessor)?;
     tracing::info!(port = flags.health_probe_port, "Answering health probes");
+    let last_taints = Mutex::new(Vec::new());
     let is_draining = move || {
-        let mut taints = own_node.get().map(|node| node.taints.to_vec()).unwrap_or_default();
+        // A Node can be deleted shortly before its VM stops, and that must not end its drain.
+        if let Some(node) = own_node.get() {
+            *last_taints.lock() = node.taints.to_vec();
+        }
+        let mut taints = last_taints.lock().clone();
         // These are the taints that the Node is about to have, so the probe does not wait for the API server.
         if let Some(notice) = &*notices.borrow() {
             taints = notice.apply_to(&taints);

@@ -223,6 +223,18 @@ async fn the_probe_follows_events_while_the_api_server_is_out_of_reach() -> Resu
 }
 
 #[tokio::test]
+async fn deleting_a_draining_node_does_not_put_its_vm_back_in_rotation() -> Result<()> {
+    let fixture = Fixture::start().await?;
+    let _manager = fixture.node_manager(&[])?;
+    fixture.set_taints(json!([{"key": "ToBeDeletedByClusterAutoscaler", "effect": "NoSchedule"}])).await?;
+    fixture.until_probe_gets(503).await?;
+    fixture.cluster.api.delete(&format!("{NODES}/{}", fixture.vm.node_name)).await?;
+    fixture.let_it_poll(None).await?;
+    assert_eq!(fixture.probe().await?, 503);
+    Ok(())
+}
+
+#[tokio::test]
 async fn an_upgrade_that_overlaps_fails_no_probe() -> Result<()> {
     let fixture = Fixture::start().await?;
     let mut old = fixture.node_manager(&[])?;

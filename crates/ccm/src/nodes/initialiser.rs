@@ -217,11 +217,6 @@ impl Initialiser {
             identity = self.read_identity(&job.node, id, read.with(Freshness::Since(Instant::now()))).await?;
         }
         let node = self.current(job)?;
-        if node.view.is_outside_azure() {
-            // Nothing is known of this Node's machine, so there is nothing to check the kubelet's --node-ip against.
-            let view = Arc::new(NodeView { provided_ips: None, ..NodeView::clone(&node.view) });
-            return self.initialise(&Entry { view, ..node }, &identity).await;
-        }
         identity.drop_addresses_not_provided(&node.view).map_err(NodeError::from)?;
         if job.work == Work::RefreshAddresses {
             self.nodes.refresh_addresses(&node.view, &identity).await?;

@@ -72,6 +72,10 @@ impl Identity {
 
     /// The VM's addresses that the kubelet's `--node-ip` names, in that flag's order.
     fn provided_addresses(&self, node: &NodeView) -> Result<Vec<Address>, ProvidedIpError> {
+        // Nothing is known of the machine of a Node outside Azure, so there is nothing to check the flag against.
+        if self.addresses.is_empty() {
+            return Ok(Vec::new());
+        }
         let flag = node.provided_ips.as_deref().unwrap_or_default();
         let mut provided = Vec::new();
         for text in flag.split(',').map(str::trim).filter(|text| !text.is_empty()) {
@@ -102,6 +106,12 @@ mod tests {
         let node = NodeView { provided_ips: Some(flag.into()), ..NodeView::default() };
         identity.drop_addresses_not_provided(&node).unwrap();
         identity.new_addresses(&node).unwrap().unwrap().into_iter().map(|address| address.address).collect()
+    }
+
+    #[test]
+    fn a_node_outside_azure_keeps_its_addresses_whatever_its_kubelet_was_given() {
+        let node = NodeView { provided_ips: Some("192.0.2.4".into()), ..NodeView::default() };
+        assert_eq!(Identity::default().new_addresses(&node), Ok(None));
     }
 
     #[test]
