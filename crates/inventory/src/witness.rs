@@ -140,7 +140,8 @@ impl Inventory {
         let is_alike = |vm: &ResourceId| Scope::of(vm) == scope;
         let seen = self.witnesses.all_seen().into_iter().filter(|vm| self.not_found.latest(vm).is_none());
         let (seen_alike, seen_others): (Vec<_>, Vec<_>) = seen.partition(is_alike);
-        if self.any_answers(missing, seen_alike, read).await? {
+        let seen_outcome = self.any_answers(missing, seen_alike, read).await;
+        if matches!(seen_outcome, Ok(true)) {
             return Ok(WitnessSearch::Answered);
         }
 
@@ -148,6 +149,9 @@ impl Inventory {
         if !live_alike.is_empty() {
             return self.require_answer(missing, live_alike, read).await;
         }
+
+        // A VM that could not be read may well exist, so other kinds must not speak for this one.
+        seen_outcome?;
 
         let listed = self.list_alike(missing, read).await;
         if self.any_answers(missing, listed.vms, read).await? {
@@ -173,14 +177,13 @@ impl Inventory {
     /// Reads a few of `candidates`, until one answers and so becomes the witness for `missing`. An error is given only
     /// if none answered.
     async fn any_answers(&self, missing: &ResourceId, mut candidates: Vec<ResourceId>, read: Read) -> Result<bool> {
-        // Each search takes up the candidates that have not failed yet, or that failed longest ago.
-        let not_yet_failed = candidates.iter().filter(|vm| self.not_found.latest(vm).is_none()).count();
+        // Neighbours tend to be deleted together, and some VMs may be out of the identity's reach, so the picks are random.
+        // Those that have answered 404 come last.
+        fastrand::shuffle(&mut candidates);
         candidates.sort_by_cached_key(|vm| self.not_found.latest(vm));
-        // Neighbours tend to be deleted together, so the picks are spread out.
-        let step = (not_yet_failed / MAX_CANDIDATES).max(1);
 
         let mut outcome = Ok(false);
-        for candidate in candidates.into_iter().step_by(step).take(MAX_CANDIDATES) {
+        for candidate in candidates.into_iter().take(MAX_CANDIDATES) {
             let asked = Instant::now();
             // Only a GET can speak for GETs, so a record from a list is never enough.
             if let Err(error) = self.find_vm(&candidate, read.with(Freshness::Since(asked)), |_| false).await {

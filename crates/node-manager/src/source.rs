@@ -1,6 +1,6 @@
 //! Reads the Node's provider ID, labels and addresses, from instance metadata or from ARM.
 
-use std::path::Path;
+use std::{path::Path, sync::Arc};
 
 use azure_ccm_arm::{Client, GroupId, Priority, Transport};
 use azure_ccm_component::{
@@ -55,7 +55,7 @@ impl Source {
         let metadata = flags.instance_metadata_endpoint.to_string();
         // The fence is never opened, so this program cannot write to ARM.
         let mut settings = azure_ccm_connect::settings(config, &process_environment, &metadata, Transport::network()?)?;
-        settings.write_gate = Some(std::sync::Arc::new(NoWrites));
+        settings.write_gate = Some(Arc::new(NoWrites));
         let inventory = azure_ccm_connect::inventory(config, Client::new(settings));
         let kinds = azure_ccm_connect::built_in_kinds(config, &inventory);
         Ok(Self::Arm(Box::new(Registry::new(inventory, kinds)), azure_ccm_connect::own_group(config)))

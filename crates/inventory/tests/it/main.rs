@@ -149,6 +149,22 @@ async fn another_kind_is_a_witness_only_where_there_is_none_of_the_same_kind() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn live_vms_that_may_not_be_read_do_not_hide_the_one_that_may() {
+    fastrand::seed(1);
+    let (sim, inventory) = start(|_| {});
+    let dead = sim.add_vm("dead", "dead");
+    let live = ["forbidden-1", "forbidden-2", "forbidden-3", "readable"].map(|name| sim.add_vm(name, name));
+    declare_live(&inventory, &live);
+    sim.delete_vm(&dead);
+    sim.inject(|call| call.path.contains("forbidden").then(|| Fault::code(403, "AuthorizationFailed")));
+    let mut proofs = 0;
+    for _ in 0..5 {
+        proofs += usize::from(is_proved_gone(&inventory, &dead).await);
+    }
+    assert!(proofs > 0);
+}
+
+#[tokio::test(start_paused = true)]
 async fn the_last_vm_is_proved_gone_by_two_minutes_of_404s() {
     let (sim, inventory) = start(|_| {});
     let vm = sim.add_vm("vm", "vm");
