@@ -13,7 +13,8 @@ fn authority(name: &str) -> Result<[String; 3]> {
     let mut parameters = CertificateParams::default();
     parameters.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     parameters.distinguished_name.push(rcgen::DnType::CommonName, name);
-    let (ca, key) = (CertifiedIssuer::self_signed(parameters, KeyPair::generate()?)?, KeyPair::generate()?);
+    let ca = CertifiedIssuer::self_signed(parameters, KeyPair::generate()?)?;
+    let key = KeyPair::generate()?;
     Ok([ca.pem(), CertificateParams::new(["127.0.0.1".to_owned()])?.signed_by(&key, &ca)?.pem(), key.serialize_pem()])
 }
 
@@ -28,13 +29,15 @@ fn client(port: u16, ca: &str, identity: Option<&[String]>) -> Result<CloudProvi
 #[tokio::test]
 async fn each_kind_of_group_grows_and_shrinks_for_the_holder_of_a_certificate() -> Result<()> {
     let mut cluster = Cluster::start().await?;
-    (cluster.config["deployment"], cluster.config["deploymentParameters"]) =
-        (json!("cluster"), json!({"location": {"value": "eastus"}}));
+    cluster.config["deployment"] = json!("cluster");
+    cluster.config["deploymentParameters"] = json!({"location": {"value": "eastus"}});
     let Cluster { api, sim, .. } = &cluster;
     sim.add_scale_set("uniform", Mode::Uniform);
     sim.add_scale_set("flex", Mode::Flexible);
     sim.add_agent_pool("pool", 1);
-    let (pems, port, standby_port) = (authority("ours")?, Cluster::free_port()?, Cluster::free_port()?);
+    let pems = authority("ours")?;
+    let port = Cluster::free_port()?;
+    let standby_port = Cluster::free_port()?;
     for (name, pem) in ["ca.pem", "grpc.pem", "grpc.key"].into_iter().zip(&pems) {
         std::fs::write(cluster.folder().join(name), pem)?;
     }
@@ -45,7 +48,8 @@ async fn each_kind_of_group_grows_and_shrinks_for_the_holder_of_a_certificate() 
         );
         cluster.controller_manager(&flags.split_whitespace().collect::<Vec<_>>())
     };
-    let (_leader, mut grpc) = (start(port)?, client(port, &pems[0], Some(&pems[1..]))?);
+    let _leader = start(port)?;
+    let mut grpc = client(port, &pems[0], Some(&pems[1..]))?;
     until("it has read Azure", async || Ok(grpc.refresh(RefreshRequest {}).await.is_ok())).await?;
     let _standby = start(standby_port)?;
     assert_eq!(grpc.node_groups(NodeGroupsRequest {}).await?.into_inner().node_groups.len(), 3);
