@@ -14,8 +14,8 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use crate::{
-    Detail, Error, Existence, Freshness, Machine, ParentSet, PoolChange, PoolOutcome, PoolOutcomes, PoolTarget,
-    PowerStatus, Proof, ProviderId, ProvisioningState, Read, Result, Search, VmAddress, VmSet, Write, toolkit,
+    Detail, Error, Existence, Freshness, Machine, ParentSet, PoolChange, PoolOutcomes, PoolTarget, PowerStatus, Proof,
+    ProviderId, ProvisioningState, Read, Result, Search, VmAddress, VmSet, Write, toolkit,
 };
 
 /// How many targets' kinds are looked up at once. Most are answered by the cache.
@@ -207,11 +207,6 @@ impl Registry {
             })
         };
         start.flatten_stream().boxed()
-    }
-
-    /// As [`change_pools`](Self::change_pools), with all outcomes at once and in order.
-    pub async fn set_pools(&self, changes: &[PoolChange], write: &Write) -> Vec<Result<PoolOutcome>> {
-        toolkit::outcomes_in_order(changes, self.change_pools(changes.to_vec(), write.clone())).await
     }
 
     /// Hands each change to its writer as soon as that is known. Changes whose writer is known at the same time go together.

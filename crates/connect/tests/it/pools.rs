@@ -180,7 +180,6 @@ async fn a_load_balancer_that_may_not_be_read_is_left_for_azure_to_judge() {
 async fn after_a_migration_every_model_and_instance_that_names_the_pool_is_found_and_leaves() {
     let sim = Sim::new();
     sim.configure(|knobs| knobs.scale_set_patch = ScaleSetPatch::Refuses);
-    sim.configure(|knobs| knobs.migration_leaves_scale_sets = true);
     let pool = public_pool(&sim, "lb");
     let vms = sim.grow(&sim.add_scale_set("set", Mode::Uniform), 3);
     let mut changes = joins(&vms, &pool);
