@@ -3,6 +3,7 @@
 
 mod api_server;
 mod autoscaler;
+mod azure_stack;
 mod chart;
 mod cli;
 mod doctor;
