@@ -62,9 +62,12 @@ impl State {
         shown
     }
 
-    /// As [`State::show`], with the provisioning state that [`ResourceState`] makes a client see.
+    /// As [`State::show`], with the users of a subnet, and the provisioning state that [`ResourceState`] makes a client see.
     fn show_in_answer(&self, document: &Value, with_instance_view: bool) -> Value {
         let mut shown = self.show(document, with_instance_view);
+        if text(&document["id"]).contains("/subnets/") {
+            self.show_subnet_users(&mut shown);
+        }
         let state = match (self.knobs.resource_state, text(&document["properties"]["provisioningState"])) {
             (ResourceState::Early, "Updating") => "Succeeded",
             (ResourceState::Late(_), "Succeeded") if self.operations.still_shows_updating(text(&document["id"])) => {

@@ -82,7 +82,8 @@ impl State {
             _ if call.is_to_network() => self.write_network(call, old)?,
             _ => return Err(Answer::not_simulated()),
         }
-        if has_body && call.path == call.top_level_id() {
+        let has_policy = !self.knobs.policy_added_tags.is_empty() || !self.knobs.policy_replaced_tags.is_empty();
+        if has_policy && has_body && call.path == call.top_level_id() {
             self.store.edit(&call.path, |document| apply_tag_policies(&self.knobs, document));
         }
         Ok(())

@@ -231,7 +231,11 @@ impl Mirror {
 
     /// A resource that a request names, and that Azure had no complaint about, exists and is ready.
     fn seed_reference(&mut self, reference: &str, exchange: &Exchange) {
-        self.ensure_exists(reference, self.placeholder(reference, exchange));
+        let placeholder = self.placeholder(reference, exchange);
+        if let Some(prefix) = placeholder["properties"]["publicIPPrefix"]["id"].as_str() {
+            self.ensure_exists(prefix, json!({}));
+        }
+        self.ensure_exists(reference, placeholder);
         let is_ready = |mirror: &Self| mirror.get(reference)["properties"]["provisioningState"] == "Succeeded";
         if !is_ready(self) {
             self.sim.finish_operations_on(reference);
@@ -286,6 +290,10 @@ impl Mirror {
             }
             "virtualnetworks/*/subnets/*" => {
                 json!({"properties": {"addressPrefixes": ["0.0.0.0/0", "::/0"], "privateLinkServiceNetworkPolicies": "Disabled"}})
+            }
+            "loadbalancers/*/frontendipconfigurations/*" => {
+                let prefix = format!("{}/publicIPPrefixes/placeholder", parent(top_level(id)));
+                json!({"properties": {"publicIPPrefix": {"id": prefix}}})
             }
             "disks/*" => {
                 let attached = items(&exchange.response["properties"]["storageProfile"]["dataDisks"]);

@@ -37,6 +37,7 @@ pub(super) struct Lab<'a> {
 pub(super) fn versioned(path: &str) -> String {
     let version = match path {
         _ if path.contains("/Microsoft.Network/") => "2025-05-01",
+        _ if path.ends_with("/networkInterfaces") => "2018-10-01",
         _ if path.contains("/disks/") => "2025-01-02",
         _ => "2025-04-01",
     };

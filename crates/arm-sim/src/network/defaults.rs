@@ -79,12 +79,9 @@ pub(super) fn drop_fields(dropped: &[String], id: &str, document: &mut Value) {
     }
 }
 
-/// The API versions of 2019 and most of 2020 show a private IP version on public frontends too.
-pub(super) fn fill_for_api_version(api_version: &str, document: &mut Value) {
-    if ("2019".."2020-11").contains(&api_version) {
-        for frontend in children_mut(document, FRONTENDS) {
-            fill(frontend, json!({"privateIPAddressVersion": "IPv4"}));
-        }
+pub(super) fn fill_frontend_versions(load_balancer: &mut Value) {
+    for frontend in children_mut(load_balancer, FRONTENDS) {
+        fill(frontend, json!({"privateIPAddressVersion": "IPv4"}));
     }
 }
 

@@ -23,7 +23,7 @@ use crate::{
     Call, ImmediateSuccess, State,
     answer::{Answer, Outcome, require},
     call::shape,
-    json::{child, children, children_mut, items, push, retain, text},
+    json::{child, children, children_mut, items, push, remove_field, retain, text},
     names_and_tags::check_network_name,
     store::{CHILD_COLLECTIONS, embedded_collection, last_segment},
 };
@@ -41,9 +41,10 @@ impl State {
             (&Method::DELETE, None) => self.delete_resource(call, old),
             _ => Err(Answer::not_simulated()),
         }?;
-        if call.shape.starts_with("loadbalancers/") {
-            let api_version = call.parameter("api-version").unwrap_or_default();
-            self.store.edit(&call.top_level_id(), |document| defaults::fill_for_api_version(api_version, document));
+        // The API versions of 2019 and most of 2020 show a private IP version on public frontends too.
+        let api_version = call.parameter("api-version").unwrap_or_default();
+        if call.shape.starts_with("loadbalancers/") && ("2019".."2020-11").contains(&api_version) {
+            self.store.edit(&call.top_level_id(), defaults::fill_frontend_versions);
         }
         Ok(())
     }
@@ -70,6 +71,9 @@ impl State {
         let mut new = call.body.clone();
         new["name"] = last_segment(&call.path).into();
         check_structure(&call.path, &new)?;
+        if call.shape == "virtualnetworks/*/subnets/*" {
+            remove_field(&mut new["properties"], "ipConfigurations");
+        }
         match call.shape.as_str() {
             "loadbalancers/*" => self.put_load_balancer(&call.path, old, new),
             "virtualnetworks/*" => self.put_virtual_network(&call.path, old, new),

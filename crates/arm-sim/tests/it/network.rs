@@ -159,6 +159,18 @@ async fn a_load_balancer_with_five_thousand_nics_can_be_written_only_without_the
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_subnet_shows_its_nics_and_may_be_sent_back_with_them() {
+    let sim = Sim::new();
+    let id = network_id("virtualNetworks", "vnet/subnets/nodes");
+    let vms = ["a", "b"].map(|name| sim.add_vm(name, name));
+    let subnet = get(&sim, &id).await.into_body();
+    assert_eq!(children(&subnet, "ipConfigurations").len(), 2);
+    assert_eq!(put(&sim, &id, &subnet).await.status(), 200);
+    sim.delete_vm(&vms[0]);
+    assert_eq!(children(get(&sim, &id).await.body(), "ipConfigurations").len(), 1);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_missing_parent_and_a_missing_child_have_different_codes() {
     let sim = Sim::new();
     assert_eq!(code(&get(&sim, &network_id("virtualNetworks", "none/subnets/nodes")).await), "ResourceNotFound");

@@ -53,6 +53,13 @@ pub(super) const CHECKS: &[Check] = &[
         run: |lab| Box::pin(instance_write_changes_set_etag(lab)),
     },
     Check {
+        name: "subnet-names-instance-nics",
+        assumption: "A subnet names an instance's NIC as the set's list does",
+        expected: "same id",
+        paid_resources: &[VM],
+        run: |lab| Box::pin(subnet_names_instance_nics(lab)),
+    },
+    Check {
         name: "scale-set-patch",
         assumption: "A set's PATCH keeps ipTags and sku of per-VM public IPs",
         expected: "kept",
@@ -153,6 +160,16 @@ async fn instance_write_changes_set_etag(lab: &Lab<'_>) -> Result<String> {
         sleep(2 * POLL_INTERVAL).await;
     }
     Ok("unchanged for two minutes".into())
+}
+
+async fn subnet_names_instance_nics(lab: &Lab<'_>) -> Result<String> {
+    let network = lab.network().await?;
+    let id = lab.id(SCALE_SETS, "");
+    lab.put(&id, &lab.scale_set_body("Uniform", 1, ip_configuration(&network, &[]))).await?;
+    let nic = first_listed(lab, &format!("{id}/networkInterfaces")).await?;
+    let subnet = lab.get(&network.subnet_id).await?;
+    let names_nic = |user: &Value| parent(text(&user["id"])).eq_ignore_ascii_case(text(&nic["id"]));
+    either(children(&subnet, "ipConfigurations").iter().any(names_nic), "same id", "not named")
 }
 
 /// Writes only the network profile of an empty scale set whose VMs would have public IPs, and sees what stays.
