@@ -105,10 +105,6 @@ pub struct Knobs {
     pub busy_reference_is_bad_request: bool,
     /// Which PUTs of network resources have ended when they are answered.
     pub immediate_success: ImmediateSuccess,
-    /// A PUT that takes the last frontend from a load balancer is refused. TEMPORARY: this becomes unconditional.
-    pub refuses_last_frontend_removal: bool,
-    /// `migrateToIpBased` leaves scale sets and instances naming the pool. TEMPORARY: this becomes unconditional.
-    pub migration_leaves_scale_sets: bool,
 
     /// Unconfirmed: what `If-None-Match: *` does in Network and on disks.
     pub if_none_match: IfNoneMatch,
@@ -170,8 +166,6 @@ impl Default for Knobs {
             collision: Collision::RetryableError,
             busy_reference_is_bad_request: false,
             immediate_success: ImmediateSuccess::AsRecorded,
-            refuses_last_frontend_removal: true,
-            migration_leaves_scale_sets: true,
             if_none_match: IfNoneMatch::Honored,
             parent_etag_matches_new_pool: true,
             scale_set_patch: ScaleSetPatch::Keeps,

@@ -64,8 +64,6 @@ async fn run(options: Options) -> Result<ExitCode> {
             say("Asking the simulator. To ask Azure, give --subscription and --location.");
             tokio::time::pause();
             let sim = Sim::new();
-            sim.configure(|knobs| knobs.refuses_last_frontend_removal = true);
-            sim.configure(|knobs| knobs.migration_leaves_scale_sets = true);
             (Arm::simulated(&sim)?, Place::new(SUBSCRIPTION, LOCATION, &options.vm_size))
         }
     };

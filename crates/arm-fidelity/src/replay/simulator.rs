@@ -51,8 +51,6 @@ impl Session {
         sim.configure(|knobs| {
             knobs.operation_time = UNTIL_TOLD;
             knobs.token_lifetime = UNTIL_TOLD;
-            knobs.refuses_last_frontend_removal = true;
-            knobs.migration_leaves_scale_sets = true;
             knobs.page_size = usize::MAX;
             // The recording tells when a scale set's ETag has changed.
             knobs.scale_set_etag_lag = None;

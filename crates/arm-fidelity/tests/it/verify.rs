@@ -8,13 +8,6 @@ use azure_ccm_arm_sim::{
     Call, Fault, GROUP, IfNoneMatch, Knobs, LOCATION, ParentPut, ResourceState, SUBSCRIPTION, ScaleSetPatch, Sim,
 };
 
-fn new_sim() -> Sim {
-    let sim = Sim::new();
-    sim.configure(|knobs| knobs.refuses_last_frontend_removal = true);
-    sim.configure(|knobs| knobs.migration_leaves_scale_sets = true);
-    sim
-}
-
 fn place() -> Place {
     Place::new(SUBSCRIPTION, LOCATION, "Standard_D4s_v5")
 }
@@ -34,7 +27,7 @@ async fn seen_by(sim: &Sim, name: &str) -> Result<String, String> {
 #[tokio::test(start_paused = true)]
 async fn by_default_all_is_as_expected_and_each_check_cleans_up_before_the_group_goes() {
     for recorded_speed in [false, true] {
-        let sim = new_sim();
+        let sim = Sim::new();
         sim.configure(|knobs| knobs.recorded_speed = recorded_speed);
         let report = run_all(&sim).await;
         assert!(report.findings.iter().all(|finding| finding.is_as_expected()), "{report}");
@@ -83,7 +76,7 @@ async fn each_knob_turned_the_other_way_is_seen() {
         ),
     ];
     for (name, turn, expected) in cases {
-        let sim = new_sim();
+        let sim = Sim::new();
         sim.configure(turn);
         assert_eq!(seen_by(&sim, name).await.as_deref(), Ok(expected), "{name}");
     }
@@ -108,7 +101,7 @@ async fn a_refusal_that_has_no_knob_is_missed_when_azure_accepts_the_request() {
         ("request-size", |call| call.size > 4 << 20),
     ];
     for (name, is_probe) in cases {
-        let sim = new_sim();
+        let sim = Sim::new();
         sim.inject(move |call| is_probe(call).then(|| Fault::Raw(200, Vec::new(), String::new())));
         assert_eq!(seen_by(&sim, name).await.as_deref(), Ok("accepted"), "{name}");
     }
@@ -116,7 +109,7 @@ async fn a_refusal_that_has_no_knob_is_missed_when_azure_accepts_the_request() {
 
 #[tokio::test(start_paused = true)]
 async fn a_check_that_cannot_make_its_resources_has_no_answer() {
-    let sim = new_sim();
+    let sim = Sim::new();
     sim.inject(|call| {
         (call.method == "PUT" && call.shape == "loadbalancers/*").then(|| Fault::code(400, "QuotaExceeded"))
     });
@@ -126,7 +119,7 @@ async fn a_check_that_cannot_make_its_resources_has_no_answer() {
 
 #[tokio::test(start_paused = true)]
 async fn the_saved_exchanges_replay_without_a_difference_and_hold_no_secret() {
-    let recordings = run_all(&new_sim()).await.recordings;
+    let recordings = run_all(&Sim::new()).await.recordings;
     let saved = format!("{recordings:?}");
     for secret in [Sim::TOKEN_PREFIX, SUBSCRIPTION, "poll-signature", "adminPassword", "Aa1-"] {
         assert!(!saved.contains(secret), "{secret}");
@@ -137,7 +130,7 @@ async fn the_saved_exchanges_replay_without_a_difference_and_hold_no_secret() {
 
 #[tokio::test(start_paused = true)]
 async fn a_group_that_exists_is_never_used_or_deleted() {
-    let sim = new_sim();
+    let sim = Sim::new();
     let mut place = place();
     place.group = GROUP.into();
     let error = verify(&Arm::simulated(&sim).unwrap(), &place, &checks(), pending(), |_| {}).await.err().unwrap();
@@ -147,7 +140,7 @@ async fn a_group_that_exists_is_never_used_or_deleted() {
 
 #[tokio::test(start_paused = true)]
 async fn a_group_whose_creation_got_no_answer_is_deleted() {
-    let sim = new_sim();
+    let sim = Sim::new();
     sim.inject(|call| (call.method == "PUT").then_some(Fault::LoseAnswer));
     assert!(verify(&Arm::simulated(&sim).unwrap(), &place(), &checks(), pending(), |_| {}).await.is_err());
     assert_eq!(sim.groups().len(), 1);
@@ -156,7 +149,7 @@ async fn a_group_whose_creation_got_no_answer_is_deleted() {
 #[tokio::test(start_paused = true)]
 async fn a_deletion_of_the_group_is_repeated_and_reported_if_it_keeps_failing() {
     for (failures, is_left) in [(2, false), (100, true)] {
-        let sim = new_sim();
+        let sim = Sim::new();
         let mut faults = std::iter::repeat_n(Fault::code(500, "InternalServerError"), failures);
         sim.inject(move |call| if call.method == "DELETE" { faults.next() } else { None });
         let report = verify(&Arm::simulated(&sim).unwrap(), &place(), &[], pending(), |_| {}).await.unwrap();

@@ -133,8 +133,7 @@ impl State {
                 pool["properties"]["virtualNetwork"] = reference(parent_id(text(&nic_member["subnet"]["id"])));
             }
             pool["properties"][BACKEND_ADDRESSES] = members.into();
-            let leaving = if self.knobs.migration_leaves_scale_sets { &POOL_USERS[..1] } else { &POOL_USERS };
-            self.remove_from_pool(&pool_id, leaving);
+            self.remove_from_pool(&pool_id, &["networkInterfaces"]);
             migrated.push(pool["name"].clone());
         }
         self.store.put(&id, load_balancer, "Succeeded");

@@ -49,8 +49,7 @@ impl State {
 
     pub(super) fn accept_load_balancer(&mut self, id: &str, old: &Value, new: &mut Value) -> Outcome<()> {
         let loses_last_frontend = !children(old, FRONTENDS).is_empty() && children(new, FRONTENDS).is_empty();
-        let is_refused = loses_last_frontend && self.knobs.refuses_last_frontend_removal;
-        require(!is_refused, "DeletingAllIpConfigsInLoadbalancerNotSupported", id)?;
+        require(!loses_last_frontend, "DeletingAllIpConfigsInLoadbalancerNotSupported", id)?;
         for pool in removed(old, new, POOLS) {
             let is_unused = self.users_of_pool(&lower_id(pool)).is_empty();
             require(is_unused, "LoadBalancerInUseByVirtualMachineScaleSet", text(&pool["id"]))?;

@@ -10,7 +10,6 @@ const IP_CONFIGURATION: &str = "/networkInterfaceConfigurations/0/properties/ipC
 #[tokio::test(start_paused = true)]
 async fn a_migration_leaves_a_scale_set_naming_the_pool_and_its_new_vms_fail() {
     let sim = Sim::new();
-    sim.configure(|knobs| knobs.migration_leaves_scale_sets = true);
     let id = network_id("loadBalancers", "lb");
     put(&sim, &id, &internal_load_balancer()).await;
     let set = sim.add_scale_set("workers", Mode::Uniform);

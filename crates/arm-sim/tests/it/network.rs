@@ -31,7 +31,6 @@ async fn one_write_cannot_give_a_private_address_twice() {
 #[tokio::test(start_paused = true)]
 async fn a_load_balancer_may_begin_without_a_frontend_but_cannot_lose_its_last() {
     let sim = Sim::new();
-    sim.configure(|knobs| knobs.refuses_last_frontend_removal = true);
     let id = network_id("loadBalancers", "lb");
     let empty = json!({"location": "eastus", "sku": {"name": "Standard"}});
     assert_eq!(put(&sim, &id, &empty).await.status(), 201);
