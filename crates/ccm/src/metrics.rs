@@ -46,7 +46,7 @@ declare! {
     NODES_UNKNOWN: GaugeVec = gauge("azure_ccm_nodes_unknown", "NotReady Nodes of whose VM the last question brought no answer.", &[]);
     CACHE_READS: IntCounterVec = counter("azure_ccm_cache_reads_total", "Reads of the inventory.", &["cache", "result"]);
     CACHE_AGE: GaugeVec = gauge("azure_ccm_cache_age_seconds", "The age of the oldest answer that a cache gave in the last 15 s.", &["cache"]);
-    ORPHANS: GaugeVec = gauge("azure_ccm_orphaned_resources", "Public IPs, rules and frontends that look like ours and match no Service.", &[]);
+    ORPHANS: GaugeVec = gauge("azure_ccm_orphaned_resources", "Resources, and parts of them, that look like a Service's and match none.", &[]);
     RECONCILE_DURATION: HistogramVec = histogram(
         "provider_reconcile_duration_seconds", "From a Service's change to its being served or cleared away.", RECONCILE,
         &[0.1, 0.2, 0.5, 1.0, 5.0, 10.0, 60.0, 300.0, 600.0]
