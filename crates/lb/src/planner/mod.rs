@@ -12,6 +12,8 @@ mod plans;
 mod prerequisites;
 mod services;
 mod state;
+#[cfg(test)]
+mod tests;
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashSet},

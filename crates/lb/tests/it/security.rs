@@ -7,11 +7,11 @@ use crate::{
     world::{INTERNAL, World, annotate, by_ip, service},
 };
 
-const DENY: (&str, &str) = ("azure-deny-all-except-load-balancer-source-ranges", "true");
-const RANGE: (&str, &str) = ("azure-allowed-ip-ranges", "203.0.113.0/24");
+pub const DENY: (&str, &str) = ("azure-deny-all-except-load-balancer-source-ranges", "true");
+pub const RANGE: (&str, &str) = ("azure-allowed-ip-ranges", "203.0.113.0/24");
 
 /// For the range, the Internet and the virtual network.
-fn verdicts(world: &World, name: &str, port: u16) -> [bool; 3] {
+pub fn verdicts(world: &World, name: &str, port: u16) -> [bool; 3] {
     ["203.0.113.9", "198.51.100.9", "10.0.9.9"].map(|source| admits(&world.sim, source, world.address(name), port))
 }
 

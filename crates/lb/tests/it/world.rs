@@ -24,6 +24,8 @@ pub const EXCLUDED: &str = "node.kubernetes.io/exclude-from-external-load-balanc
 
 pub struct World {
     pub sim: Sim,
+    /// `--cluster-name`, from the next restart on.
+    pub cluster: &'static str,
     pub services: BTreeMap<String, Service>,
     pub machines: Vec<Machine>,
     pub endpoints: BTreeMap<String, BTreeSet<Arc<str>>>,
@@ -80,7 +82,7 @@ pub fn name_prefix(name: &str) -> String {
     format!("a{}", &service(name, &[], &[]).uid.as_str().replace('-', "")[..31])
 }
 
-fn start(sim: &Sim, extra: &Value) -> (Settings, Engine) {
+fn start(sim: &Sim, cluster: &str, extra: &Value) -> (Settings, Engine) {
     let mut config = json!({
         "subscriptionId": SUBSCRIPTION, "resourceGroup": GROUP, "location": LOCATION, "useManagedIdentityExtension": true,
         "vnetName": "vnet", "subnetName": "nodes", "securityGroupName": "nsg",
@@ -93,17 +95,22 @@ fn start(sim: &Sim, extra: &Value) -> (Settings, Engine) {
         Arc::new(azure_ccm_vmset_flex::Flex::new(inventory.clone(), policy)),
         Arc::new(azure_ccm_vmset_standard::Standard::new(inventory.clone(), policy)),
     ];
-    let settings = Settings::new(&config, "kubernetes");
+    let settings = Settings::new(&config, cluster);
     (settings.clone(), Engine::new(settings, inventory.client().clone(), Registry::new(inventory, kinds)))
 }
 
 impl World {
     /// With no machines.
     pub fn empty(config: Value) -> Self {
-        let sim = Sim::new();
-        let (settings, engine) = start(&sim, &config);
+        Self::in_azure(Sim::new(), "kubernetes", config)
+    }
+
+    /// A cluster with no machines, in an Azure that other clusters may use too.
+    pub fn in_azure(sim: Sim, cluster: &'static str, config: Value) -> Self {
+        let (settings, engine) = start(&sim, cluster, &config);
         Self {
             sim,
+            cluster,
             services: BTreeMap::new(),
             machines: Vec::new(),
             endpoints: BTreeMap::new(),
@@ -163,7 +170,7 @@ impl World {
 
     /// Kills the process, with whatever it is doing, and starts another.
     pub fn restart(&mut self) {
-        (self.settings, self.engine) = start(&self.sim, &self.config);
+        (self.settings, self.engine) = start(&self.sim, self.cluster, &self.config);
         self.given_services.clear();
         self.given_nodes.clear();
     }

@@ -1,0 +1,217 @@
+//! The model and the diffs, with no I/O: documents go in, and a model and requests come out.
+
+use std::{collections::HashSet, sync::Arc};
+
+use azure_ccm_arm::{
+    diff::changed_fields,
+    network::{Family, LoadBalancer, PublicIp, SecurityGroup},
+};
+use azure_ccm_config::Config;
+use serde_json::{Value, json};
+
+use super::Planner;
+use crate::{
+    Node, NodeFlags, Pending, Port, Service, Settings, Stage,
+    actual::{Listing, Observation, Presence, Query},
+    operation::{Action, Operation, OperationKind, Request},
+};
+
+const UID: &str = "11111111-2222-3333-4444-555555555555";
+
+/// A planner that has read an empty resource group, and knows one Node.
+struct Fixture {
+    settings: Arc<Settings>,
+    planner: Planner,
+}
+
+fn service(annotations: &[(&str, &str)]) -> Service {
+    let annotations = annotations.iter().map(|(key, value)| (format!("service.beta.kubernetes.io/{key}"), (*value).to_owned()));
+    Service {
+        namespace: "shop".into(),
+        name: "web".into(),
+        uid: UID.into(),
+        stage: Stage::Active,
+        annotations: annotations.collect(),
+        ports: vec![Port { name: "http".into(), port: 80, node_port: Some(30080), ..Port::default() }],
+        ..Service::default()
+    }
+}
+
+fn request(operation: &Operation) -> Request {
+    let all: HashSet<_> = operation.services.iter().map(|service| &service.uid).collect();
+    match &operation.action {
+        Action::Send(request) => request.clone(),
+        Action::LoadBalancerBatch(batch) => batch.request(&all),
+        Action::NsgBatch(batch) => batch.request(&all).unwrap(),
+    }
+}
+
+impl Fixture {
+    fn new(service: Service) -> Self {
+        let config = json!({
+            "subscriptionId": "s", "resourceGroup": "g", "location": "eastus", "useManagedIdentityExtension": true,
+            "vnetName": "vnet", "subnetName": "nodes", "securityGroupName": "nsg", "loadBalancerBackendPoolConfigurationType": "nodeIP",
+        });
+        let config = Config::parse("test", config.to_string().as_bytes(), &|_| None).unwrap().config;
+        let settings = Arc::new(Settings::new(&config, "kubernetes"));
+        let mut planner = Planner::new(Arc::clone(&settings));
+        for reference in settings.load_balancer_refs() {
+            planner.observe(Observation::LoadBalancer(reference.lb, Presence::Absent));
+        }
+        let nsg: SecurityGroup = settings.new_resource(settings.nsg().unwrap());
+        let subnet = settings.virtual_network.as_ref().unwrap().child("subnets", "nodes");
+        let prefixes = json!({"properties": {"addressPrefixes": ["10.0.0.0/16", "fd00::/64"]}});
+        planner.observe(Observation::Nsg(Some(Arc::new(nsg))));
+        planner.observe(Observation::Subnet(subnet, Some(serde_json::from_value::<azure_ccm_arm::network::Subnet>(prefixes).unwrap().into())));
+        planner.observe(Observation::PublicIps(settings.public_ip_group.clone(), Some(Listing::Listed)));
+        planner.observe(Observation::PrivateLinks(settings.private_link_group.clone(), Some(Listing::Listed)));
+        planner.observe(Observation::OtherLoadBalancers(Some(Vec::new())));
+        planner.observe(Observation::Zones(vec!["1".into(), "2".into()]));
+        let mut node = Node::new(&settings, "node".into(), "uid".into(), NodeFlags::default(), |_| None);
+        node.addresses = vec![[10, 0, 0, 4].into()];
+        planner.apply_node(node);
+        planner.apply_service(Arc::new(service));
+        Self { settings, planner }
+    }
+
+    /// Plans, and has Azure keep each write as it is sent. Gives the kinds of write, each with the fields that it changes.
+    fn step(&mut self) -> Vec<(OperationKind, String)> {
+        let plan = self.planner.plan();
+        for query in plan.reads.keys() {
+            let Query::PublicIp(id) = query else { continue };
+            self.planner.observe(Observation::PublicIp(id.clone(), Some(Presence::Absent)));
+        }
+        let mut writes = Vec::new();
+        for operation in &plan.operations {
+            writes.push((operation.kind, self.apply(&operation.resource, request(operation))));
+        }
+        writes.sort();
+        writes
+    }
+
+    fn apply(&mut self, resource: &Query, request: Request) -> String {
+        let azure = self.planner.inputs().azure;
+        let (before, after, observation) = match (resource, request) {
+            (_, Request::PutPublicIp(body)) => {
+                let mut kept = PublicIp::clone(&body);
+                kept.properties.address = Some("198.51.100.1".into());
+                let observation = Observation::PublicIp(body.id.clone(), Some(Presence::Present(kept.into())));
+                (json!(azure.public_ips.get(&body.id)), json!(*body), observation)
+            }
+            (_, Request::PutNsg(body)) => (json!(**azure.nsg().unwrap().document()), json!(*body), Observation::Nsg(Some(body))),
+            (Query::LoadBalancer(lb), Request::PutLoadBalancer { body, .. }) => {
+                let observation = Observation::LoadBalancer(*lb, Presence::Present(Arc::clone(&body)));
+                (json!(**azure.load_balancer(*lb).document()), json!(*body), observation)
+            }
+            (Query::LoadBalancer(lb), Request::PutPool { body, .. }) => {
+                let mut kept = LoadBalancer::clone(azure.load_balancer(*lb).document());
+                let before = std::mem::replace(&mut kept.properties.pools[0], (*body).clone());
+                (json!(before), json!(*body), Observation::LoadBalancer(*lb, Presence::Present(kept.into())))
+            }
+            (Query::LoadBalancer(lb), Request::DeleteLoadBalancer(_)) => (Value::Null, Value::Null, Observation::LoadBalancer(*lb, Presence::Absent)),
+            (Query::PublicIp(id), Request::DeletePublicIp(_)) => (Value::Null, Value::Null, Observation::PublicIp(id.clone(), Some(Presence::Absent))),
+            (_, request) => unreachable!("{request:?}"),
+        };
+        self.planner.observe(observation);
+        let prefix = service(&[]).name_prefix();
+        let paths: Vec<_> = changed_fields(&before, &after).iter().map(|field| field.path.replace(prefix.as_str(), "<web>")).collect();
+        paths.join(" ")
+    }
+
+    /// The rounds of writes until there are none.
+    fn settle(&mut self) -> Vec<Vec<(OperationKind, String)>> {
+        for pool in self.settings.load_balancers().map(|id| id.child("backendAddressPools", "kubernetes")) {
+            self.planner.observe(Observation::PoolReferences(pool, Some(Vec::new())));
+        }
+        (0..8).map(|_| self.step()).filter(|writes| !writes.is_empty()).collect()
+    }
+
+    fn plan(&self) -> &super::ServicePlan {
+        self.planner.service_plan(&UID.into()).unwrap()
+    }
+}
+
+fn kinds(rounds: &[Vec<(OperationKind, String)>]) -> Vec<Vec<OperationKind>> {
+    rounds.iter().map(|writes| writes.iter().map(|(kind, _)| *kind).collect()).collect()
+}
+
+#[test]
+fn models() {
+    let cases: [(&str, &[(&str, &str)]); 3] = [
+        ("public", &[]),
+        ("internal_pinned", &[("azure-load-balancer-internal", "true"), ("azure-load-balancer-ipv4", "10.0.1.1")]),
+        ("restricted_on_nodes", &[("azure-allowed-ip-ranges", "203.0.113.0/24"), ("azure-disable-load-balancer-floating-ip", "true")]),
+    ];
+    for (name, annotations) in cases {
+        let mut fixture = Fixture::new(service(annotations));
+        fixture.step();
+        insta::assert_snapshot!(name, serde_json::to_string_pretty(fixture.plan().model.as_deref().unwrap()).unwrap());
+    }
+}
+
+#[test]
+fn an_open_service_has_its_nsg_entries_written_beside_its_rules_and_a_restricted_one_before() {
+    use OperationKind::{CreatePublicIp, WriteClusterPool, WriteLoadBalancer, WriteNsg};
+    let open = Fixture::new(service(&[])).settle();
+    assert_eq!(kinds(&open), [vec![CreatePublicIp], vec![WriteLoadBalancer, WriteNsg], vec![WriteClusterPool]]);
+    let restricted = Fixture::new(service(&[("azure-allowed-ip-ranges", "203.0.113.0/24")])).settle();
+    assert_eq!(kinds(&restricted), [[CreatePublicIp], [WriteNsg], [WriteLoadBalancer], [WriteClusterPool]]);
+}
+
+#[test]
+fn each_change_of_a_served_service_writes_only_its_own_fields() {
+    let mut lines = Vec::new();
+    for annotation in [
+        ("azure-load-balancer-tcp-idle-timeout", "10"),
+        ("azure-load-balancer-health-probe-interval", "9"),
+        ("azure-dns-label-name", "shop"),
+        ("azure-pip-tags", "team=shop"),
+        ("azure-allowed-ip-ranges", "203.0.113.0/24"),
+        ("azure-disable-load-balancer-floating-ip", "true"),
+        ("azure-load-balancer-mode", "any"),
+    ] {
+        let mut fixture = Fixture::new(service(&[]));
+        fixture.settle();
+        let published = vec![[198, 51, 100, 1].into()];
+        fixture.planner.apply_service(Arc::new(Service { published, ..service(&[annotation]) }));
+        lines.push(annotation.0.to_owned());
+        lines.extend(fixture.settle().concat().iter().map(|(kind, fields)| format!("    {kind:?}: {fields}")));
+        assert_eq!(fixture.plan().pending, [].into());
+    }
+    insta::assert_snapshot!(lines.join("\n"));
+}
+
+#[test]
+fn a_public_ip_is_deleted_after_its_frontend_and_its_nsg_entries() {
+    use OperationKind::{DeleteLoadBalancer, DeletePublicIp, WriteNsg};
+    let mut fixture = Fixture::new(service(&[]));
+    fixture.settle();
+    fixture.planner.apply_service(Arc::new(Service { stage: Stage::Deleting, ..service(&[]) }));
+    assert_eq!(kinds(&fixture.settle()), [vec![DeleteLoadBalancer, WriteNsg], vec![DeletePublicIp]]);
+    assert_eq!(fixture.plan().pending, [].into());
+}
+
+#[test]
+fn a_service_without_its_finalizer_gets_nothing() {
+    let mut fixture = Fixture::new(Service { stage: Stage::NeedsFinalizer, families: vec![Family::V4], ..service(&[]) });
+    assert_eq!(kinds(&fixture.settle()).len(), 0);
+    assert_eq!(fixture.plan().pending, [Pending::Finalizer].into());
+}
+
+#[test]
+fn a_change_of_one_service_plans_only_those_that_share_with_it() {
+    let mut fixture = Fixture::new(service(&[]));
+    let pinned = [("azure-load-balancer-internal", "true"), ("azure-load-balancer-ipv4", "10.0.1.1")];
+    let other = |at: usize, annotations| {
+        let uid = format!("{at:08x}-0000-0000-0000-000000000000");
+        Service { name: format!("other-{at}"), uid: uid.as_str().into(), ..service(annotations) }
+    };
+    for at in 0..50 {
+        fixture.planner.apply_service(Arc::new(other(at, if at < 2 { &pinned } else { &[] })));
+    }
+    assert_eq!(fixture.planner.plan().changed.len(), 51);
+    fixture.planner.apply_service(Arc::new(Service { client_ip_affinity: true, ..other(7, &[]) }));
+    assert_eq!(fixture.planner.plan().changed.len(), 1);
+    fixture.planner.apply_service(Arc::new(Service { client_ip_affinity: true, ..other(0, &pinned) }));
+    assert_eq!(fixture.planner.plan().changed.len(), 2);
+}

@@ -1,0 +1,61 @@
+//! The cluster's name is checked against Azure before the first write.
+
+use azure_ccm_arm_sim::{Mode, network_id};
+
+use crate::{
+    azure::owners_address,
+    world::{INTERNAL, World, by_ip, service},
+};
+
+#[tokio::test(start_paused = true)]
+async fn under_another_name_nothing_is_written_and_no_service_is_let_go() {
+    for annotations in [&[][..], &[INTERNAL]] {
+        let mut world = World::new(by_ip());
+        world.add(service("web", &[80], annotations));
+        world.add(service("going", &[80], annotations));
+        world.settle().await;
+        world.cluster = "renamed";
+        world.delete("going");
+        world.add(service("new", &[80], annotations));
+        world.assert_quiet().await;
+        for name in ["web", "going", "new"] {
+            world.assert_fails(name, "--cluster-name is renamed");
+        }
+        world.cluster = "kubernetes";
+        world.restart();
+        world.assert_clears().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_second_cluster_of_the_same_name_takes_nothing_from_the_first() {
+    let mut first = World::new(by_ip());
+    first.add(service("web", &[80], &[]));
+    first.settle().await;
+    let mut second = World::in_azure(first.sim.clone(), "kubernetes", by_ip());
+    second.add_set("second", Mode::Uniform, 1);
+    second.add(service("web", &[80], &[]));
+    second.get("web").uid = "0badcafe-0000-4000-8000-000000000001".into();
+    second.assert_quiet().await;
+    second.assert_fails("web", "another cluster");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_restored_service_takes_over_its_old_rules_on_the_address_that_it_pins() {
+    for annotations in [&[("azure-pip-name", "owner")][..], &[INTERNAL, ("azure-load-balancer-ipv4", "10.0.100.1")]] {
+        let mut world = World::new(by_ip());
+        owners_address(&world.sim, &network_id("publicIPAddresses", "owner"), "203.0.113.7");
+        world.add(service("web", &[80], annotations));
+        world.settle().await;
+        let address = world.address("web");
+        let mut restored = world.lose("web");
+        restored.uid = "0badcafe-0000-4000-8000-000000000001".into();
+        restored.published.clear();
+        world.add(restored);
+        world.restart();
+        world.settle().await;
+        world.assert_served(&["web"]);
+        assert_eq!(world.address("web"), address);
+        world.assert_clears().await;
+    }
+}

@@ -1,0 +1,93 @@
+//! What one Service says affects only its own addresses and ports.
+
+use azure_ccm_arm_sim::{Mode, network_id};
+use serde_json::json;
+
+use crate::{
+    azure::{admits, nsg_id, owners_address, push},
+    security::{DENY, RANGE, verdicts},
+    world::{World, annotate, by_ip, name_prefix, service},
+};
+
+const NO_FLOATING_IP: (&str, &str) = ("azure-disable-load-balancer-floating-ip", "true");
+
+#[tokio::test(start_paused = true)]
+async fn a_frozen_service_that_asks_for_an_address_holds_none_of_its_ports_open() {
+    let mut world = World::new(by_ip());
+    owners_address(&world.sim, &network_id("publicIPAddresses", "owner"), "203.0.113.7");
+    world.add(service("web", &[80], &[("azure-pip-name", "owner")]));
+    world.settle().await;
+    world.add(service("copy", &[80], &[("azure-pip-name", "owner")]));
+    annotate(world.get("web"), RANGE.0, RANGE.1);
+    world.settle().await;
+    world.assert_fails("copy", "is taken");
+    assert_eq!(verdicts(&world, "web", 80)[..2], [true, false]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rule_under_an_older_name_is_narrowed_with_its_service() {
+    let mut world = World::new(by_ip());
+    world.add(service("web", &[80], &[]));
+    world.settle().await;
+    world.sim.edit(&nsg_id(), |nsg| nsg["properties"]["securityRules"] = json!([]));
+    let properties = json!({
+        "priority": 500, "direction": "Inbound", "access": "Allow", "protocol": "Tcp", "sourceAddressPrefix": "Internet",
+        "sourcePortRange": "*", "destinationAddressPrefix": world.address("web"), "destinationPortRange": "80",
+    });
+    push(&world.sim, &nsg_id(), "securityRules", json!({"name": format!("{}-TCP-80-Internet", name_prefix("web")), "properties": properties}));
+    world.assert_quiet().await;
+
+    annotate(world.get("web"), RANGE.0, RANGE.1);
+    world.settle().await;
+    assert_eq!(verdicts(&world, "web", 80)[..2], [true, false]);
+    world.assert_clears().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn naming_another_services_address_as_additional_opens_nothing() {
+    let mut world = World::new(by_ip());
+    world.add(service("guarded", &[80], &[RANGE]));
+    world.settle().await;
+    let address = world.address("guarded").to_string();
+    world.add(service("open", &[80], &[("azure-additional-public-ips", &address)]));
+    world.run_while(|world| verdicts(world, "guarded", 80)[..2] == [true, false]).await;
+    world.assert_fails("open", "azure-additional-public-ips");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_deny_rule_on_the_nodes_covers_only_the_node_ports_even_when_a_range_is_mistyped() {
+    let mut world = World::new(by_ip());
+    world.add(service("web", &[80], &[RANGE, DENY, NO_FLOATING_IP]));
+    let node = world.addresses_of([0])[0];
+    let node_port = world.services["web"].ports[0].node_port.unwrap();
+    world.run_while(|world| admits(&world.sim, "10.0.9.9", node, 10250)).await;
+    assert!(admits(&world.sim, "203.0.113.9", node, node_port));
+
+    annotate(world.get("web"), RANGE.0, "203.0.113.0/244");
+    world.run_while(|world| admits(&world.sim, "10.0.9.9", node, 10250) && !admits(&world.sim, "10.0.9.9", node, node_port)).await;
+    world.assert_clears().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_restricted_service_never_forwards_before_its_deny_rule_is_there() {
+    let mut world = World::new(by_ip());
+    world.add(service("web", &[80], &[crate::world::INTERNAL, RANGE, DENY]));
+    world.run_while(|world| !world.state().contains(" rule ") || world.state().contains("nsg deny-all")).await;
+    assert_eq!(verdicts(&world, "web", 80), [true, false, false]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn two_clusters_share_an_nsg() {
+    let mut ours = World::new(by_ip());
+    let mut theirs = World::in_azure(ours.sim.clone(), "other", by_ip());
+    theirs.add_set("theirs", Mode::Uniform, 1);
+    theirs.add(service("their-web", &[80], &[]));
+    theirs.settle().await;
+    ours.add(service("web", &[80], &[]));
+    ours.settle().await;
+    ours.assert_served(&["web"]);
+    theirs.assert_quiet().await;
+    ours.delete("web");
+    ours.settle().await;
+    theirs.assert_served(&["their-web"]);
+}
