@@ -71,9 +71,13 @@ fn current_frontend<'a>(
     });
 
     // The published address may be on a frontend under another Service's name: one that the Service shared, or a
-    // predecessor's. It stays the Service's, unless this process saw the Service drop its pin on it.
+    // predecessor's. It stays the Service's, unless this process saw the Service drop its pin while others are on it.
     let published = parsed.service.published.iter().map(|address| FrontendIp::Private(*address));
-    let kept = published.filter(|ip| !history.recent.pinned.contains(ip));
+    let is_shared = |ip: &FrontendIp| {
+        let found = inputs.azure.frontend_with_ip(ip);
+        found.is_some_and(|(index, frontend)| index.is_used_by_others(&frontend.name, &parsed.name_prefix))
+    };
+    let kept = published.filter(|ip| !history.recent.pinned.contains(ip) || !is_shared(ip));
     let shared = kept.filter_map(|ip| inputs.azure.frontend_with_ip(&ip)).filter(|(index, frontend)| {
         let is_gone =
             |name| names::prefix_in(name).is_some_and(|prefix| inputs.services.with_prefix(&prefix).is_none());

@@ -25,7 +25,8 @@ struct Fixture {
 }
 
 fn service(annotations: &[(&str, &str)]) -> Service {
-    let annotations = annotations.iter().map(|(key, value)| (format!("service.beta.kubernetes.io/{key}"), (*value).to_owned()));
+    let annotations =
+        annotations.iter().map(|(key, value)| (format!("service.beta.kubernetes.io/{key}"), (*value).to_owned()));
     Service {
         namespace: "shop".into(),
         name: "web".into(),
@@ -62,7 +63,10 @@ impl Fixture {
         let subnet = settings.virtual_network.as_ref().unwrap().child("subnets", "nodes");
         let prefixes = json!({"properties": {"addressPrefixes": ["10.0.0.0/16", "fd00::/64"]}});
         planner.observe(Observation::Nsg(Some(Arc::new(nsg))));
-        planner.observe(Observation::Subnet(subnet, Some(serde_json::from_value::<azure_ccm_arm::network::Subnet>(prefixes).unwrap().into())));
+        planner.observe(Observation::Subnet(
+            subnet,
+            Some(serde_json::from_value::<azure_ccm_arm::network::Subnet>(prefixes).unwrap().into()),
+        ));
         planner.observe(Observation::PublicIps(settings.public_ip_group.clone(), Some(Listing::Listed)));
         planner.observe(Observation::PrivateLinks(settings.private_link_group.clone(), Some(Listing::Listed)));
         planner.observe(Observation::OtherLoadBalancers(Some(Vec::new())));
@@ -98,7 +102,9 @@ impl Fixture {
                 let observation = Observation::PublicIp(body.id.clone(), Some(Presence::Present(kept.into())));
                 (json!(azure.public_ips.get(&body.id)), json!(*body), observation)
             }
-            (_, Request::PutNsg(body)) => (json!(**azure.nsg().unwrap().document()), json!(*body), Observation::Nsg(Some(body))),
+            (_, Request::PutNsg(body)) => {
+                (json!(**azure.nsg().unwrap().document()), json!(*body), Observation::Nsg(Some(body)))
+            }
             (Query::LoadBalancer(lb), Request::PutLoadBalancer { body, .. }) => {
                 let observation = Observation::LoadBalancer(*lb, Presence::Present(Arc::clone(&body)));
                 (json!(**azure.load_balancer(*lb).document()), json!(*body), observation)
@@ -108,13 +114,18 @@ impl Fixture {
                 let before = std::mem::replace(&mut kept.properties.pools[0], (*body).clone());
                 (json!(before), json!(*body), Observation::LoadBalancer(*lb, Presence::Present(kept.into())))
             }
-            (Query::LoadBalancer(lb), Request::DeleteLoadBalancer(_)) => (Value::Null, Value::Null, Observation::LoadBalancer(*lb, Presence::Absent)),
-            (Query::PublicIp(id), Request::DeletePublicIp(_)) => (Value::Null, Value::Null, Observation::PublicIp(id.clone(), Some(Presence::Absent))),
+            (Query::LoadBalancer(lb), Request::DeleteLoadBalancer(_)) => {
+                (Value::Null, Value::Null, Observation::LoadBalancer(*lb, Presence::Absent))
+            }
+            (Query::PublicIp(id), Request::DeletePublicIp(_)) => {
+                (Value::Null, Value::Null, Observation::PublicIp(id.clone(), Some(Presence::Absent)))
+            }
             (_, request) => unreachable!("{request:?}"),
         };
         self.planner.observe(observation);
         let prefix = service(&[]).name_prefix();
-        let paths: Vec<_> = changed_fields(&before, &after).iter().map(|field| field.path.replace(prefix.as_str(), "<web>")).collect();
+        let paths: Vec<_> =
+            changed_fields(&before, &after).iter().map(|field| field.path.replace(prefix.as_str(), "<web>")).collect();
         paths.join(" ")
     }
 
@@ -140,7 +151,10 @@ fn models() {
     let cases: [(&str, &[(&str, &str)]); 3] = [
         ("public", &[]),
         ("internal_pinned", &[("azure-load-balancer-internal", "true"), ("azure-load-balancer-ipv4", "10.0.1.1")]),
-        ("restricted_on_nodes", &[("azure-allowed-ip-ranges", "203.0.113.0/24"), ("azure-disable-load-balancer-floating-ip", "true")]),
+        (
+            "restricted_on_nodes",
+            &[("azure-allowed-ip-ranges", "203.0.113.0/24"), ("azure-disable-load-balancer-floating-ip", "true")],
+        ),
     ];
     for (name, annotations) in cases {
         let mut fixture = Fixture::new(service(annotations));
@@ -193,7 +207,8 @@ fn a_public_ip_is_deleted_after_its_frontend_and_its_nsg_entries() {
 
 #[test]
 fn a_service_without_its_finalizer_gets_nothing() {
-    let mut fixture = Fixture::new(Service { stage: Stage::NeedsFinalizer, families: vec![Family::V4], ..service(&[]) });
+    let mut fixture =
+        Fixture::new(Service { stage: Stage::NeedsFinalizer, families: vec![Family::V4], ..service(&[]) });
     assert_eq!(kinds(&fixture.settle()).len(), 0);
     assert_eq!(fixture.plan().pending, [Pending::Finalizer].into());
 }

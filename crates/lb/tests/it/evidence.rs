@@ -18,7 +18,9 @@ fn dual_stack_world() -> World {
 
 #[tokio::test(start_paused = true)]
 async fn ip_tags_that_are_mistyped_or_refused_cost_no_address() {
-    for (value, words) in [("RoutingPreference:Internet", "azure-pip-ip-tags"), ("RoutingPreference=Refused", "BadIpTag")] {
+    for (value, words) in
+        [("RoutingPreference:Internet", "azure-pip-ip-tags"), ("RoutingPreference=Refused", "BadIpTag")]
+    {
         let mut world = World::new(by_ip());
         world.add(service("web", &[80], &[]));
         world.settle().await;
@@ -36,7 +38,9 @@ async fn an_owners_address_that_an_old_release_tagged_outlives_its_service() {
     let mut world = World::new(by_ip());
     let id = network_id("publicIPAddresses", "static-ip");
     owners_address(&world.sim, &id, "203.0.113.7");
-    world.sim.edit(&id, |address| address["tags"] = json!({"service": "default/web", "kubernetes-cluster-name": "kubernetes"}));
+    world.sim.edit(&id, |address| {
+        address["tags"] = json!({"service": "default/web", "kubernetes-cluster-name": "kubernetes"})
+    });
     world.add(service("web", &[80], &[("azure-load-balancer-ipv4", "203.0.113.7")]));
     world.settle().await;
     world.assert_served(&["web"]);
@@ -71,6 +75,22 @@ async fn a_takeover_keeps_a_shared_private_address_that_is_no_longer_pinned() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn the_last_service_on_a_shared_private_address_keeps_it_when_it_drops_its_pin() {
+    let mut world = World::new(by_ip());
+    world.add(service("one", &[80], &[INTERNAL]));
+    world.settle().await;
+    let address = world.address("one");
+    world.add(service("two", &[81], &[INTERNAL, ("azure-load-balancer-ipv4", &address.to_string())]));
+    world.settle().await;
+    world.delete("one");
+    world.settle().await;
+    world.get("two").annotations.retain(|key, _| key.ends_with(INTERNAL.0));
+    world.settle().await;
+    assert_eq!(world.address("two"), address);
+    world.assert_clears().await;
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_takeover_deletes_no_public_ip_of_a_family_that_was_dropped_earlier() {
     let mut world = dual_stack_world();
     world.add(service("web", &[80], &[]));
@@ -93,7 +113,9 @@ async fn an_ipv4_address_that_an_earlier_release_named_ipv6_is_kept() {
     world.settle().await;
     let id = format!("{}-IPv6", address_id("web"));
     owners_address(&world.sim, &id, "203.0.113.7");
-    world.sim.edit(&id, |address| address["tags"] = json!({"k8s-azure-service": "default/web", "k8s-azure-cluster-name": "kubernetes"}));
+    world.sim.edit(&id, |address| {
+        address["tags"] = json!({"k8s-azure-service": "default/web", "k8s-azure-cluster-name": "kubernetes"})
+    });
     world.get("web").families = vec![Family::V6, Family::V4];
     world.restart();
     world.settle().await;

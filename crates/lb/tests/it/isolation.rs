@@ -34,7 +34,12 @@ async fn a_rule_under_an_older_name_is_narrowed_with_its_service() {
         "priority": 500, "direction": "Inbound", "access": "Allow", "protocol": "Tcp", "sourceAddressPrefix": "Internet",
         "sourcePortRange": "*", "destinationAddressPrefix": world.address("web"), "destinationPortRange": "80",
     });
-    push(&world.sim, &nsg_id(), "securityRules", json!({"name": format!("{}-TCP-80-Internet", name_prefix("web")), "properties": properties}));
+    push(
+        &world.sim,
+        &nsg_id(),
+        "securityRules",
+        json!({"name": format!("{}-TCP-80-Internet", name_prefix("web")), "properties": properties}),
+    );
     world.assert_quiet().await;
 
     annotate(world.get("web"), RANGE.0, RANGE.1);
@@ -64,7 +69,11 @@ async fn a_deny_rule_on_the_nodes_covers_only_the_node_ports_even_when_a_range_i
     assert!(admits(&world.sim, "203.0.113.9", node, node_port));
 
     annotate(world.get("web"), RANGE.0, "203.0.113.0/244");
-    world.run_while(|world| admits(&world.sim, "10.0.9.9", node, 10250) && !admits(&world.sim, "10.0.9.9", node, node_port)).await;
+    world
+        .run_while(|world| {
+            admits(&world.sim, "10.0.9.9", node, 10250) && !admits(&world.sim, "10.0.9.9", node, node_port)
+        })
+        .await;
     world.assert_clears().await;
 }
 

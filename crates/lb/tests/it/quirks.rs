@@ -13,7 +13,9 @@ use crate::{
 
 #[tokio::test(start_paused = true)]
 async fn tags_of_a_policy_and_dropped_fields_delay_no_service_and_writes_come_to_an_end() {
-    let mut world = World::new(json!({"loadBalancerBackendPoolConfigurationType": "nodeIP", "tags": "team=a", "systemTags": "team"}));
+    let mut world = World::new(
+        json!({"loadBalancerBackendPoolConfigurationType": "nodeIP", "tags": "team=a", "systemTags": "team"}),
+    );
     world.sim.configure(|knobs| {
         knobs.policy_added_tags.insert("cost-center".into(), "7".into());
         knobs.policy_replaced_tags.insert("team".into(), "platform".into());
@@ -33,10 +35,13 @@ async fn a_false_404_overwrites_no_load_balancer_even_if_create_only_is_ignored(
     let mut world = World::new(by_ip());
     world.sim.configure(|knobs| knobs.if_none_match = IfNoneMatch::Ignored);
     let id = load_balancer_id("kubernetes");
-    world.sim.put(&id, json!({"sku": {"name": "Standard"}, "properties": {"backendAddressPools": [{"name": "owners"}]}}));
+    world
+        .sim
+        .put(&id, json!({"sku": {"name": "Standard"}, "properties": {"backendAddressPools": [{"name": "owners"}]}}));
     let began = tokio::time::Instant::now();
     world.sim.inject(move |call| {
-        let is_hidden = call.method == "GET" && call.shape == "loadbalancers/*" && began.elapsed() < Duration::from_secs(20);
+        let is_hidden =
+            call.method == "GET" && call.shape == "loadbalancers/*" && began.elapsed() < Duration::from_secs(20);
         is_hidden.then(|| Fault::code(404, "ResourceNotFound"))
     });
     world.add(service("web", &[80], &[]));
@@ -55,7 +60,9 @@ async fn a_migration_leaves_no_model_or_instance_naming_the_pool() {
     world.sim.remove(&last.vm.id);
     assert!(model_names_a_pool(&world.sim, &emptied));
 
-    world.reconfigure(json!({"loadBalancerBackendPoolConfigurationType": "nodeIP", "enableMigrateToIPBasedBackendPoolAPI": true}));
+    world.reconfigure(
+        json!({"loadBalancerBackendPoolConfigurationType": "nodeIP", "enableMigrateToIPBasedBackendPoolAPI": true}),
+    );
     world.run_while(|world| world.is_reachable("web")).await;
     world.settle().await;
     assert_eq!(members(&world.sim, "kubernetes", "kubernetes"), world.addresses_of([0, 1]));
@@ -106,7 +113,12 @@ async fn someone_elses_ip_based_pool_keeps_one_of_several_load_balancers() {
     world.settle().await;
     let id = load_balancer_id("kubernetes");
     let addresses = json!([{"name": "appliance", "properties": {"ipAddress": "10.0.50.1"}}]);
-    push(&world.sim, &id, "backendAddressPools", json!({"name": "owners-pool", "properties": {"loadBalancerBackendAddresses": addresses}}));
+    push(
+        &world.sim,
+        &id,
+        "backendAddressPools",
+        json!({"name": "owners-pool", "properties": {"loadBalancerBackendAddresses": addresses}}),
+    );
     world.delete("web");
     world.settle().await;
     assert!(world.services.is_empty());
