@@ -49,7 +49,6 @@ fn refused_calls(cluster: &Cluster) -> Vec<String> {
 }
 
 #[tokio::test]
-#[ignore = "has not yet been run against this load balancer controller"]
 async fn nodes_routes_and_services_come_settle_and_go() -> Result<()> {
     let cluster = start_on_azure_stack().await?;
     let Cluster { api, sim, .. } = &cluster;
@@ -116,7 +115,6 @@ async fn expect_warning(cluster: &Cluster, service: &str, words: &str) -> Result
 }
 
 #[tokio::test]
-#[ignore = "has not yet been run against this load balancer controller"]
 async fn features_that_a_stamp_lacks_are_refused_by_name_before_anything_is_made() -> Result<()> {
     let mut cluster = start_on_azure_stack().await?;
     cluster.api.create(NODES, &objects::settled_node(&cluster.sim.add_vm("solo", "solo"))).await?;
@@ -132,7 +130,7 @@ async fn features_that_a_stamp_lacks_are_refused_by_name_before_anything_is_made
     cluster.config["loadBalancerBackendPoolConfigurationType"] = json!("nodeIP");
     cluster.api.create(SERVICES, &objects::service("web", &[])).await?;
     let _manager = cluster.controller_manager(&[])?;
-    expect_warning(&cluster, "web", "nodeip").await?;
+    expect_warning(&cluster, "web", "ip-based pools").await?;
 
     assert!(cluster.sim.calls().iter().all(|call| !call.is_write()));
     assert_eq!(refused_calls(&cluster), [""; 0]);
