@@ -113,6 +113,8 @@ async fn the_chart_installs_and_its_accounts_have_enough_rights() -> Result<()> 
     assert_eq!(fetch(port, "/metrics", "admin").await?.0, 200);
 
     api.delete(&format!("{SERVICES}/web")).await?;
+    // With no other VM as a witness, the proof would take two minutes.
+    sim.add_vm("witness", "witness");
     sim.delete_vm(&vm);
     api.set_ready("solo", "Unknown").await?;
     until("both are gone", async || Ok(api.list(SERVICES).await?.is_empty() && api.list(NODES).await?.is_empty()))

@@ -42,6 +42,8 @@ async fn every_write_is_audited_and_no_secret_is_shown() -> Result<()> {
 
     sim.configure(|knobs| knobs.accepted_credentials = None);
     until("served", async || Ok(api.address("web").await?.is_some())).await?;
+    // With no other VM as a witness, the proof would take two minutes.
+    sim.add_vm("witness", "witness");
     sim.delete_vm(&vm);
     api.set_ready("solo", "Unknown").await?;
     until("the Node is deleted", async || Ok(manager.log().contains("Deleted a Node"))).await?;
