@@ -24,6 +24,7 @@ const RECONCILE: &[&str] = &[
     "annotations_pip_prefix",
 ];
 
+/// Declares metrics that are registered when first used.
 macro_rules! declare {
     ($($name:ident: $type:ty = $make:expr;)*) => {$(
         pub(crate) static $name: LazyLock<$type> = LazyLock::new(|| $make);
@@ -41,7 +42,7 @@ declare! {
         histogram("node_controller_initial_node_sync_delay_seconds", "From a Node's creation to its initialisation.", &[], NODE_DELAYS);
     TAINT_REMOVAL_DELAY: HistogramVec =
         histogram("node_controller_cloud_provider_taint_removal_delay_seconds", "From a Node's creation to the lifting of its taint.", &[], NODE_DELAYS);
-    SERVICES: GaugeVec = gauge("azure_ccm_services", "Services of type LoadBalancer, by where they stand.", &["standing"]);
+    SERVICES: GaugeVec = gauge("azure_ccm_services", "Services of type LoadBalancer, by their state.", &["standing"]);
     DRIFT_REPAIRED: IntCounterVec = counter("azure_ccm_drift_repairs_total", "Writes that undid others' changes to load balancers, addresses, the NSG or links.", &[]);
     NODES_UNKNOWN: GaugeVec = gauge("azure_ccm_nodes_unknown", "NotReady Nodes of whose VM the last question brought no answer.", &[]);
     CACHE_READS: IntCounterVec = counter("azure_ccm_cache_reads_total", "Reads of the inventory.", &["cache", "result"]);
@@ -71,7 +72,7 @@ declare! {
     OPERATION_FAILURES: IntCounterVec = counter("cloudprovider_azure_op_failure_count", "Operations that failed.", OPERATION);
 }
 
-/// One kind of operation on one source.
+/// The series of `cloudprovider_azure_op_*` for one kind of operation on one source, such as a Service.
 pub(crate) struct Operation([String; 4]);
 
 impl Operation {
@@ -89,7 +90,8 @@ impl Operation {
     /// Drops the series of a source that is gone.
     pub(crate) fn forget(&self) {
         // Either series may never have been made.
-        drop((OPERATION_DURATION.remove_label_values(&self.0), OPERATION_FAILURES.remove_label_values(&self.0)));
+        OPERATION_DURATION.remove_label_values(&self.0).ok();
+        OPERATION_FAILURES.remove_label_values(&self.0).ok();
     }
 
     pub(crate) fn failed(&self) {
@@ -97,6 +99,7 @@ impl Operation {
     }
 }
 
+/// Keeps the caches' metrics up to date.
 pub(crate) async fn export_caches(inventory: azure_ccm_inventory::Inventory) {
     loop {
         for (cache, usage) in inventory.take_usage() {

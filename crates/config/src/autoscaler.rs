@@ -21,7 +21,7 @@ section! {
         /// Its parameters, each as `name: {value: …}`.
         "deploymentParameters" => deployment_parameters: Option<Parameters>,
         /// How many records of the deployments that scaling makes are kept.
-        "maxDeploymentsCount" => most_deployments: u32 = 10,
+        "maxDeploymentsCount" => max_deployments: u32 = 10,
     }
 }
 

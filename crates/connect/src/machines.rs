@@ -30,7 +30,7 @@ pub fn inventory(config: &Config, client: Client) -> Inventory {
 fn deployment(config: &Config) -> Option<Deployment> {
     let autoscaler = &config.autoscaler;
     let parameters = autoscaler.deployment_parameters.as_ref().map(|parameters| parameters.json().clone());
-    Some(Deployment::new(autoscaler.deployment.as_deref()?, parameters?, autoscaler.most_deployments as usize))
+    Some(Deployment::new(autoscaler.deployment.as_deref()?, parameters?, autoscaler.max_deployments as usize))
 }
 
 /// The three kinds, in the order in which they must be asked.

@@ -78,3 +78,19 @@ async fn a_node_is_explained_in_json() -> Result<()> {
     assert_eq!((status, report), (1, json!({"errors": ["there is no node absent"]})));
     Ok(())
 }
+
+#[tokio::test]
+async fn a_dry_run_names_the_fields_that_it_would_write() -> Result<()> {
+    let cluster = Cluster::start().await?;
+    cluster.api.create(NODES, &objects::settled_node(&cluster.sim.add_vm("worker", "worker"))).await?;
+    cluster.api.create(objects::SERVICES, &objects::service("web", &[])).await?;
+    let manager = cluster.controller_manager(&["--dry-run", "--log-format=json"])?;
+    let names_field = |field: &str| {
+        let log = manager.log();
+        let mut lines = log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+        lines.any(|line| line["target"] == "audit" && objects::text(&line["fields"]).contains(field))
+    };
+    let fields = ["+frontendIPConfigurations[", "metadata.finalizers"];
+    azure_ccm_tests::until("both APIs' fields are named", async || Ok(fields.into_iter().all(names_field))).await?;
+    Ok(())
+}
