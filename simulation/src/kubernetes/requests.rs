@@ -143,8 +143,9 @@ fn plain(patch: &Value, before: &Value) -> Value {
     }
     if let Some(new) = patch["status"]["conditions"].as_array() {
         let is_kept = |old: &&Value| new.iter().all(|new| new["type"] != old["type"]);
+        let added = new.iter().filter(|new| new["$patch"] != "delete");
         plain["status"]["conditions"] =
-            items(&before["status"]["conditions"]).iter().filter(is_kept).chain(new).cloned().collect();
+            items(&before["status"]["conditions"]).iter().filter(is_kept).chain(added).cloned().collect();
     }
     plain
 }

@@ -1,15 +1,20 @@
 //! Runs the engine once, to its end, with a client that only records writes.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use azure_ccm_component::{
     node::NodeView,
     watch::{Index, snapshot},
 };
-use azure_ccm_lb::{Engine, NodeFailure, Orphan, ServiceStatus, Settings, Stage};
+use azure_ccm_lb::{Engine, IdentityMismatch, NodeFailure, Orphan, ServiceStatus, Settings, Stage};
 use tokio::time::timeout;
 
 use super::{
+    conditions::Conditions,
     feed::Feed,
     members::Members,
     patches::ServicePatch,
@@ -26,6 +31,9 @@ pub(crate) struct DryRunResult {
     pub(crate) statuses: Vec<ServiceStatus>,
     /// What would be written to each Service.
     pub(crate) patches: Vec<(String, ServicePatch)>,
+    /// What the running controller manager last said of each Service. A dry run cannot find out what Azure refuses.
+    pub(crate) conditions: BTreeMap<String, Conditions>,
+    pub(crate) identity_mismatch: Option<IdentityMismatch>,
     pub(crate) node_failures: Vec<NodeFailure>,
     pub(crate) orphans: Vec<Orphan>,
 }
@@ -46,20 +54,29 @@ pub(crate) async fn dry_run(
         members.apply_answers(members.look_up_all().await, &mut engine);
         deleted.iter().for_each(|name| engine.delete_node(name));
     }
-    let node_failures = run_to_the_end(&mut engine).await;
+    let (node_failures, identity_mismatch) = run_to_the_end(&mut engine).await;
 
     let mut statuses: Vec<_> = engine.statuses().cloned().collect();
     statuses.sort_by_cached_key(|status| status.service.key());
     let mut patches = Vec::new();
+    let mut conditions = BTreeMap::new();
     for status in &statuses {
         let key = status.service.key();
-        let listed = services.get(&key).and_then(|view| view.service.clone());
-        if listed.is_some_and(|service| service.stage == Stage::NeedsFinalizer) {
+        let Some(view) = services.get(&key) else { continue };
+        conditions.insert(key.clone(), view.conditions.clone());
+        if view.service.as_ref().is_some_and(|service| service.stage == Stage::NeedsFinalizer) {
             patches.push((key.clone(), ServicePatch::AddFinalizer));
         }
         patches.extend(ServicePatch::needed(&status.service, &status.progress).map(|patch| (key, patch)));
     }
-    Ok(DryRunResult { statuses, patches, node_failures, orphans: engine.orphans().iter().cloned().collect() })
+    Ok(DryRunResult {
+        statuses,
+        patches,
+        conditions,
+        identity_mismatch,
+        node_failures,
+        orphans: engine.orphans().iter().cloned().collect(),
+    })
 }
 
 async fn feed_services(
@@ -84,17 +101,18 @@ async fn feed_services(
     }
 }
 
-async fn run_to_the_end(engine: &mut Engine) -> Vec<NodeFailure> {
+async fn run_to_the_end(engine: &mut Engine) -> (Vec<NodeFailure>, Option<IdentityMismatch>) {
     let mut node_failures = Vec::new();
     loop {
-        node_failures.extend(engine.reconcile().node_failures);
+        let result = engine.reconcile();
+        node_failures.extend(result.node_failures);
         if !engine.is_idle() {
             engine.wait().await;
             continue;
         }
         let is_decided = engine.statuses().all(|status| status.is_complete() || status.failure.is_some());
         if is_decided || timeout(MAX_IDLE, engine.wait()).await.is_err() {
-            return node_failures;
+            return (node_failures, result.identity_mismatch);
         }
     }
 }

@@ -7,9 +7,13 @@
 //! | `members` | The same for Nodes, with the VM and the set of each. |
 //! | `namespaces` | The labels that namespace selectors need. |
 //! | `patches` | Writes finalizers and statuses. |
+//! | `conditions` | What a Service's conditions are to say. |
+//! | `condition_queue` | Writes those that no other patch carries. |
 //! | `events`, `measures` | Events, and metrics. |
 //! | `dry_run` | Runs the engine once, for `plan` and `explain`. |
 
+mod condition_queue;
+mod conditions;
 mod dry_run;
 mod events;
 mod feed;
@@ -32,6 +36,7 @@ use kube::{Api, runtime::watcher};
 use tokio::time::sleep;
 
 pub(crate) use self::{
+    conditions::{Conditions, is_shortfall},
     dry_run::{DryRunResult, dry_run},
     patches::ServicePatch,
 };
@@ -83,7 +88,7 @@ async fn control(
     };
     let heartbeat = context.health.watch("service");
     let mut engine = Engine::new(settings.clone(), context.azure.clone(), context.machines.registry.clone());
-    let mut patches = Patches::new(context, services.clone());
+    let mut patches = Patches::new(context, services.clone()).await;
     let mut feed = Feed::new(context, &settings, services, slices);
     let mut members = Members::new(context.machines.clone(), settings, nodes);
     let mut events = Events::new(Arc::clone(context));

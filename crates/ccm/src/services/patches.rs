@@ -14,6 +14,7 @@ use azure_ccm_component::{
     watch::{Entry, Index},
 };
 use azure_ccm_lb::{Progress, ReconcileResult, Service, Stage, Uid};
+use futures::future::OptionFuture;
 use k8s_openapi::api::core::v1 as core;
 use kube::{
     Api, Client,
@@ -25,7 +26,10 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-use super::views::{FINALIZER, ServiceView};
+use super::{
+    condition_queue::ConditionQueue,
+    views::{FINALIZER, ServiceView},
+};
 use crate::context::Context;
 
 const MAX_IN_FLIGHT: usize = 8;
@@ -57,6 +61,8 @@ pub(super) struct Patches {
     wanted: HashMap<Uid, Wanted>,
     in_flight: HashSet<Uid>,
     sending: JoinSet<(Uid, ServicePatch, kube::Result<()>)>,
+    /// `None` in a dry run, where conditions would drown the changes that matter.
+    conditions: Option<ConditionQueue>,
 }
 
 struct Wanted {
@@ -84,9 +90,9 @@ impl ServicePatch {
 
     /// The UID makes the patch fail on another Service of the same name. The version keeps the finalizer on one that has turned
     /// back into a load balancer unseen, since Azure resources would then be made for a Service without one.
-    fn body(&self, entry: &Entry<ServiceView>) -> Value {
+    fn body(&self, entry: &Entry<ServiceView>, conditions: Vec<Value>) -> Value {
         let uid = &entry.view.uid;
-        match self {
+        let mut body = match self {
             Self::AddFinalizer => json!({"metadata": {"uid": uid, "finalizers": [FINALIZER]}}),
             Self::SetIngress(addresses) => {
                 let ingress: Vec<_> = addresses.iter().map(|address| json!({"ip": address})).collect();
@@ -102,15 +108,25 @@ impl ServicePatch {
                 }
                 body
             }
+        };
+        if !conditions.is_empty() {
+            body["status"]["conditions"] = conditions.into();
         }
+        body
     }
 }
 
 impl Patches {
-    pub(super) fn new(context: &Context, services: Index<ServiceView>) -> Self {
+    pub(super) async fn new(context: &Context, services: Index<ServiceView>) -> Self {
+        let client = context.clients.controller("service-controller");
+        let mut conditions = None;
+        if !context.clients.is_dry_run() {
+            conditions = Some(ConditionQueue::new(client.clone(), services.clone()).await);
+        }
         Self {
             services,
-            client: context.clients.controller("service-controller"),
+            client,
+            conditions,
             wanted: HashMap::new(),
             in_flight: HashSet::new(),
             sending: JoinSet::new(),
@@ -118,6 +134,9 @@ impl Patches {
     }
 
     pub(super) fn update(&mut self, result: &ReconcileResult) {
+        if let Some(conditions) = &mut self.conditions {
+            conditions.update(result);
+        }
         for status in &result.changed {
             let uid = &status.service.uid;
             let before = self.wanted.remove(uid);
@@ -155,6 +174,7 @@ impl Patches {
     pub(super) async fn send(&mut self) -> PatchFailure {
         loop {
             let next = self.next_due();
+            let is_idle = self.in_flight.is_empty() && next.as_ref().is_none_or(|(due, _)| *due > Instant::now());
             tokio::select! {
                 Some(Ok((uid, patch, outcome))) = self.sending.join_next() => {
                     if let Some(failure) = self.sent(&uid, &patch, outcome) {
@@ -162,6 +182,7 @@ impl Patches {
                     }
                 }
                 uid = when_due(next) => self.begin(&uid),
+                Some(()) = OptionFuture::from(self.conditions.as_mut().map(|queue| queue.run(is_idle))) => {}
             }
         }
     }
@@ -190,10 +211,15 @@ impl Patches {
         }
         let api = Api::<core::Service>::namespaced(self.client.clone(), &current.namespace);
         let patch = wanted.patch.clone();
+        let conditions = match (&patch, &self.conditions) {
+            (ServicePatch::RemoveFinalizer, _) => entry.view.conditions.removal_entries(),
+            (_, Some(queue)) => queue.patch_entries(&entry.view),
+            (_, None) => Vec::new(),
+        };
+        let body = patch.body(&entry, conditions);
         self.in_flight.insert(uid.clone());
         self.sending.spawn(async move {
-            let outcome =
-                api.patch_status(&current.name, &PatchParams::default(), &Patch::Strategic(patch.body(&entry))).await;
+            let outcome = api.patch_status(&current.name, &PatchParams::default(), &Patch::Strategic(body)).await;
             (current.uid.clone(), patch, outcome.map(drop))
         });
     }

@@ -10,10 +10,12 @@ use azure_ccm_arm::network::Family;
 use azure_ccm_component::watch::{Meta, ObjectKey, View};
 use azure_ccm_lb::{Port, Protocol, Service, Stage, Uid};
 use k8s_openapi::api::{
-    core::v1::{self as core, ServicePort, ServiceSpec, ServiceStatus},
+    core::v1::{self as core, LoadBalancerStatus, ServicePort, ServiceSpec},
     discovery::v1::EndpointSlice,
 };
 use serde::Deserialize;
+
+use super::conditions::{Condition, Conditions};
 
 pub(super) const FINALIZER: &str = "service.kubernetes.io/load-balancer-cleanup";
 pub(super) const SERVICE_NAME: &str = "kubernetes.io/service-name";
@@ -25,6 +27,7 @@ pub(super) struct ServiceView {
     pub(super) has_class: bool,
     /// `None` unless the Service wants a load balancer of ours, or has our finalizer.
     pub(super) service: Option<Arc<Service>>,
+    pub(super) conditions: Conditions,
 }
 
 #[derive(Default, Deserialize)]
@@ -33,6 +36,13 @@ pub(super) struct ServiceDocument {
     metadata: Meta,
     spec: ServiceSpec,
     status: ServiceStatus,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct ServiceStatus {
+    load_balancer: Option<LoadBalancerStatus>,
+    conditions: Option<Vec<Condition>>,
 }
 
 impl View for ServiceView {
@@ -49,10 +59,11 @@ impl View for ServiceView {
             (false, true) => Some(Stage::Deleting),
             (false, false) => None,
         };
-        let own_status = if has_class { ServiceStatus::default() } else { status };
+        let mut own_status = if has_class { ServiceStatus::default() } else { status };
+        let conditions = Conditions::among(own_status.conditions.take().unwrap_or_default());
         let service = stage.map(|stage| Arc::new(service(&mut metadata, spec, own_status, stage)));
         let uid = metadata.uid.as_str().into();
-        (metadata, Self { uid, has_class, service })
+        (metadata, Self { uid, has_class, service, conditions })
     }
 }
 
