@@ -1,5 +1,6 @@
 //! The command line: with no command the controllers run; the commands inspect a cluster.
 
+mod current;
 mod diff;
 mod doctor;
 mod explain;

@@ -6,6 +6,7 @@ mod kubernetes_rights;
 mod load_balancers;
 mod node_managers;
 mod resources;
+mod rollback;
 
 use std::sync::Arc;
 
@@ -56,6 +57,9 @@ async fn check_all(session: &Session, findings: &mut Findings) {
         load_balancers::check(context, findings).await;
         check_route_table(context, nodes.as_ref().map_or(0, Vec::len), findings).await;
         azure_rights::check(context, session.azure_caller, findings).await;
+        if let Some(nodes) = &nodes {
+            rollback::check(session, nodes, findings).await;
+        }
     }
     if let Some(nodes) = &nodes {
         check_provider_ids(context, nodes, findings);

@@ -1,219 +1,213 @@
-//! The path from a Service's addresses to the nodes.
+//! `explain service`: reads what one Service has, and reports what is not as the Service asks. `links` does the comparing.
 
-use std::{collections::BTreeSet, net::IpAddr};
+use std::{collections::BTreeSet, net::IpAddr, time::Duration};
 
-use azure_ccm_arm::{DryRun, ResourceId};
-use azure_ccm_component::{node::NodeView, watch::snapshot};
-use azure_ccm_lb::{Service, Settings};
+use azure_ccm_arm::{Name, ResourceId};
+use azure_ccm_component::{clients::describe, flags::given, node::NodeView, watch::snapshot};
+use azure_ccm_lb::{Service, ServiceStatus, Settings, Stage, model::FrontendAddress};
+use azure_ccm_traffic::Path;
+use k8s_openapi::api::discovery::v1::EndpointSlice;
+use kube::{Api, api::ListParams};
+use serde::Serialize;
 use serde_json::Value;
+use tokio::time::timeout;
 
-use super::{parts, text, versions};
-use crate::cli::{
-    Session,
-    diff::{self, show},
-    printer::{Tone, say},
+use super::links::{self, Link, Resources, State};
+use crate::{
+    cli::{
+        Output, Session,
+        current::{Versions, written_for},
+        printer::{self, Tone, say, short},
+    },
+    context::Context,
+    services::{self, Conditions, DryRunResult, ServicePatch, is_shortfall},
 };
-use crate::services;
 
-fn named<'a>(resource: &'a Value, collection: &str, name: &str) -> &'a Value {
-    parts(resource, collection)
-        .iter()
-        .find(|part| text(&part["name"]).eq_ignore_ascii_case(name))
-        .unwrap_or(&Value::Null)
-}
+const LIST_TIMEOUT: Duration = Duration::from_secs(30);
 
-fn last(link: &Value) -> &str {
-    text(&link["id"]).rsplit('/').next().unwrap_or_default()
-}
-
-/// A link is broken if the controllers would write it.
-#[derive(Default)]
-struct Path {
-    is_broken: bool,
-}
-
-impl Path {
-    fn link(&mut self, depth: usize, what: &str, detail: &str, fault: Option<String>) {
-        self.is_broken |= fault.is_some();
-        let (tone, mark) = if fault.is_some() { (Tone::Bad, "BROKEN") } else { (Tone::Good, "ok") };
-        say(
-            tone,
-            format!(
-                "{mark:7}{:depth$}{what} {detail}{}",
-                "",
-                fault.map(|fault| format!(": {fault}")).unwrap_or_default(),
-                depth = 2 * depth
-            ),
-        );
-    }
-}
-
-fn fault(before: &Value, after: &Value) -> Option<String> {
-    let differences: Vec<_> = diff::fields(before, after)
-        .iter()
-        .map(|field| format!("{} is {}, not {}", field.path, show(&field.before), show(&field.after)))
-        .collect();
-    if before.is_null() {
-        Some("it does not exist".into())
-    } else {
-        (!differences.is_empty()).then(|| differences.join("; "))
-    }
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Explanation {
+    service: String,
+    /// No link is broken.
+    ok: bool,
+    links: Vec<Link>,
+    /// As Azure has them now.
+    paths: Vec<Path>,
+    /// As the controller manager last wrote them.
+    conditions: Conditions,
 }
 
 pub(in crate::cli) async fn service(session: &Session, name: &str) -> Result<u8, String> {
-    if session.output == crate::cli::Output::Json {
-        return Err("explain service has no JSON form".into());
-    }
     let context = &session.context;
-    let selector = azure_ccm_component::flags::given(&context.flags.node_filter_requirements);
-    let result =
-        services::dry_run(context, snapshot::<NodeView>(&context.clients, selector).await?, &BTreeSet::new()).await?;
-    if let Some((id, error)) = session
-        .dry_run
-        .unread()
-        .pop_first()
-        .filter(|_| !result.statuses.iter().any(|report| report.service.key() == name && report.is_frozen()))
+    printer::progress("Reading Kubernetes and Azure");
+    let nodes = snapshot::<NodeView>(&context.clients, given(&context.flags.node_filter_requirements)).await?;
+    let node_addresses: Vec<IpAddr> = nodes.all().iter().flat_map(|node| node.internal_ips()).collect();
+    let result = services::dry_run(context, nodes, &BTreeSet::new()).await?;
+    let Some(status) = result.statuses.iter().find(|status| status.service.key() == name) else {
+        return Err(format!("there is no Service {name} of type LoadBalancer; give it as NAMESPACE/NAME"));
+    };
+    // What freezes a Service is worth saying even if the rest cannot be read.
+    if !status.is_frozen()
+        && let Some((id, error)) = session.dry_run.unread().pop_first()
     {
         return Err(format!("cannot read {id}: {error}"));
     }
-    let report = result
-        .statuses
-        .iter()
-        .find(|report| report.service.key() == name)
-        .ok_or_else(|| format!("there is no Service {name} of type LoadBalancer; give it as NAMESPACE/NAME"))?;
-    let (service, mut path) = (&report.service, Path::default());
-    path.link(0, "service", name, report.failure.as_ref().map(ToString::to_string));
-    report.warnings.iter().for_each(|notice| say(Tone::Notable, format!("{:7}{notice}", "note")));
-    let settings = Settings::new(&context.config, &context.flags.cluster_name);
-    let security = match settings.nsg() {
-        Some(id) => versions(session, id).await?,
-        None => Default::default(),
-    };
-    for id in settings.load_balancers() {
-        let balancer = versions(session, id).await?;
-        let rules: Vec<_> = parts(&balancer[1], "loadBalancingRules")
-            .iter()
-            .filter(|rule| azure_ccm_arm::Name::from(text(&rule["name"])).starts_with(service.name_prefix().as_str()))
-            .collect();
-        let frontend_of = |rule: &Value| last(&rule["properties"]["frontendIPConfiguration"]).to_lowercase();
-        for frontend in rules.iter().map(|rule| frontend_of(rule)).collect::<BTreeSet<_>>() {
-            let [before, after] =
-                balancer.each_ref().map(|version| named(version, "frontendIPConfigurations", &frontend));
-            let address = trace_address(session, service, after, &mut path).await?;
-            path.link(2, "frontend", &format!("{} of {}", text(&after["name"]), id.name()), fault(before, after));
-            rules
-                .iter()
-                .filter(|rule| frontend_of(rule) == frontend)
-                .for_each(|rule| trace_rule(&balancer, &security, rule, &address, &mut path));
-        }
+    let explanation = explain(session, status, &result, &node_addresses).await?;
+    match session.output {
+        Output::Text => explanation.print(),
+        Output::Json => printer::json(&explanation),
     }
-    Ok(2 * u8::from(path.is_broken))
+    Ok(if explanation.ok { 0 } else { 2 })
 }
 
-async fn trace_address(
+async fn explain(
     session: &Session,
-    service: &Service,
-    frontend: &Value,
-    path: &mut Path,
-) -> Result<String, String> {
-    let (mut address, mut origin) = (
-        frontend["properties"]["privateIPAddress"].clone(),
-        format!("in subnet {}", last(&frontend["properties"]["subnet"])),
-    );
-    let mut broken = None;
-    if let Ok(id) = text(&frontend["properties"]["publicIPAddress"]["id"]).parse::<ResourceId>() {
-        let [before, after] = versions(session, &id).await?;
-        broken = if before["properties"]["provisioningState"] == "Failed" {
-            Some("it is in state Failed".into())
-        } else {
-            fault(&before, &after)
-        };
-        (address, origin) = (after["properties"]["ipAddress"].clone(), format!("of public IP {}", id.name()));
+    status: &ServiceStatus,
+    result: &DryRunResult,
+    node_addresses: &[IpAddr],
+) -> Result<Explanation, String> {
+    let service = &status.service;
+    let key = service.key();
+    let is_new = result.patches.contains(&(key.clone(), ServicePatch::AddFinalizer));
+    let mut links = vec![Link::checked(0, "service", &key, problem(status, is_new))];
+    for warning in &status.warnings {
+        let state = if is_shortfall(warning) { State::Broken } else { State::Note };
+        links.push(Link::new(1, state, "warning", format!("{}: {warning}", warning.reason())));
     }
-    let known = text(&address).parse::<IpAddr>().ok().filter(|address| !DryRun::is_stand_in(*address));
-    let unpublished = known
-        .is_none_or(|address| !service.published.contains(&address))
-        .then(|| "it is not in the Service's status".to_owned());
-    path.link(
-        1,
-        "address",
-        &format!("{} {origin}", known.map_or_else(|| "(none yet)".into(), |address| address.to_string())),
-        broken.or(unpublished),
-    );
-    Ok(text(&address).to_owned())
+
+    let mut paths = Vec::new();
+    let mut azure_links = Vec::new();
+    match read_resources(session, status).await {
+        Ok(resources) => (azure_links, paths) = links::trace(status, &resources, node_addresses)?,
+        Err(why) if status.is_frozen() => azure_links.push(Link::new(1, State::Note, "Azure", why)),
+        Err(why) => return Err(why),
+    }
+    // A difference that no link shows is one all the same: a port that has gone, or an address that was given up.
+    let changes = session.dry_run.changes();
+    if !azure_links.iter().any(Link::is_broken) {
+        for (id, change) in written_for(&changes, &key) {
+            let verb = if change.after.is_none() { "deleted" } else { "changed, as `plan` shows" };
+            azure_links.push(Link::checked(
+                1,
+                "resource",
+                short(id.as_str()),
+                Some(format!("it has yet to be {verb}")),
+            ));
+        }
+    }
+
+    let conditions = result.conditions.get(&key).cloned().unwrap_or_default();
+    if let Some(reported) = conditions.degraded()
+        && !links.iter().any(|link| link.mentions(&reported.message))
+    {
+        // With nothing left to write, the condition is one that no controller manager has cleared yet.
+        let state = if azure_links.iter().any(Link::is_broken) { State::Broken } else { State::Note };
+        links.push(Link::new(1, state, "last attempt", format!("failed: {}", reported.message)));
+    }
+    links.extend(azure_links);
+    if service.stage != Stage::Deleting && service.health_check_port.is_some() {
+        links.push(endpoints(&session.context, service).await?);
+    }
+    let ok = !links.iter().any(Link::is_broken);
+    // The first line must not say "ok" of a Service that is broken further down.
+    if !ok
+        && let Some(first) = links.first_mut()
+        && first.state == State::Ok
+    {
+        first.state = State::Note;
+    }
+    Ok(Explanation { service: key, ok, links, paths, conditions })
 }
 
-fn trace_rule(balancer: &[Value; 2], security: &[Value; 2], rule: &Value, address: &str, path: &mut Path) {
-    let both = |collection, name: &str| balancer.each_ref().map(|version| named(version, collection, name));
-    let properties = &rule["properties"];
-    let detail = format!(
-        "{} {} to port {}",
-        text(&properties["protocol"]),
-        properties["frontendPort"],
-        properties["backendPort"]
-    );
-    path.link(3, "rule", &detail, fault(both("loadBalancingRules", text(&rule["name"]))[0], rule));
-    match both("probes", last(&properties["probe"])) {
-        [_, Value::Null] => path.link(4, "probe", "none: every member counts as healthy", None),
-        [before, after] => path.link(
-            4,
-            "probe",
-            format!(
-                "{} on port {} {}",
-                text(&after["properties"]["protocol"]),
-                after["properties"]["port"],
-                text(&after["properties"]["requestPath"])
-            )
-            .trim_end(),
-            fault(before, after),
-        ),
-    }
-
-    let has = |rule: &Value, one: &str, many: &str, item: &str| {
-        parts(rule, many).iter().chain([&rule["properties"][one]]).any(|held| held == item || held == "*")
-    };
-    let covers = |rule: &Value| {
-        let is_addressed = properties["enableFloatingIP"] != true
-            || has(rule, "destinationAddressPrefix", "destinationAddressPrefixes", address);
-        is_addressed
-            && has(rule, "destinationPortRange", "destinationPortRanges", &properties["backendPort"].to_string())
-    };
-    let entries: Vec<_> = parts(&security[1], "securityRules")
-        .iter()
-        .filter(|entry| text(&entry["name"]).starts_with("k8s-azure-lb") && covers(entry))
-        .collect();
-    for entry in &entries {
-        let before = named(&security[0], "securityRules", text(&entry["name"]));
-        // Other Services' addresses may be coming to the same rule, or going.
-        let mut own = (*entry).clone();
-        for key in ["destinationAddressPrefix", "destinationAddressPrefixes"] {
-            own["properties"][key] = before["properties"][key].clone();
-        }
-        let sources: Vec<_> = parts(entry, "sourceAddressPrefixes")
-            .iter()
-            .chain([&entry["properties"]["sourceAddressPrefix"]])
-            .filter_map(Value::as_str)
-            .collect();
-        let broken = fault(before, &own).or_else(|| (!covers(before)).then(|| "it lacks this address".into()));
-        path.link(
-            4,
-            "NSG rule",
-            &format!("{} from {}", text(&entry["properties"]["access"]), sources.join(", ")),
-            broken,
-        );
-    }
-    if entries.is_empty() {
-        path.link(4, "NSG rule", "none of ours: the NSG's other rules decide", None);
-    }
-
-    let name = last(&properties["backendAddressPool"]);
-    let [before, after] = both("backendAddressPools", name);
-    let count =
-        |pool| parts(pool, "loadBalancerBackendAddresses").len().max(parts(pool, "backendIPConfigurations").len());
-    let broken = if count(before) == 0 {
-        Some("it has no member".into())
+fn problem(status: &ServiceStatus, is_new: bool) -> Option<String> {
+    if let Some(failure) = &status.failure {
+        Some(failure.to_string())
+    } else if status.service.stage == Stage::Deleting {
+        Some("its load balancer is to be removed, and its finalizer stays until that is done".into())
+    } else if is_new {
+        Some("it has no finalizer, so no controller manager has taken it up; see whether one is running".into())
+    } else if status.model.is_none() {
+        Some("something that it needs is being written, or cannot be read".into())
     } else {
-        fault(before, after).map(|_| format!("it should have other members, {} in all", count(after)))
+        None
+    }
+}
+
+async fn read_resources(session: &Session, status: &ServiceStatus) -> Result<Resources, String> {
+    let settings = Settings::new(&session.context.config, &session.context.flags.cluster_name);
+    let mut resources = Resources::default();
+    if let Some(id) = settings.nsg() {
+        resources.nsg = Versions::read(session, id).await?;
+    }
+    let mut public_ips = BTreeSet::new();
+    for id in settings.load_balancers() {
+        let load_balancer = Versions::read(session, id).await?;
+        public_ips.extend(public_ips_under_rules(&load_balancer, &status.service));
+        resources.load_balancers.insert(id.clone(), load_balancer);
+    }
+    if let Some(model) = &status.model {
+        for frontend in &model.frontends {
+            match &frontend.source {
+                FrontendAddress::Public(public_ip) => drop(public_ips.insert(public_ip.id.clone())),
+                FrontendAddress::Private(private) => {
+                    resources.subnets.push(Versions::read(session, &private.subnet).await?);
+                }
+            }
+        }
+        if let Some(link) = &model.private_link {
+            resources.private_link = Versions::read(session, &link.id).await?;
+        }
+    }
+    for id in public_ips {
+        let public_ip = Versions::read(session, &id).await?;
+        resources.public_ips.insert(id, public_ip);
+    }
+    Ok(resources)
+}
+
+/// The public IPs that the Service's rules are on now.
+fn public_ips_under_rules(load_balancer: &Versions, service: &Service) -> Vec<ResourceId> {
+    let id_of = |reference: &Value| reference["id"].as_str()?.parse::<ResourceId>().ok();
+    let prefix = service.name_prefix();
+    let public_ip = |rule: &Value| {
+        if !Name::from(rule["name"].as_str()?).starts_with(prefix.as_str()) {
+            return None;
+        }
+        let frontend = id_of(&rule["properties"]["frontendIPConfiguration"])?.name();
+        let frontend = load_balancer.child("frontendIPConfigurations", frontend.as_str());
+        id_of(&frontend.current["properties"]["publicIPAddress"])
     };
-    path.link(4, "pool", &format!("{name}, with {} members", count(before)), broken);
+    let rules = load_balancer.current["properties"]["loadBalancingRules"].as_array();
+    rules.into_iter().flatten().filter_map(public_ip).collect()
+}
+
+/// With `externalTrafficPolicy: Local`, only a Node with a ready endpoint passes the probe.
+async fn endpoints(context: &Context, service: &Service) -> Result<Link, String> {
+    let api = Api::<EndpointSlice>::namespaced(context.clients.unfenced(), &service.namespace);
+    let of_service = ListParams::default().labels(&format!("kubernetes.io/service-name={}", service.name));
+    let slices = match timeout(LIST_TIMEOUT, api.list(&of_service)).await {
+        Ok(listed) => listed.map_err(|error| format!("cannot read endpointslices: {}", describe(&error)))?,
+        Err(_) => return Err("cannot read endpointslices: the API server did not answer".into()),
+    };
+    let endpoints = slices.items.into_iter().flat_map(|slice| slice.endpoints);
+    let ready =
+        endpoints.filter(|endpoint| endpoint.conditions.as_ref().is_none_or(|state| state.ready != Some(false)));
+    let nodes: BTreeSet<_> = ready.filter_map(|endpoint| endpoint.node_name).collect();
+    let problem = "with externalTrafficPolicy Local, every Node fails the probe; check the selector and the pods";
+    let problem = nodes.is_empty().then(|| problem.to_owned());
+    Ok(Link::checked(1, "endpoints", format!("ready on {} Nodes", nodes.len()), problem))
+}
+
+impl Explanation {
+    fn print(&self) {
+        for link in &self.links {
+            let (tone, mark) = match link.state {
+                State::Ok => (Tone::Good, "ok"),
+                State::Note => (Tone::Plain, "note"),
+                State::Broken => (Tone::Bad, "BROKEN"),
+            };
+            say(tone, format!("{mark:7}{}{link}", "  ".repeat(link.depth)));
+        }
+    }
 }
