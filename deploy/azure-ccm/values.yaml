@@ -84,6 +84,12 @@ nodeManager:
     requests: {cpu: 10m, memory: 16Mi}
     limits: {memory: 64Mi}
 
+# Has the API server warn of a mistake in a Service's annotations as it is applied. Left out before Kubernetes 1.30.
+admissionPolicy:
+  enabled: true
+  # Refuse a value that cannot be used. An unknown key is only ever warned of.
+  deny: false
+
 monitoring:
   # This and the next need the Prometheus Operator. Its Prometheus may select them by labels.
   serviceMonitor:

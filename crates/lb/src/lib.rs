@@ -46,7 +46,7 @@ mod testing;
 mod warning;
 
 pub use crate::{
-    annotations::{AnnotationReference, annotation_reference},
+    annotations::{AdmissionRules, AnnotationReference, admission_rules, annotation_reference, validate},
     executor::{Engine, FinishedWrite, GuardRefusal, NodeFailure, ReconcileResult},
     node::{Lookup, Node, NodeFlags, VmSetRef},
     operation::OperationKind,

@@ -1,12 +1,15 @@
 //! The annotations of a Service. Each is declared once, here, and the user reference is made from the declaration.
 //!
 //! To add one: declare it below, read it into the `ServiceSpec` in `spec/`, carry it into the `ServiceModel` in `model/`, and
-//! compare it with Azure in the file of `diff/` that is named after its resource.
+//! compare it with Azure in the file of `diff/` that is named after its resource. If a value can be wrong by itself, give
+//! its form in `admission`.
 
+mod admission;
 mod reader;
 
 use std::fmt;
 
+pub use self::admission::{AdmissionRules, admission_rules, validate};
 pub(crate) use self::reader::Annotations;
 
 const PREFIX: &str = "service.beta.kubernetes.io/";
