@@ -13,7 +13,8 @@ use serde_json::{Value, json};
 
 use crate::https::fetch;
 
-const CHART: &str = "deploy/azure-ccm --namespace kube-system --set image.repository=registry.example/azure-ccm";
+pub(crate) const CHART: &str =
+    "deploy/azure-ccm --namespace kube-system --set image.repository=registry.example/azure-ccm";
 
 fn helm_command(home: &Path, arguments: &str) -> Result<Command> {
     let mut command = Command::new(xtask::programs::helm()?);
@@ -22,7 +23,7 @@ fn helm_command(home: &Path, arguments: &str) -> Result<Command> {
 }
 
 /// Runs Helm against `cluster`.
-fn helm(cluster: &Cluster, arguments: &str) -> Result<String> {
+pub(crate) fn helm(cluster: &Cluster, arguments: &str) -> Result<String> {
     let kubeconfig = cluster.kubeconfig("admin", cluster.port())?;
     xtask::output(helm_command(cluster.folder(), arguments)?.env("KUBECONFIG", kubeconfig))
 }

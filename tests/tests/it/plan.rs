@@ -80,7 +80,7 @@ async fn a_plan_lists_exactly_what_the_controllers_then_write() -> Result<()> {
         "{said}"
     );
     assert!(
-        ["address", "frontend", "rule Tcp 80", "NSG rule Allow from Internet", "pool kubernetes"]
+        ["address", "frontend", "rule Tcp 80", "NSG admits Internet", "pool kubernetes"]
             .iter()
             .all(|link| said.contains(link)),
         "{said}"

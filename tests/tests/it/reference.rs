@@ -68,6 +68,17 @@ fn the_annotations_page_is_current() {
 }
 
 #[test]
+fn the_charts_admission_rules_are_current() -> anyhow::Result<()> {
+    let path = xtask::root().join("deploy/azure-ccm/admission-rules.json");
+    let rules = serde_json::to_string_pretty(&azure_ccm_lb::admission_rules())? + "\n";
+    if std::env::var_os("WRITE_DOCS").is_some() {
+        std::fs::write(&path, &rules)?;
+    }
+    assert!(std::fs::read_to_string(path)? == rules, "admission-rules.json is out of date: run `cargo xtask docs`");
+    Ok(())
+}
+
+#[test]
 fn the_flags_page_is_current() {
     let section = |program: Command| {
         let rows = program.get_arguments().filter(|flag| !flag.is_hide_set()).filter_map(|flag| {

@@ -1,0 +1,101 @@
+//! `explain service` names the cause of each way in which a Service can be broken.
+
+use anyhow::Result;
+use azure_ccm_arm_sim::{Fault, network_id};
+use azure_ccm_tests::{
+    Cluster,
+    objects::{self, SERVICES, SLICES, items},
+};
+use serde_json::{Value, json};
+
+use crate::conditions::{await_condition, cluster_with_a_node};
+
+/// Asserts that `explain` exits with 2 and that a broken link has these words.
+async fn assert_broken(cluster: &Cluster, name: &str, words: &str) -> Result<()> {
+    let (status, said) = cluster.run(&format!("explain service shop/{name}"), &[]).await?;
+    assert!(status == 2 && said.lines().any(|line| line.starts_with("BROKEN") && line.contains(words)), "{said}");
+    Ok(())
+}
+
+async fn assert_sound(cluster: &Cluster, name: &str, words: &[&str]) -> Result<()> {
+    let (status, said) = cluster.run(&format!("explain service shop/{name}"), &[]).await?;
+    assert!(status == 0 && words.iter().all(|words| said.contains(words)), "{said}");
+    Ok(())
+}
+
+fn add_denial(cluster: &Cluster, name: &str, priority: u16, source: &str) {
+    let properties = json!({
+        "priority": priority, "access": "Deny", "direction": "Inbound", "protocol": "*", "sourcePortRange": "*",
+        "sourceAddressPrefix": source, "destinationAddressPrefix": "*", "destinationPortRange": "80",
+    });
+    cluster.sim.edit(&network_id("networkSecurityGroups", "nsg"), |nsg| {
+        nsg["properties"]["securityRules"]
+            .as_array_mut()
+            .unwrap()
+            .push(json!({"name": name, "properties": properties}));
+    });
+}
+
+#[tokio::test]
+async fn what_keeps_clients_from_a_served_service_is_named() -> Result<()> {
+    let cluster = Cluster::start().await?;
+    let Cluster { api, sim, .. } = &cluster;
+    let vm = sim.add_vm("solo", "solo");
+    api.create(objects::NODES, &objects::settled_node(&vm)).await?;
+    let mut local = objects::service("local", &[]);
+    local["spec"]["externalTrafficPolicy"] = json!("Local");
+    let linked = objects::service("linked", &[("azure-load-balancer-internal", "true"), ("azure-pls-create", "true")]);
+    api.create_all(SERVICES, [local, linked, objects::service("web", &[("azure-dns-label-name", "shop")])]).await?;
+    let _manager = cluster.controller_manager(&[])?;
+    for name in ["local", "linked", "web"] {
+        await_condition(api, name, "Provisioning=False/Complete").await?;
+    }
+
+    assert_sound(&cluster, "web", &["FQDN shop.", "NSG admits Internet (NSG rule k8s-azure-lb_allow"]).await?;
+    assert_sound(&cluster, "linked", &["with alias pls-", "admits VirtualNetwork"]).await?;
+    assert_broken(&cluster, "local", "endpoints ready on 0 Nodes").await?;
+    api.create(SLICES, &objects::slice("local", [&vm])).await?;
+    assert_sound(&cluster, "local", &["endpoints ready on 1 Nodes"]).await?;
+
+    add_denial(&cluster, "block-list", 100, "198.51.100.0/24");
+    assert_sound(&cluster, "web", &["denies 198.51.100.0/24 (NSG rule block-list"]).await?;
+    add_denial(&cluster, "no-http", 110, "Internet");
+    assert_broken(&cluster, "web", "(NSG rule no-http, priority 110): that shuts out Internet").await?;
+
+    let report: Value = serde_json::from_str(&cluster.run("explain service shop/web --output json", &[]).await?.1)?;
+    assert_eq!(report["ok"], false);
+    assert_eq!(report["paths"][0]["admissions"][0]["decisions"][1]["rule"], "no-http");
+    assert_eq!(items(&report["links"]).iter().filter(|link| link["state"] == "broken").count(), 1);
+    Ok(())
+}
+
+#[tokio::test]
+async fn refusals_and_stuck_deletions_are_named() -> Result<()> {
+    let cluster = cluster_with_a_node().await?;
+    let Cluster { api, sim, .. } = &cluster;
+    api.create(SERVICES, &objects::service("going", &[])).await?;
+    assert_broken(&cluster, "going", "no controller manager has taken it up").await?;
+    let _manager = cluster.controller_manager(&[])?;
+    await_condition(api, "going", "Serving=True/Serving").await?;
+
+    sim.inject(|call| match call.method.as_str() {
+        _ if !call.shape.starts_with("publicipaddresses") => None,
+        "PUT" => Some(Fault::code(400, "PublicIPCountLimitReached")),
+        "DELETE" => Some(Fault::code(409, "ScopeLocked")),
+        _ => None,
+    });
+    api.delete(&format!("{SERVICES}/going")).await?;
+    let frozen = objects::service("frozen", &[("azure-pip-name", "missing")]);
+    api.create_all(SERVICES, [objects::service("refused", &[]), frozen]).await?;
+    await_condition(api, "going", "Degraded=True/ScopeLocked").await?;
+    await_condition(api, "refused", "Degraded=True/PublicIPCountLimitReached").await?;
+
+    assert_broken(&cluster, "going", "ScopeLocked").await?;
+    assert_broken(&cluster, "refused", "PublicIPCountLimitReached").await?;
+    assert_broken(&cluster, "frozen", "missing does not exist").await?;
+    let said = cluster.run("plan", &[]).await?.1;
+    let is_refusal =
+        |line: &str| line.starts_with("! service shop/refused is failing") && line.contains("LimitReached");
+    assert!(said.lines().any(is_refusal), "{said}");
+    Ok(())
+}
