@@ -90,7 +90,18 @@ async fn a_dry_run_names_the_fields_that_it_would_write() -> Result<()> {
         let mut lines = log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
         lines.any(|line| line["target"] == "audit" && objects::text(&line["fields"]).contains(field))
     };
-    let fields = ["+frontendIPConfigurations[", "metadata.finalizers"];
+    let fields = ["+frontendIPConfigurations[", "metadata.finalizers", "status.loadBalancer.ingress"];
     azure_ccm_tests::until("both APIs' fields are named", async || Ok(fields.into_iter().all(names_field))).await?;
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_plan_lists_the_services_of_a_write_one_a_line() -> Result<()> {
+    let cluster = Cluster::start().await?;
+    cluster.api.create(NODES, &objects::settled_node(&cluster.sim.add_vm("worker", "worker"))).await?;
+    cluster.api.create_all(objects::SERVICES, ["a", "b"].map(|name| objects::service(name, &[]))).await?;
+    let (status, plan) = cluster.run("plan", &[]).await?;
+    assert_eq!(status, 2, "{plan}");
+    assert!(plan.contains("    for shop/a\n    for shop/b\n"), "{plan}");
     Ok(())
 }

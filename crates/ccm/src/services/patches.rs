@@ -57,6 +57,7 @@ pub(super) struct PatchFailure {
 
 pub(super) struct Patches {
     client: Client,
+    is_dry_run: bool,
     services: Index<ServiceView>,
     wanted: HashMap<Uid, Wanted>,
     in_flight: HashSet<Uid>,
@@ -119,13 +120,15 @@ impl ServicePatch {
 impl Patches {
     pub(super) async fn new(context: &Context, services: Index<ServiceView>) -> Self {
         let client = context.clients.controller("service-controller");
+        let is_dry_run = context.clients.is_dry_run();
         let mut conditions = None;
-        if !context.clients.is_dry_run() {
+        if !is_dry_run {
             conditions = Some(ConditionQueue::new(client.clone(), services.clone()).await);
         }
         Self {
             services,
             client,
+            is_dry_run,
             conditions,
             wanted: HashMap::new(),
             in_flight: HashSet::new(),
@@ -216,7 +219,15 @@ impl Patches {
             (_, Some(queue)) => queue.patch_entries(&entry.view),
             (_, None) => Vec::new(),
         };
-        let body = patch.body(&entry, conditions);
+        let mut body = patch.body(&entry, conditions);
+        // A dry run's finalizer never arrives, so the addresses that would follow it are shown in the same patch.
+        if self.is_dry_run
+            && patch == ServicePatch::AddFinalizer
+            && let Progress::Served(addresses) = &wanted.progress
+            && *addresses != current.published
+        {
+            body["status"] = ServicePatch::SetIngress(addresses.clone()).body(&entry, Vec::new())["status"].take();
+        }
         self.in_flight.insert(uid.clone());
         self.sending.spawn(async move {
             let outcome = api.patch_status(&current.name, &PatchParams::default(), &Patch::Strategic(body)).await;

@@ -98,7 +98,7 @@ fn node_hazards(nodes: &[Arc<NodeView>]) -> Vec<Hazard> {
     vec![
         Hazard {
             effect: "leave these Nodes at adminState Down in their pools for good",
-            remedy: "Let them finish draining first, or set their members' adminState to None afterwards.",
+            remedy: "Turn enableAdminStateDrain off, and wait until their annotation admin-state-down has gone.",
             items: names(|node| node.admin_state_down.is_some()),
         },
         Hazard {

@@ -123,8 +123,16 @@ impl Resource {
             Action::Change => (Tone::Notable, '~'),
             Action::Delete => (Tone::Bad, '-'),
         };
-        let causes: Vec<_> = self.causes.iter().map(String::as_str).collect();
-        say(tone, format!("{sign} {} ({})", short(self.id.as_str()), causes.join("; ")));
+        let name = short(self.id.as_str());
+        match self.causes.first() {
+            Some(cause) if self.causes.len() == 1 => say(tone, format!("{sign} {name} ({cause})")),
+            _ => {
+                say(tone, format!("{sign} {name}"));
+                for cause in &self.causes {
+                    say(Tone::Plain, format!("    for {cause}"));
+                }
+            }
+        }
         for Field { path, before, after, service } in &self.fields {
             let owner = service.as_ref().map(|service| format!("  # {service}")).unwrap_or_default();
             match (before, after) {
