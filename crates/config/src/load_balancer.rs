@@ -27,6 +27,8 @@ section! {
         "enableMigrateToIPBasedBackendPoolAPI" => enable_migrate_to_ip_based: bool,
         /// Change a public IP's IP tags in place, and do not make it anew.
         "enableIPTagMutationForExistingPublicIP" => enable_ip_tag_mutation: bool,
+        /// Set a draining Node's members of IP-based pools to `adminState: Down`. No effect on NIC-based pools.
+        "enableAdminStateDrain" => enable_admin_state_drain: bool,
         /// Whether Services with `externalTrafficPolicy: Cluster` have a probe for each port, or share one.
         "clusterServiceLoadBalancerHealthProbeMode" => probe_mode: ProbeMode,
         /// The port of the shared probe.

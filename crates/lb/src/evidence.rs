@@ -9,7 +9,7 @@ use azure_ccm_arm::{Name, network::PublicIp};
 use azure_ccm_vmset::PoolTarget;
 
 use crate::{
-    Node, Settings,
+    Node, Orphan, Settings,
     actual::{AddressUse, AzureState, FrontendIp, address_of},
     history::ServiceRecord,
     names,
@@ -58,6 +58,13 @@ impl ReleasedPublicIp {
         let is_attached = azure.frontend_with_ip(&FrontendIp::Public(public_ip.id.clone())).is_some()
             || azure.outside_user(public_ip).is_some();
         (!is_attached && is_given_up(public_ip, record)).then(|| Self(Arc::clone(public_ip)))
+    }
+
+    /// For an orphan that `prune` was told to delete, once no frontend has it.
+    pub(crate) fn pruned(azure: &AzureState, orphan: &Orphan) -> Option<Self> {
+        let public_ip = azure.public_ips.collection().document(&orphan.id)?;
+        let is_attached = azure.frontend_with_ip(&FrontendIp::Public(orphan.id.clone())).is_some();
+        (!is_attached).then(|| Self(Arc::clone(public_ip)))
     }
 
     pub(crate) fn document(&self) -> &PublicIp {

@@ -25,6 +25,7 @@
 mod actual;
 mod annotations;
 mod diff;
+mod drain;
 mod evidence;
 mod executor;
 mod history;
@@ -47,10 +48,13 @@ mod warning;
 
 pub use crate::{
     annotations::{AdmissionRules, AnnotationReference, admission_rules, annotation_reference, validate},
-    executor::{Engine, FinishedWrite, GuardRefusal, NodeFailure, ReconcileResult},
+    drain::{DrainedPool, NodeDrain, StaysUp},
+    executor::{
+        Engine, FinishedWrite, GuardRefusal, NodeFailure, PruneError, PruneStep, ReconcileResult, RetainedPublicIp,
+    },
     node::{Lookup, Node, NodeFlags, VmSetRef},
     operation::OperationKind,
-    planner::{IdentityMismatch, Orphan, OrphanKind},
+    planner::{IdentityMismatch, Orphan, OrphanGroup, OrphanKind},
     service::{Port, Protocol, Service, Stage, Uid},
     settings::Settings,
     status::{Failure, FailureKind, Pending, Progress, ServiceStatus},

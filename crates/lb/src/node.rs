@@ -9,9 +9,13 @@ use std::{
 use azure_ccm_arm::{ResourceId, network::Family};
 use azure_ccm_vmset::ProviderId;
 
-use crate::{Settings, settings::ConfigurationId};
+use crate::{
+    Settings,
+    drain::{DrainInput, DrainedPool},
+    settings::ConfigurationId,
+};
 
-/// What pools need to know of a Node. Readiness is no part of that: health probes carry it.
+/// What pools need to know of a Node. Readiness has no say in membership: health probes carry it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Node {
     pub(crate) name: Arc<str>,
@@ -19,6 +23,7 @@ pub struct Node {
     pub(crate) membership: Membership,
     /// The configurations whose `nodeSelector` the Node matches.
     pub(crate) selected_by: Vec<ConfigurationId>,
+    pub(crate) drain: DrainInput,
     /// The `InternalIP` addresses, in order.
     pub addresses: Vec<IpAddr>,
     /// The Node's VM.
@@ -36,6 +41,10 @@ pub struct NodeFlags {
     pub is_unmanaged: bool,
     /// The Node is being deleted, or the autoscaler is about to delete it.
     pub is_departing: bool,
+    /// The Node is to get no new connections.
+    pub is_draining: bool,
+    /// The Node's `Ready` condition is true.
+    pub is_ready: bool,
 }
 
 /// Something that Azure has to be asked for.
@@ -79,15 +88,26 @@ impl Node {
             .filter(|(_, entry)| entry.node_selector.as_ref().is_some_and(|selector| selector.matches(&label)))
             .map(|(index, _)| ConfigurationId(index))
             .collect();
+        let mut drain = DrainInput::default();
+        if settings.drains_by_admin_state() {
+            drain.is_draining = flags.is_draining;
+            drain.is_ready = flags.is_ready;
+        }
         Self {
             name,
             uid,
             membership: membership(settings, flags, &label),
             selected_by,
+            drain,
             addresses: Vec::new(),
             machine: Lookup::Pending,
             set: Lookup::Pending,
         }
+    }
+
+    /// Gives what the Node has stored of [`NodeDrain::record`](crate::NodeDrain::record).
+    pub fn set_drain_record(&mut self, record: &str) {
+        self.drain.record = DrainedPool::parse_all(record);
     }
 
     /// Whether the VMs of Nodes matter.
@@ -130,7 +150,9 @@ fn membership<'a>(settings: &Settings, flags: NodeFlags, label: impl Fn(&str) ->
     if settings.has_nic_based_pools() && (flags.is_departing || is_in_other_group) {
         return Membership::Untouched;
     }
-    if flags.is_departing { Membership::Excluded } else { Membership::Member }
+    // A member that is down keeps its connections. One that is removed may not.
+    let is_drained = flags.is_draining && settings.drains_by_admin_state();
+    if flags.is_departing && !is_drained { Membership::Excluded } else { Membership::Member }
 }
 
 impl VmSetRef {

@@ -53,6 +53,8 @@ pub enum OperationKind {
     CreatePublicIp,
     /// Changes a public IP.
     UpdatePublicIp,
+    /// Makes a managed public IP the user's own, in place of deleting it.
+    RetainPublicIp,
     /// Deletes a public IP.
     DeletePublicIp,
     /// Creates a load balancer, or changes its frontends, rules and probes.

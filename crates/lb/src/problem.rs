@@ -45,6 +45,10 @@ pub(crate) enum Problem {
     PublicIpInUse(Name, ResourceId),
     #[error("the DNS label of public IP {0} is set by Service {1}; remove the annotation from one of the two")]
     DnsLabelTaken(Name, Name),
+    #[error(
+        "the Services on its address do not agree on a gateway; give them all the same azure-load-balancer-gateway, or choose another address"
+    )]
+    GatewayDisputed,
     #[error("azure-additional-public-ips has {0}, which {1}; remove it from the annotation")]
     AdditionalAddressTaken(IpAddr, String),
     #[error(

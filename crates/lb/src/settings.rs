@@ -16,6 +16,7 @@ pub struct Settings {
     pub(crate) options: LoadBalancer,
     pub(crate) cache_ttls: CacheTtls,
     pub(crate) capabilities: Capabilities,
+    pub(crate) is_dry_run: bool,
     pub(crate) location: Name,
     pub(crate) edge_zone: Option<ExtendedLocation>,
     pub(crate) tagging: Tagging,
@@ -85,6 +86,7 @@ impl Settings {
             options: options.clone(),
             cache_ttls: CacheTtls::new(config),
             capabilities: ApiProfile::Current.capabilities(),
+            is_dry_run: false,
             location: resources.location.as_str().into(),
             edge_zone,
             tagging: Tagging::new(resources.tags(), resources.system_tags()),
@@ -112,7 +114,16 @@ impl Settings {
         self.nsg.as_ref()
     }
 
-    /// Whether there are several load balancers, so that Local Services need their endpoints to be known.
+    /// Whether Local Services need their endpoints to be known.
+    pub fn needs_endpoints(&self) -> bool {
+        self.is_multiple() || self.drains_by_admin_state()
+    }
+
+    pub(crate) fn drains_by_admin_state(&self) -> bool {
+        self.options.enable_admin_state_drain && !self.has_nic_based_pools()
+    }
+
+    /// Whether there are several load balancers.
     pub fn is_multiple(&self) -> bool {
         !self.options.multiple.is_empty()
     }

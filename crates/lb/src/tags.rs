@@ -22,6 +22,9 @@ pub const DNS_LABEL_OWNER: OwnershipTag =
 /// The Service whose annotations set up a private link service.
 pub const PRIVATE_LINK_OWNER: OwnershipTag = OwnershipTag { key: "k8s-azure-owner-service", older_key: None };
 
+/// The Service that had a public IP until `azure-pip-retain` made it the user's. It is for people, and nothing depends on it.
+const RETAINED_FROM: OwnershipTag = OwnershipTag { key: "k8s-azure-retained-from", older_key: None };
+
 const ALL: [OwnershipTag; 4] = [SERVICES, CLUSTER, DNS_LABEL_OWNER, PRIVATE_LINK_OWNER];
 
 impl OwnershipTag {
@@ -45,6 +48,14 @@ impl OwnershipTag {
             None => resource.tags.remove(&self.key.into()),
         };
     }
+}
+
+/// Makes a managed public IP the user's own, for upstream too.
+pub(crate) fn disown<P>(public_ip: &mut Resource<P>, service: &Name) {
+    for tag in [SERVICES, CLUSTER, DNS_LABEL_OWNER] {
+        tag.write(public_ip, None);
+    }
+    RETAINED_FROM.write(public_ip, Some(service.as_str()));
 }
 
 /// Whether the resource's cluster tag names `cluster`. `None` if it has no such tag.

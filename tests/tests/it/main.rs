@@ -14,6 +14,7 @@ mod explain;
 mod fourth_kind;
 mod https;
 mod leadership;
+mod leftovers;
 mod monitoring;
 mod node_manager;
 mod nodes;

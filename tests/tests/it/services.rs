@@ -103,3 +103,60 @@ async fn namespaces_sets_and_endpoints_reach_the_planner() -> Result<()> {
     api.patch(&format!("{SLICES}/local"), objects::slice("local", &vms[1..])).await?;
     until("the pool follows the pod", async || Ok(members()[2] == vms[1].addresses)).await.map(drop)
 }
+
+#[tokio::test]
+async fn a_draining_node_is_taken_down_unless_it_has_the_last_ready_endpoint() -> Result<()> {
+    let mut cluster = Cluster::start().await?;
+    cluster.config["loadBalancerBackendPoolConfigurationType"] = json!("nodeIP");
+    cluster.config["enableAdminStateDrain"] = json!(true);
+    let Cluster { api, sim, .. } = &cluster;
+    let vms = sim.grow(&sim.add_scale_set("spot", Mode::Uniform), 2);
+    api.create_all(NODES, vms.iter().map(objects::settled_node)).await?;
+    let mut local = objects::service("local", &[]);
+    local["spec"]["externalTrafficPolicy"] = json!("Local");
+    api.create(SERVICES, &local).await?;
+    let mut starting = objects::slice("local", &vms);
+    starting["endpoints"][1]["conditions"] = json!({"ready": false});
+    api.create(SLICES, &starting).await?;
+    let _manager = cluster.controller_manager(&["--controllers=service"])?;
+    until("served", async || Ok(api.address("local").await?.is_some())).await?;
+
+    let name = &vms[0].node_name;
+    let node = format!("{NODES}/{name}");
+    let has_event = async |words: &str| Ok(api.events(name).await?.iter().any(|event| event.contains(words)));
+    let is_down = || sim.get(&network_id("loadBalancers", "kubernetes")).to_string().contains(r#""Down""#);
+    let record = async || {
+        let annotations = api.node(name).await?["metadata"]["annotations"].clone();
+        anyhow::Ok(annotations["cloudprovider.azure.microsoft.com/admin-state-down"].clone())
+    };
+    api.patch(&node, json!({"spec": {"taints": [{"key": "karpenter.sh/disrupted", "effect": "NoSchedule"}]}})).await?;
+    until("withheld", async || has_event("ready endpoint of Service shop/local").await).await?;
+    assert!(!is_down());
+
+    api.patch(&format!("{SLICES}/local"), objects::slice("local", &vms)).await?;
+    until("down", async || has_event("LoadBalancerAdminStateDown").await).await?;
+    assert!(is_down());
+    assert_eq!(record().await?, "kubernetes/kubernetes");
+
+    api.patch(&node, json!({"spec": {"taints": null}})).await?;
+    until("back", async || Ok(record().await?.is_null() && has_event("LoadBalancerAdminStateNone").await?)).await?;
+    assert!(!is_down());
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_service_is_served_through_its_gateway() -> Result<()> {
+    let cluster = Cluster::start().await?;
+    let Cluster { api, sim, .. } = &cluster;
+    api.create_all(NODES, one_of_each_kind(sim).iter().map(objects::settled_node)).await?;
+    let firewall = network_id("loadBalancers", "firewall");
+    let frontends = json!([{"name": "in", "properties": {}}]);
+    sim.put(&firewall, json!({"sku": {"name": "Gateway"}, "properties": {"frontendIPConfigurations": frontends}}));
+    let gateway = format!("{firewall}/frontendIPConfigurations/in");
+    api.create(SERVICES, &objects::service("web", &[("azure-load-balancer-gateway", &gateway)])).await?;
+    let _manager = cluster.controller_manager(&["--controllers=service"])?;
+    until("served", async || Ok(api.address("web").await?.is_some())).await?;
+    let frontend = &sim.get(&network_id("loadBalancers", "kubernetes"))["properties"]["frontendIPConfigurations"][0];
+    assert_eq!(frontend["properties"]["gatewayLoadBalancer"]["id"], gateway);
+    Ok(())
+}

@@ -1,4 +1,4 @@
-//! The command line: with no command the controllers run; the commands inspect a cluster.
+//! The command line: with no command the controllers run; the commands inspect a cluster, and `prune` tidies it.
 
 mod current;
 mod diff;
@@ -6,6 +6,7 @@ mod doctor;
 mod explain;
 mod plan;
 mod printer;
+mod prune;
 mod session;
 
 use std::{io::Write, process::ExitCode};
@@ -13,7 +14,7 @@ use std::{io::Write, process::ExitCode};
 use azure_ccm_component::{flags, process};
 use clap::{Parser, Subcommand};
 
-use self::session::{Options, Output, Session};
+use self::session::{AzureWrites, Options, Output, Session};
 use crate::flags::{Flags, INERT};
 
 /// The exit status of a command that failed, or of a wrong command line. It is never 2, which says that a command
@@ -42,6 +43,14 @@ enum Command {
     Explain {
         #[command(subcommand)]
         subject: Subject,
+        #[command(flatten)]
+        options: Options,
+    },
+    /// List what deleted Services have left in Azure. Exits with 2 if anything is left
+    Prune {
+        /// Delete what is listed. A public IP that is deleted is lost for good
+        #[arg(long)]
+        yes: bool,
         #[command(flatten)]
         options: Options,
     },
@@ -91,6 +100,11 @@ pub fn main() -> ExitCode {
         Some(Command::Explain { subject: Subject::Service { name }, options }) => {
             in_session(flags, &options, async |session| explain::service(session, &name).await)
         }
+        Some(Command::Prune { yes, options }) => execute(options.output, async {
+            let deletes = yes && !flags.dry_run;
+            let writes = if deletes { AzureWrites::Sent } else { AzureWrites::Recorded };
+            prune::run(&Session::open_with(flags, &options, writes).await?, deletes).await
+        }),
         Some(Command::Completion { shell }) => print_completion(shell),
     }
 }

@@ -37,7 +37,14 @@ pub(super) enum Caller {
     Person,
 }
 
-/// A cluster, seen through clients that record writes and send none.
+/// What becomes of a command's writes to Azure. Those to Kubernetes are never sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum AzureWrites {
+    Recorded,
+    Sent,
+}
+
+/// A cluster, seen through clients that record writes and send none, unless they are told to.
 pub(super) struct Session {
     pub(super) context: Context,
     pub(super) dry_run: DryRun,
@@ -49,7 +56,11 @@ pub(super) struct Session {
 
 impl Session {
     /// Checks the flags and reads the config. The error has one line for each problem.
-    pub(super) async fn open(mut flags: Flags, options: &Options) -> Result<Self, String> {
+    pub(super) async fn open(flags: Flags, options: &Options) -> Result<Self, String> {
+        Self::open_with(flags, options, AzureWrites::Recorded).await
+    }
+
+    pub(super) async fn open_with(mut flags: Flags, options: &Options, writes: AzureWrites) -> Result<Self, String> {
         let problems = flags.problems_for_commands();
         if !problems.is_empty() {
             return Err(problems.join("\n"));
@@ -63,8 +74,11 @@ impl Session {
         let dry_run = DryRun::default();
         let clients = flags.kube.connect(fence.clone(), false).await.map_err(|error| error.to_string())?.into_dry_run();
         let transport = Transport::network().map_err(|error| error.to_string())?;
-        let mut source = Source::new(&flags, &clients, transport, fence);
-        source.dry_run = Some(dry_run.clone());
+        let azure_fence = if writes == AzureWrites::Sent { Fence::new(false) } else { fence };
+        let mut source = Source::new(&flags, &clients, transport, azure_fence);
+        if writes == AzureWrites::Recorded {
+            source.dry_run = Some(dry_run.clone());
+        }
         let mut setup = source.once().await.map_err(|error| error.to_string())?;
         // The config's retries can take minutes, and a person would rather see the error.
         setup.settings.retry = Retry::default();

@@ -79,13 +79,14 @@ pub(crate) async fn dry_run(
     })
 }
 
-async fn feed_services(
+pub(super) async fn feed_services(
     context: &Context,
     settings: &Settings,
     services: &Index<ServiceView>,
     engine: &mut Engine,
 ) -> Result<Feed, String> {
-    let slices = if settings.is_multiple() { Some(snapshot::<SliceView>(&context.clients, None).await?) } else { None };
+    let slices =
+        if settings.needs_endpoints() { Some(snapshot::<SliceView>(&context.clients, None).await?) } else { None };
     let mut feed = Feed::new(context, settings, services.clone(), slices.clone());
     if let Some(slices) = slices {
         feed.slices_changed(slices.subscribe().await.take(), engine);

@@ -60,6 +60,14 @@ impl Events {
         for sync in result.removed.iter().filter_map(|uid| self.syncs.remove(uid)) {
             measures::forget_service(&self.context, &sync.service);
         }
+        for retained in &result.retained {
+            let name = retained.id.name();
+            let group = retained.id.group().map(|group| group.name).unwrap_or_default();
+            let message = format!(
+                "Public IP {name} in resource group {group} is now yours, and costs money until you delete it. To use it again, set service.beta.kubernetes.io/azure-pip-name: {name}"
+            );
+            self.provider.normal(object_ref(&retained.service), "PublicIPRetained", message);
+        }
         for failed in &result.node_failures {
             if let Some(node) = members.object_ref(&failed.node) {
                 self.controller.warning(node, "UpdateLoadBalancerFailed", &failed.failure);

@@ -128,9 +128,12 @@ impl Feed {
             return;
         }
         let mut nodes = BTreeSet::new();
+        let mut ready_nodes = BTreeSet::new();
         for slice in self.slices_of_service.get(key).into_iter().flatten().filter_map(|slice| slices.get(slice)) {
             nodes.extend(slice.nodes.iter().cloned());
+            ready_nodes.extend(slice.ready_nodes.iter().cloned());
         }
         engine.set_endpoints(key, nodes);
+        engine.set_ready_endpoints(key, ready_nodes);
     }
 }

@@ -127,7 +127,10 @@ fn standing(status: &ServiceStatus) -> &'static str {
 
 fn guarded_resource(kind: OperationKind) -> &'static str {
     match kind {
-        OperationKind::CreatePublicIp | OperationKind::UpdatePublicIp | OperationKind::DeletePublicIp => "public_ip",
+        OperationKind::CreatePublicIp
+        | OperationKind::UpdatePublicIp
+        | OperationKind::RetainPublicIp
+        | OperationKind::DeletePublicIp => "public_ip",
         OperationKind::WriteClusterPool | OperationKind::WriteLocalPool | OperationKind::WriteMembers => "backend_pool",
         OperationKind::WriteNsg => "nsg",
         OperationKind::WritePrivateLink | OperationKind::DeletePrivateLink => "private_link_service",

@@ -104,10 +104,13 @@ impl Members {
             is_excluded: view.is_excluded_from_load_balancers(),
             is_unmanaged: view.is_unmanaged(),
             is_departing: view.deleting || view.has_taint(AUTOSCALER_TAINT),
+            is_draining: view.draining().is_some(),
+            is_ready: view.is_ready(),
         };
         let label = |key: &str| view.labels.get(key);
         let mut node = Node::new(&self.settings, Arc::clone(&view.name), Arc::clone(&view.uid), flags, label);
         node.addresses = view.internal_ips().collect();
+        node.set_drain_record(view.admin_state_down.as_deref().unwrap_or_default());
         let mut ask_at = Some(Instant::now());
         let provider_id = view.provider_id.as_deref().filter(|_| !view.has_foreign_provider_id());
         match provider_id.map(str::parse) {

@@ -9,11 +9,14 @@
 //! | `patches` | Writes finalizers and statuses. |
 //! | `conditions` | What a Service's conditions are to say. |
 //! | `condition_queue` | Writes those that no other patch carries. |
+//! | `drains` | Records on Nodes which pool members we have taken down. |
 //! | `events`, `measures` | Events, and metrics. |
 //! | `dry_run` | Runs the engine once, for `plan` and `explain`. |
+//! | `survey` | Has the engine read Azure, for `prune`. |
 
 mod condition_queue;
 mod conditions;
+mod drains;
 mod dry_run;
 mod events;
 mod feed;
@@ -21,6 +24,7 @@ mod measures;
 mod members;
 mod namespaces;
 mod patches;
+mod survey;
 mod views;
 
 use std::{collections::HashSet, future::pending, sync::Arc};
@@ -39,8 +43,10 @@ pub(crate) use self::{
     conditions::{Conditions, is_shortfall},
     dry_run::{DryRunResult, dry_run},
     patches::ServicePatch,
+    survey::{engine_for_survey, survey},
 };
 use self::{
+    drains::Drains,
     events::Events,
     feed::Feed,
     measures::Measures,
@@ -59,7 +65,7 @@ pub(crate) async fn run(context: Arc<Context>, nodes: Index<NodeView>) {
     }
     let settings = Settings::new(&context.config, &context.flags.cluster_name);
     let services = Index::<ServiceView>::default();
-    let slices = settings.is_multiple().then(Index::<SliceView>::default);
+    let slices = settings.needs_endpoints().then(Index::<SliceView>::default);
     let watch_slices = async {
         let Some(slices) = slices.clone() else { return pending().await };
         let of_services = watcher::Config::default().labels(views::SERVICE_NAME);
@@ -90,6 +96,7 @@ async fn control(
     let mut engine = Engine::new(settings.clone(), context.azure.clone(), context.machines.registry.clone());
     let mut patches = Patches::new(context, services.clone()).await;
     let mut feed = Feed::new(context, &settings, services, slices);
+    let mut drains = Drains::new(context, nodes.clone());
     let mut members = Members::new(context.machines.clone(), settings, nodes);
     let mut events = Events::new(Arc::clone(context));
     let mut measures = Measures::new(Arc::clone(context));
@@ -103,6 +110,7 @@ async fn control(
             answers = members.look_up() => members.apply_answers(answers, &mut engine),
             namespace = feed.look_up_namespace() => feed.namespace_changed(&namespace, &mut engine),
             failure = patches.send() => events.warn(&failure.service, &failure.message),
+            never = drains.write_records() => match never {},
             () = engine.wait() => {
                 // The engine is to see no Service without the Nodes and endpoints that were known before it.
                 feed.services_changed(service_changes.take(), &mut engine);
@@ -112,6 +120,7 @@ async fn control(
                 }
                 let result = engine.reconcile();
                 patches.update(&result);
+                drains.update(engine.drains(), &result.writes);
                 events.record(&result, &members);
                 measures.record(&result, engine.orphans().len());
             }

@@ -11,7 +11,7 @@ use azure_ccm_component::watch::{Meta, ObjectKey, View};
 use azure_ccm_lb::{Port, Protocol, Service, Stage, Uid};
 use k8s_openapi::api::{
     core::v1::{self as core, LoadBalancerStatus, ServicePort, ServiceSpec},
-    discovery::v1::EndpointSlice,
+    discovery::v1::{EndpointConditions, EndpointSlice},
 };
 use serde::Deserialize;
 
@@ -116,6 +116,7 @@ pub(super) struct SliceView {
     pub(super) service: ObjectKey,
     /// Of every endpoint, ready or not: the health probe tells those apart.
     pub(super) nodes: BTreeSet<Arc<str>>,
+    pub(super) ready_nodes: BTreeSet<Arc<str>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -129,6 +130,7 @@ pub(super) struct SliceDocument {
 #[serde(rename_all = "camelCase")]
 struct Endpoint {
     node_name: Option<Arc<str>>,
+    conditions: Option<EndpointConditions>,
 }
 
 impl View for SliceView {
@@ -138,7 +140,11 @@ impl View for SliceView {
     fn split(SliceDocument { metadata, endpoints }: SliceDocument) -> (Meta, Self) {
         let name = metadata.labels.get(SERVICE_NAME).map_or("", String::as_str);
         let service = format!("{}/{name}", metadata.namespace.as_deref().unwrap_or_default());
+        // Kubernetes takes an endpoint of unknown readiness for ready.
+        let is_ready = |endpoint: &&Endpoint| endpoint.conditions.as_ref().and_then(|state| state.ready) != Some(false);
+        let ready = endpoints.iter().flatten().filter(is_ready);
+        let ready_nodes = ready.filter_map(|endpoint| endpoint.node_name.clone()).collect();
         let nodes = endpoints.into_iter().flatten().filter_map(|endpoint| endpoint.node_name).collect();
-        (metadata, Self { service: service.into(), nodes })
+        (metadata, Self { service: service.into(), nodes, ready_nodes })
     }
 }

@@ -54,10 +54,12 @@ declare! {
     PublicIpPrefix "azure-pip-prefix-id" "resource id" "The public IP prefix that the address is drawn from. It overrides an address.";
     PublicIpPrefixV6 "azure-pip-prefix-id-ipv6" "resource id" "The same, for IPv6. A Service with IPv6 alone may use either key.";
     PublicIpGroup "azure-load-balancer-resource-group" "name" "The resource group of the public IP, not of the load balancer.";
+    RetainPublicIp "azure-pip-retain" "`true`" "Keeps a managed public IP when the Service goes or moves, by making it yours. See [Keeping an address](#keeping-an-address).";
     DnsLabel "azure-dns-label-name" "label" "The public IP's DNS label. An empty value removes the label; removing the annotation leaves it.";
     PublicIpTags "azure-pip-tags" "`key=value,…`" "More tags for a managed public IP. They override the config's.";
     IpTags "azure-pip-ip-tags" "`type=tag,…`" "A managed public IP's IP tags. **A change replaces the address**, once Azure has accepted a new one with these tags, unless `enableIPTagMutationForExistingPublicIP` is set.";
     AdditionalAddresses "azure-additional-public-ips" "addresses, with commas" "Addresses that are added to the status and opened in the NSG, and nothing else. A Node's address, or one on which another Service has the same port, freezes the Service.";
+    Gateway "azure-load-balancer-gateway" "resource id" "Public only: the frontend IP configuration of a Gateway Load Balancer that all its traffic passes first. An empty value removes the chain; removing the annotation leaves it. See [Gateways](#gateways).";
     Mode "azure-load-balancer-mode" "name" "Nothing: it chooses among Basic load balancers.";
     Configurations "azure-load-balancer-configurations" "names, with commas" "The load balancers that may take it, if the config has several.";
     IdleTimeout "azure-load-balancer-tcp-idle-timeout" "4 to 100" "Minutes after which an idle connection is dropped. The default is 4.";

@@ -7,6 +7,7 @@ pub(crate) mod backend_pool;
 pub(crate) mod load_balancer;
 pub(crate) mod nsg;
 mod private_link;
+pub(crate) mod prune;
 mod public_ip;
 pub(crate) mod subnet;
 pub(crate) mod user_tags;

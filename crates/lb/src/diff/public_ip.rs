@@ -141,6 +141,10 @@ impl PublicIpDiff<'_> {
         let mut services = tagged.clone();
         if let Some(services) = &mut services {
             let remaining = self.remaining(services, &leaving, actual);
+            let retaining = cleaning_up.iter().find(|left| left.parsed().refs.retains_public_ip);
+            if let Some(retaining) = retaining.filter(|_| remaining.iter().all(|key| self.needs_no_tag(key))) {
+                return self.retain(actual, retaining, &leaving);
+            }
             if remaining.is_empty() {
                 if let Some(deletion) = self.delete(actual, &leaving) {
                     return Some(deletion);
@@ -278,11 +282,42 @@ impl PublicIpDiff<'_> {
     }
 
     /// The public IP is the last thing that shows whose its address is, so it outlasts the NSG's entries for that.
-    fn delete(&self, actual: &Arc<PublicIp>, leaving: &[&Desired<'_>]) -> Option<Operation> {
-        let Inputs { settings, azure, .. } = self.inputs;
+    fn awaits_nsg(&self, actual: &PublicIp, leaving: &[&Desired<'_>]) -> bool {
+        let azure = self.inputs.azure;
         let has_entries =
             address_of(actual).zip(azure.nsg()).is_some_and(|(address, nsg)| !nsg.positions_for(address).is_empty());
-        if has_entries && leaving.iter().any(|left| self.nsg_pending.contains(left.uid())) {
+        has_entries && leaving.iter().any(|left| self.nsg_pending.contains(left.uid()))
+    }
+
+    /// Whether a Service that the tag names would lose nothing if the public IP became the user's: it pins the address, or is
+    /// being deleted.
+    fn needs_no_tag(&self, key: &Name) -> bool {
+        match self.users.iter().find(|user| user.key() == key) {
+            Some(user) => user.frontend.is_pinned,
+            None => self.inputs.services.with_key(key).all(|record| record.parsed.is_deleting()),
+        }
+    }
+
+    fn retain(&self, actual: &PublicIp, retaining: &Desired<'_>, leaving: &[&Desired<'_>]) -> Option<Operation> {
+        if self.awaits_nsg(actual, leaving) {
+            return None;
+        }
+        let mut body = actual.clone();
+        tags::disown(&mut body, &retaining.parsed().key);
+        // The label stays with the address, unless a Service takes it along to another.
+        if self.must_give_up_dns_label(actual, &[]).is_some() {
+            remove_dns_label(&mut body);
+        }
+        let requesters = leaving.iter().map(|left| Requester::new(left.uid(), Pending::Cleanup)).collect();
+        let request = Request::PutPublicIp(Arc::new(body));
+        let mut operation = Operation::send(self.resource(), OperationKind::RetainPublicIp, request, requesters);
+        operation.blocks = self.attachment().map(|(index, _)| index.lb);
+        Some(operation)
+    }
+
+    fn delete(&self, actual: &Arc<PublicIp>, leaving: &[&Desired<'_>]) -> Option<Operation> {
+        let Inputs { settings, azure, .. } = self.inputs;
+        if self.awaits_nsg(actual, leaving) {
             return None;
         }
         let released = leaving.iter().find_map(|left| ReleasedPublicIp::check(settings, azure, actual, left.record))?;

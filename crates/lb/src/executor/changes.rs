@@ -194,6 +194,15 @@ impl Engine {
         }
     }
 
+    /// Gives the Nodes that have ready endpoints of the Local Service with this `namespace/name`. The last is never drained.
+    pub fn set_ready_endpoints(&mut self, service: &str, nodes: BTreeSet<Arc<str>>) {
+        if self.planner.set_ready_endpoints(service.into(), nodes) {
+            self.backoff.nodes_changed();
+            self.reporter.unsettle();
+            self.debounce();
+        }
+    }
+
     fn apply_endpoints(&mut self, service: Name, nodes: BTreeSet<Arc<str>>) {
         self.planner.set_endpoints(service, nodes);
         self.backoff.nodes_changed();

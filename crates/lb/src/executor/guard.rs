@@ -8,7 +8,7 @@ use azure_ccm_traffic as traffic;
 use azure_ccm_vmset::PoolChange;
 
 use crate::{
-    Failure, FailureKind, Settings, Uid,
+    Failure, FailureKind, Orphan, Settings, Uid,
     actual::{AddressUse, address_of},
     evidence::ExcludedMember,
     history::ServiceRecord,
@@ -16,7 +16,7 @@ use crate::{
     node::Membership,
     operation::Request,
     planner::Inputs,
-    spec::{FrontendIpSource, NsgSource, PublicIpSource, ServiceSpec, SourceRules},
+    spec::{FrontendIpSource, GatewaySpec, NsgSource, PublicIpSource, ServiceSpec, SourceRules},
 };
 
 /// What the guard is told, kept from one write to the next.
@@ -25,6 +25,8 @@ pub(super) struct Guard {
     cluster: traffic::Cluster,
     services: HashMap<Uid, traffic::Service>,
     nodes: Option<Vec<traffic::Node>>,
+    /// The orphans that `prune` was told to delete.
+    pruned: BTreeSet<Orphan>,
 }
 
 /// A write to check.
@@ -43,11 +45,15 @@ impl Guard {
         };
         let load_balancers = settings.load_balancers().cloned().collect();
         let cluster = traffic::Cluster { name: settings.cluster.as_str().into(), load_balancers, pool_type };
-        Self { cluster, services: HashMap::new(), nodes: None }
+        Self { cluster, services: HashMap::new(), nodes: None, pruned: BTreeSet::new() }
     }
 
     pub(super) fn service_changed(&mut self, uid: &Uid) {
         self.services.remove(uid);
+    }
+
+    pub(super) fn set_pruned(&mut self, orphans: BTreeSet<Orphan>) {
+        self.pruned = orphans;
     }
 
     pub(super) fn nodes_changed(&mut self) {
@@ -67,7 +73,9 @@ impl Guard {
         let services: Vec<_> = self.services.values().collect();
         let nodes = self.nodes.get_or_insert_with(|| nodes(inputs));
         let documents = documents(inputs);
-        let evidence = evidence(inputs);
+        let mut evidence = evidence(inputs);
+        evidence.pruned.extend(self.pruned.iter().map(|orphan| orphan.id.clone()));
+        evidence.pruned_addresses.extend(self.pruned.iter().filter_map(|orphan| orphan.destination));
         let guard = traffic::Guard::new(&self.cluster, &documents, &services, nodes, &evidence);
         let verdict = |proposal: &Proposal<'_>| match proposal {
             Proposal::Request(request) => write(request).map_or(Ok(()), |write| guard.check(write)),
@@ -168,6 +176,7 @@ fn service(inputs: &Inputs<'_>, record: &ServiceRecord) -> traffic::Service {
         pinned_public_ips: parsed.refs.pins.public_ips.clone(),
         additional_addresses: parsed.refs.additional_addresses.clone(),
         ports: parsed.service.ports.iter().map(port).collect(),
+        retains_public_ip: parsed.refs.retains_public_ip,
         disables_floating_ip: parsed.refs.may_target_nodes,
         sources: parsed.source_rules.as_deref().map(sources),
         ..Default::default()
@@ -203,6 +212,11 @@ fn add_spec(settings: &Settings, record: &ServiceRecord, spec: &ServiceSpec, ser
     }
     service.public_ip_group = Some(record.parsed.refs.public_ip_group.clone());
     service.ip_tags = spec.public_ip.ip_tags.as_ref().map(|tags| tags.iter().cloned().collect());
+    service.gateway = match &spec.gateway {
+        GatewaySpec::Unspecified => traffic::Gateway::Unspecified,
+        GatewaySpec::Unchained => traffic::Gateway::Unchained,
+        GatewaySpec::Chained(gateway) => traffic::Gateway::Chained(gateway.clone()),
+    };
     service.dns_label.clone_from(&spec.public_ip.dns_label);
     if settings.is_multiple() {
         service.eligible_load_balancers = model::eligible_load_balancers(settings, &record.parsed.service, spec);

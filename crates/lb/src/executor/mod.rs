@@ -11,7 +11,7 @@
 //! | `members` | The same for the members of NIC-based pools. |
 //! | `report` | Works out the statuses that have changed. |
 //!
-//! The other files each hold one piece of state that those use.
+//! `prune` deletes orphans, apart from all that. The other files each hold one piece of state that those use.
 
 mod azure;
 mod backoff;
@@ -20,6 +20,7 @@ mod changes;
 mod guard;
 mod member_sync;
 mod members;
+mod prune;
 mod queue;
 mod reads;
 mod refresher;
@@ -30,7 +31,7 @@ mod unkept;
 mod writes;
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     fmt,
     sync::Arc,
 };
@@ -40,7 +41,8 @@ use azure_ccm_traffic::{Path, Traffic};
 use azure_ccm_vmset::{Pace, Registry};
 use tokio::time::sleep_until;
 
-pub use self::report::{FinishedWrite, GuardRefusal, NodeFailure, ReconcileResult};
+pub use self::prune::{PruneError, PruneStep};
+pub use self::report::{FinishedWrite, GuardRefusal, NodeFailure, ReconcileResult, RetainedPublicIp};
 use self::{
     azure::{Azure, path_of},
     backoff::Backoff,
@@ -58,7 +60,7 @@ use self::{
     writes::Fairness,
 };
 use crate::{
-    Failure, Orphan, ServiceStatus, Settings, Uid,
+    Failure, NodeDrain, Orphan, ServiceStatus, Settings, Uid,
     planner::{Identity, Plan, Planner},
 };
 
@@ -102,6 +104,7 @@ impl Engine {
     /// An engine that knows of no Service and no Node.
     pub fn new(mut settings: Settings, client: Client, registry: Registry) -> Self {
         settings.capabilities = client.profile().capabilities();
+        settings.is_dry_run = client.is_dry_run();
         let settings = Arc::new(settings);
         Self {
             planner: Planner::new(Arc::clone(&settings)),
@@ -182,6 +185,11 @@ impl Engine {
     /// What looks like a Service's, and matches none.
     pub fn orphans(&self) -> &BTreeSet<Orphan> {
         self.reporter.orphans()
+    }
+
+    /// By name, the Nodes that are being drained by `adminState`, or still have a record of that.
+    pub fn drains(&self) -> &BTreeMap<Arc<str>, NodeDrain> {
+        &self.planner.pools().drain.nodes
     }
 
     /// The ways by which traffic reaches the Nodes for a Service, as Azure was last read.

@@ -59,7 +59,7 @@ impl Engine {
         self.queue.start_read(query, waiters, read);
     }
 
-    fn read_options(&self, query: &Query) -> ReadOptions {
+    pub(super) fn read_options(&self, query: &Query) -> ReadOptions {
         let inputs = self.planner.inputs();
         let azure = inputs.azure;
         let is_held = match query {

@@ -6,11 +6,11 @@ use std::{
     time::Duration,
 };
 
-use azure_ccm_arm::Cause;
+use azure_ccm_arm::{Cause, ResourceId};
 
 use super::{Engine, Failures};
 use crate::{
-    Failure, FailureKind, IdentityMismatch, OperationKind, Orphan, Pending, Progress, ServiceStatus, Uid,
+    Failure, FailureKind, IdentityMismatch, OperationKind, Orphan, Pending, Progress, Service, ServiceStatus, Uid,
     diff::backend_pool::EmptyPool,
     planner::{Identity, Plan},
     status,
@@ -26,6 +26,8 @@ pub struct ReconcileResult {
     pub removed: Vec<Uid>,
     /// The writes that have ended.
     pub writes: Vec<FinishedWrite>,
+    /// The public IPs that have become the user's.
+    pub retained: Vec<RetainedPublicIp>,
     /// The writes that the guard has stopped.
     pub guard_refusals: Vec<GuardRefusal>,
     /// The Nodes that have failed to join or leave a pool.
@@ -48,6 +50,16 @@ pub struct FinishedWrite {
     pub is_repair: bool,
     /// Whether the write failed.
     pub has_failed: bool,
+}
+
+/// A public IP that was kept for `azure-pip-retain`.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct RetainedPublicIp {
+    /// The Service that had it.
+    pub service: Arc<Service>,
+    /// The public IP's id.
+    pub id: ResourceId,
 }
 
 /// A write that the guard has stopped. Each is a fault in this program.
@@ -113,6 +125,10 @@ impl Reporter {
 
     pub(super) fn write_finished(&mut self, write: FinishedWrite) {
         self.result.writes.push(write);
+    }
+
+    pub(super) fn retained(&mut self, service: Arc<Service>, id: ResourceId) {
+        self.result.retained.push(RetainedPublicIp { service, id });
     }
 
     pub(super) fn node_failed(&mut self, failure: NodeFailure) {
@@ -272,7 +288,7 @@ impl Engine {
             statuses.get(record.parsed.uid()).is_none_or(|status| status.progress == Progress::Cleared)
         });
         for orphan in orphans.difference(&self.reporter.orphans) {
-            tracing::warn!(resource = %orphan, "This looks like a Service's, and no Service matches it; it is left alone");
+            tracing::warn!(resource = %orphan, "This looks like a Service's, and no Service matches it; it stays until `cloud-controller-manager prune --yes`");
         }
         self.reporter.orphans = orphans;
     }

@@ -18,7 +18,7 @@ use super::{
 use crate::{
     Failure, FailureKind, Uid,
     actual::{Presence, Query},
-    operation::{Action, OperationKind},
+    operation::{Action, OperationKind, Request},
     settings::LbId,
 };
 
@@ -106,7 +106,7 @@ impl Engine {
         }
     }
 
-    fn observe(&mut self, query: &Query, reading: Reading, began: Instant) {
+    pub(super) fn observe(&mut self, query: &Query, reading: Reading, began: Instant) {
         for observation in self.refresher.observations(&self.planner.inputs(), query, reading, began) {
             self.planner.observe(observation);
         }
@@ -126,6 +126,16 @@ impl Engine {
         let resource = &operation.resource;
         if may_have_taken_effect(&written) {
             self.refresher.written(resource);
+            if let Action::Send(Request::PutPool { id, body, .. }) = &operation.action {
+                self.planner.pool_may_be_written(id, body);
+            }
+        }
+        // A write whose answer was lost may be the only one, and the user must learn the public IP's name all the same.
+        if operation.kind == OperationKind::RetainPublicIp && may_have_taken_effect(&written) {
+            for record in running.services.iter().filter_map(|service| self.planner.inputs().services.get(&service.uid))
+            {
+                self.reporter.retained(record.parsed.service.clone(), path_of(&self.azure.settings, resource));
+            }
         }
         // Azure has given the load balancer a new ETag.
         if let Some(lb) = operation.blocks.filter(|lb| !self.queue.is_blocked(*lb)) {
@@ -172,7 +182,7 @@ impl Engine {
         }
     }
 
-    fn deleted(&mut self, resource: &Query, unverified: Option<Box<arm::Operation>>) {
+    pub(super) fn deleted(&mut self, resource: &Query, unverified: Option<Box<arm::Operation>>) {
         if let Some(operation) = unverified {
             let resource = resource.clone();
             self.past_writes.verifications.spawn(async move { (resource, operation.finish().await) });

@@ -101,6 +101,7 @@ fn request(operation: &Operation, chosen: &HashSet<&Uid>) -> Result<Request, Pro
 fn verb(kind: OperationKind) -> &'static str {
     match kind {
         OperationKind::CreatePublicIp => "create",
+        OperationKind::RetainPublicIp => "retain",
         _ if kind.is_deletion() => "delete",
         OperationKind::MigratePool => "migrate a pool of",
         _ => "write",

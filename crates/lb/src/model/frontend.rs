@@ -61,6 +61,7 @@ pub(super) fn assign(
             address: address.address,
             is_pinned: address.spec.ip_source.is_pinned(),
             exists: existing.is_some(),
+            gateway: None,
             pool: pools.current,
             next_pool: pools.next,
             rules: Arc::clone(&address.spec.rules),

@@ -7,6 +7,7 @@
 mod additional;
 mod allocations;
 mod frontend;
+mod gateway;
 mod placement;
 mod pool;
 mod private_ip;
@@ -78,6 +79,8 @@ pub struct FrontendModel {
     pub is_pinned: bool,
     /// Whether the load balancer has this frontend already.
     pub exists: bool,
+    /// The frontend of the Gateway Load Balancer that traffic passes first.
+    pub gateway: Option<ResourceId>,
     /// The pool that the rules send traffic to.
     pub pool: PoolSpec,
     /// A pool that the rules move to once it has its members.
@@ -257,7 +260,10 @@ pub(crate) fn resolve(
     }
     let lb = placement::choose(inputs, record, spec, &addresses, allocations)?;
     let predecessors = successor::predecessors(inputs, record, lb, &addresses);
-    let frontends = frontend::assign(inputs, record, lb, addresses, &predecessors, allocations)?;
+    let mut frontends = frontend::assign(inputs, record, lb, addresses, &predecessors, allocations)?;
+    for frontend in &mut frontends {
+        frontend.gateway = gateway::resolve(inputs, record, &spec.gateway, frontend, allocations)?;
+    }
     let mut model = ServiceModel {
         load_balancer: inputs.settings.load_balancer_id(lb).clone(),
         frontends,

@@ -222,12 +222,13 @@ impl ManagedChooser<'_> {
             || self.spec.public_ip.ip_tags.as_ref().is_none_or(|wanted| *wanted == ip_tags_of(public_ip))
     }
 
-    /// An address that is the user's, or that another Service shares or pins, is never replaced.
+    /// An address that is the user's, that is to be retained, or that another Service shares or pins, is never replaced.
     fn is_replaceable(&self, public_ip: &PublicIp) -> bool {
         let parsed = &self.record.parsed;
         let frontend = self.inputs.azure.frontend_with_ip(&FrontendIp::Public(public_ip.id.clone()));
         managed_for(self.inputs.settings, public_ip).is_some_and(|services| services == [parsed.key.clone()])
             && !frontend.is_some_and(|(index, frontend)| index.is_used_by_others(&frontend.name, &parsed.name_prefix))
+            && !parsed.refs.retains_public_ip
             && self.inputs.services.pinning(public_ip).next().is_none()
     }
 }

@@ -12,6 +12,7 @@ use super::ServiceIndex;
 use crate::{
     Node, Pending, Settings, Uid,
     actual::{AzureState, Query},
+    drain::DrainMemory,
     history::ServiceRecord,
     node::Nodes,
     operation::{Fingerprint, OperationKind, Requester},
@@ -32,6 +33,7 @@ pub(crate) struct Inputs<'a> {
     /// Services for which an operation has failed, or takes very long.
     pub(crate) stalled: &'a HashSet<Uid>,
     pub(crate) pools: &'a PoolMemory,
+    pub(crate) drain: &'a DrainMemory,
     pub(super) accepted: &'a HashSet<(Query, Fingerprint)>,
     pub(super) nsg_ports: &'a NsgPortIndex,
 }

@@ -10,6 +10,7 @@ mod inputs;
 mod orphans;
 mod plans;
 mod prerequisites;
+mod prunable;
 mod services;
 mod state;
 #[cfg(test)]
@@ -34,6 +35,7 @@ use self::{
 pub use self::{
     identity::IdentityMismatch,
     orphans::{Orphan, OrphanKind},
+    prunable::OrphanGroup,
 };
 use crate::{
     Pending, Settings, Uid,
@@ -222,7 +224,9 @@ impl Planner {
     /// Gives the Services that were planned.
     fn plan_services(&mut self) -> HashSet<Uid> {
         let Outdated { all_services, mut services, nodes, pools } = std::mem::take(&mut self.outdated);
-        self.outdated.pools = pools || nodes;
+        // Whether a Node may be drained depends on the Local Services that use its pools.
+        let may_change_drains = !services.is_empty() && !self.pools.drain.nodes.is_empty();
+        self.outdated.pools = pools || nodes || may_change_drains;
         if all_services || nodes {
             self.state.index_nsg_ports();
         }
@@ -314,6 +318,8 @@ impl Planner {
                 plan.changed.extend(self.users_of(key).cloned());
             }
         }
+        self.state.drain.owned.clone_from(&diff.drain.owned);
+        self.state.drain.unwritten.clone_from(&diff.drain.unwritten);
         self.pools = diff;
         self.to_delete = to_delete;
         plan.have_pools_changed = true;

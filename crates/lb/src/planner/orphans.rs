@@ -1,4 +1,4 @@
-//! Finds what looks like a Service's and is needed by none. Orphans are reported, and left alone.
+//! Finds what looks like a Service's and is needed by none. Orphans are reported, and only `prune` deletes them.
 
 use std::{collections::BTreeSet, fmt, net::IpAddr};
 

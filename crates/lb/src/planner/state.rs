@@ -5,12 +5,16 @@ use std::{
     sync::Arc,
 };
 
-use azure_ccm_arm::{Name, ResourceId, network::PublicIp};
+use azure_ccm_arm::{
+    Name, ResourceId,
+    network::{Pool, PublicIp},
+};
 
 use super::{Endpoints, Inputs, Planner, PoolMemory, ServiceIndex, Writes, groups::Shared, inputs::NsgPortIndex};
 use crate::{
     Node, Service, Settings, Uid,
     actual::{AzureState, Observation, Presence, Query, address_of, ip_members},
+    drain::DrainMemory,
     names,
     node::Nodes,
     operation::{Fingerprint, OperationKind, Requester},
@@ -29,6 +33,7 @@ pub(super) struct State {
     writes: Writes,
     stalled: HashSet<Uid>,
     pools: PoolMemory,
+    pub(super) drain: DrainMemory,
     accepted: HashSet<(Query, Fingerprint)>,
     nsg_ports: NsgPortIndex,
 }
@@ -53,6 +58,7 @@ impl State {
             writes: Writes::default(),
             stalled: HashSet::new(),
             pools: PoolMemory::default(),
+            drain: DrainMemory::default(),
             accepted: HashSet::new(),
             nsg_ports: NsgPortIndex::default(),
         }
@@ -68,6 +74,7 @@ impl State {
             writes: &self.writes,
             stalled: &self.stalled,
             pools: &self.pools,
+            drain: &self.drain,
             accepted: &self.accepted,
             nsg_ports: &self.nsg_ports,
         }
@@ -107,6 +114,7 @@ impl Planner {
         self.state.stalled.remove(uid);
         if self.state.services.with_key(&record.parsed.key).next().is_none() {
             self.state.endpoints.remove(&record.parsed.key);
+            self.state.drain.ready_endpoints.remove(&record.parsed.key);
         }
     }
 
@@ -130,6 +138,20 @@ impl Planner {
         } else {
             self.state.endpoints.insert(service, nodes);
         }
+    }
+
+    /// Gives whether that calls for a new plan.
+    pub(crate) fn set_ready_endpoints(&mut self, service: Name, nodes: BTreeSet<Arc<str>>) -> bool {
+        let endpoints = &mut self.state.drain.ready_endpoints;
+        let is_same = endpoints.get(&service).map_or(nodes.is_empty(), |before| *before == nodes);
+        if nodes.is_empty() {
+            endpoints.remove(&service);
+        } else {
+            endpoints.insert(service, nodes);
+        }
+        let matters = !is_same && !self.pools.drain.nodes.is_empty();
+        self.outdated.pools |= matters;
+        matters
     }
 
     pub(crate) fn observe(&mut self, observation: Observation) {
@@ -168,6 +190,11 @@ impl Planner {
         self.state.writes.begin(resource, kind, services);
     }
 
+    /// A write of this pool may have taken effect.
+    pub(crate) fn pool_may_be_written(&mut self, id: &ResourceId, body: &Pool) {
+        self.state.drain.note_written(id, body);
+    }
+
     /// The resource has been read since its write.
     pub(crate) fn end_write(&mut self, resource: &Query) {
         self.outdated.services.extend(self.state.writes.end(resource));
@@ -186,6 +213,7 @@ impl Planner {
         services: impl Iterator<Item = &'a Uid>,
     ) {
         self.state.accepted.insert((resource, fingerprint));
+        self.outdated.pools = true;
         self.outdated.services.extend(services.cloned());
     }
 

@@ -1,6 +1,7 @@
 //! What a Service asks for, typed and validated. Nothing here knows of Azure's state or of other Services.
 
 mod frontend_ip;
+mod gateway;
 mod nsg;
 mod private_link;
 mod public_ip;
@@ -12,6 +13,7 @@ use azure_ccm_arm::{GroupId, Name, network::Family};
 
 pub(crate) use self::{
     frontend_ip::{FrontendIpSource, ManagedIds, Pins, PrivateIpSource, PublicIpSource, is_public},
+    gateway::GatewaySpec,
     nsg::{NsgPorts, sorted_texts},
     private_link::PrivateLinkSpec,
     public_ip::{IpTags, PublicIpOptions},
@@ -50,6 +52,8 @@ pub(crate) struct CleanupRefs {
     pub(crate) additional_addresses: Vec<IpAddr>,
     /// Floating IP is off, or its annotation cannot be understood.
     pub(crate) may_target_nodes: bool,
+    /// `azure-pip-retain` is on, or cannot be understood: a slip must not cost the address.
+    pub(crate) retains_public_ip: bool,
 }
 
 /// A valid request for a load balancer.
@@ -60,6 +64,7 @@ pub(crate) struct ServiceSpec {
     pub(crate) doubtful_internal_spelling: Option<String>,
     pub(crate) families: Vec<FamilySpec>,
     pub(crate) public_ip: PublicIpOptions,
+    pub(crate) gateway: GatewaySpec,
     pub(crate) source_rules: Arc<SourceRules>,
     pub(crate) additional_addresses: Vec<IpAddr>,
     pub(crate) private_link: Option<PrivateLinkSpec>,
@@ -148,6 +153,7 @@ impl CleanupRefs {
             private_link_group: group(Annotation::PrivateLinkGroup, &settings.private_link_group),
             additional_addresses: additional.filter_map(|text| text.parse().ok()).collect(),
             may_target_nodes: annotations.switch(Annotation::NoFloatingIp) != Ok(false),
+            retains_public_ip: annotations.switch(Annotation::RetainPublicIp) != Ok(false),
         }
     }
 }
@@ -208,6 +214,7 @@ impl ServiceSpec {
             doubtful_internal_spelling,
             families,
             public_ip,
+            gateway: GatewaySpec::read(settings, annotations, internal)?,
             source_rules: source_rules?,
             additional_addresses: annotations
                 .parsed_list(Annotation::AdditionalAddresses, "IP addresses with commas between them")?,

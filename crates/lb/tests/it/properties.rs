@@ -229,6 +229,13 @@ proptest! {
             }
             world.settle().await;
             assert!(world.failure("web").is_some() || !world.services["web"].published.is_empty());
+            if world.services["web"].annotations.keys().any(|key| key.ends_with("azure-pip-retain")) {
+                world.delete_all();
+                world.settle().await;
+                for name in &world.retained {
+                    world.sim.remove(&azure_ccm_arm_sim::network_id("publicIPAddresses", name));
+                }
+            }
             world.assert_clears().await;
         });
     }

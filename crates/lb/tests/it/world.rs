@@ -11,7 +11,8 @@ use azure_ccm_arm_sim::{GROUP, LOCATION, Mode, SUBSCRIPTION, Sim, Vm};
 use azure_ccm_config::Config;
 use azure_ccm_inventory::Policy;
 use azure_ccm_lb::{
-    Engine, Lookup, Node, NodeFlags, Port, Progress, Service, ServiceStatus, Settings, Stage, Uid, VmSetRef,
+    Engine, Lookup, Node, NodeFlags, OrphanGroup, Port, Progress, PruneError, Service, ServiceStatus, Settings, Stage,
+    Uid, VmSetRef,
 };
 use azure_ccm_vmset::{Registry, VmSet, conformance};
 use serde_json::{Value, json};
@@ -21,6 +22,10 @@ use crate::{azure, state};
 
 pub const INTERNAL: (&str, &str) = ("azure-load-balancer-internal", "true");
 pub const EXCLUDED: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
+/// Labels that stand for a Node's taints and conditions.
+pub const DRAINING: &str = "draining";
+pub const DEPARTING: &str = "departing";
+pub const NOT_READY: &str = "not-ready";
 
 pub struct World {
     pub sim: Sim,
@@ -34,6 +39,9 @@ pub struct World {
     pub node_failures: Vec<(Arc<str>, String)>,
     pub orphans: usize,
     pub repairs: usize,
+    /// The names of the public IPs that were reported as retained.
+    pub retained: Vec<String>,
+    pub can_patch_nodes: bool,
     /// What was in Azure when the first Service was given.
     before: Option<String>,
     given_services: BTreeSet<Uid>,
@@ -50,6 +58,7 @@ pub struct Machine {
     pub set: Option<String>,
     pub labels: BTreeMap<&'static str, &'static str>,
     pub uid: u32,
+    pub drain_record: Option<String>,
 }
 
 pub fn by_ip() -> Value {
@@ -118,6 +127,8 @@ impl World {
             node_failures: Vec::new(),
             orphans: 0,
             repairs: 0,
+            retained: Vec::new(),
+            can_patch_nodes: true,
             before: None,
             given_services: BTreeSet::new(),
             given_nodes: BTreeSet::new(),
@@ -147,7 +158,13 @@ impl World {
     }
 
     pub fn register(&mut self, vm: Vm, set: Option<&str>) {
-        self.machines.push(Machine { vm, set: set.map(Into::into), labels: BTreeMap::new(), uid: 0 });
+        self.machines.push(Machine {
+            vm,
+            set: set.map(Into::into),
+            labels: BTreeMap::new(),
+            uid: 0,
+            drain_record: None,
+        });
     }
 
     pub fn add(&mut self, mut service: Service) {
@@ -249,10 +266,14 @@ impl World {
             machine.uid.to_string().into(),
             NodeFlags {
                 is_excluded: machine.labels.get(EXCLUDED).is_some_and(|value| *value != "false"),
+                is_departing: machine.labels.contains_key(DEPARTING),
+                is_draining: machine.labels.contains_key(DRAINING),
+                is_ready: !machine.labels.contains_key(NOT_READY),
                 ..NodeFlags::default()
             },
             label,
         );
+        node.set_drain_record(machine.drain_record.as_deref().unwrap_or_default());
         node.addresses = machine.vm.addresses.clone();
         node.machine = Lookup::Found(machine.vm.provider_id().parse().unwrap());
         node.set = machine.set.as_ref().map_or(Lookup::Nothing, |set| {
@@ -298,8 +319,9 @@ impl World {
 
     fn give_endpoints(&mut self) {
         for name in self.services.keys() {
-            self.engine
-                .set_endpoints(&format!("default/{name}"), self.endpoints.get(name).cloned().unwrap_or_default());
+            let nodes = self.endpoints.get(name).cloned().unwrap_or_default();
+            self.engine.set_endpoints(&format!("default/{name}"), nodes.clone());
+            self.engine.set_ready_endpoints(&format!("default/{name}"), nodes);
         }
     }
 
@@ -339,6 +361,15 @@ impl World {
         self.node_failures
             .extend(result.node_failures.iter().map(|failed| (Arc::clone(&failed.node), failed.failure.to_string())));
         self.orphans = self.engine.orphans().len();
+        self.retained.extend(result.retained.iter().map(|retained| retained.id.name().to_string()));
+        if self.can_patch_nodes && !self.engine.drains().is_empty() {
+            for machine in &mut self.machines {
+                if let Some(drain) = self.engine.drains().get(machine.vm.node_name.as_str()) {
+                    machine.drain_record = drain.record();
+                }
+            }
+            self.give_nodes();
+        }
     }
 
     /// Runs until `is_enough` after a reconcile, or for `time`. Gives how long it ran.
@@ -375,6 +406,33 @@ impl World {
 
     pub async fn settle(&mut self) {
         self.run(60).await;
+    }
+
+    /// What `prune` lists, in a process of its own.
+    pub async fn survey(&mut self) -> Result<Vec<OrphanGroup>, PruneError> {
+        self.restart();
+        self.give_nodes();
+        self.give_services();
+        self.engine.survey().await?;
+        Ok(self.engine.prunable())
+    }
+
+    /// Deletes what a survey has found, with `check` called after each step. Gives how many orphans went.
+    pub async fn prune(&mut self, found: &[OrphanGroup], check: impl Fn(&Self)) -> usize {
+        let chosen = found.iter().flat_map(|group| group.orphans.clone()).collect();
+        let mut deleted = 0;
+        for _ in 0..20 {
+            self.give_services();
+            self.engine.survey().await.unwrap();
+            let step = self.engine.prune(&chosen).await;
+            assert!(step.errors.is_empty(), "{:?}\n{}", step.errors, self.state());
+            check(self);
+            deleted += step.deleted.len();
+            if step.is_finished {
+                return deleted;
+            }
+        }
+        panic!("pruning does not end:\n{}", self.state());
     }
 
     /// A process that starts now, and runs past a check for drift, has nothing to write.

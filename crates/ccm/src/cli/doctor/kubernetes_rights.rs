@@ -54,8 +54,13 @@ fn needed_rights(context: &Context) -> Vec<ResourceAttributes> {
     // With ServiceAccounts of their own, the controllers write with those accounts' rights.
     let writes = |controller| flags.runs(controller) && !flags.use_service_account_credentials;
 
+    let drains = context.config.load_balancer.enable_admin_state_drain;
     let mut needed = rights("", "nodes", &["list", "watch"]);
-    if writes(Controller::Node) || writes(Controller::Lifecycle) || writes(Controller::Ipam) {
+    if writes(Controller::Node)
+        || writes(Controller::Lifecycle)
+        || writes(Controller::Ipam)
+        || (drains && writes(Controller::Service))
+    {
         needed.extend(rights("", "nodes", &["patch"]));
     }
     if writes(Controller::Lifecycle) {
@@ -66,7 +71,7 @@ fn needed_rights(context: &Context) -> Vec<ResourceAttributes> {
     }
     if flags.runs(Controller::Service) {
         needed.extend(rights("", "services", &["list", "watch"]));
-        if !load_balancers.is_empty() {
+        if !load_balancers.is_empty() || drains {
             needed.extend(rights("discovery.k8s.io", "endpointslices", &["list", "watch"]));
         }
     }

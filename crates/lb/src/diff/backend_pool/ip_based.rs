@@ -20,6 +20,7 @@ use crate::{
     model::PoolMembers,
     names,
     operation::{Operation, OperationKind, Request, Urgency},
+    planner::Inputs,
 };
 
 impl Differ<'_> {
@@ -101,6 +102,16 @@ impl Differ<'_> {
     }
 }
 
+/// A pool in the form in which we write it.
+pub(super) fn with_same_members(inputs: &Inputs<'_>, pool: &Pool) -> Pool {
+    let mut body = pool.clone();
+    if let Some(network) = &inputs.settings.virtual_network {
+        body.properties.addresses = entries(pool, &[], &BTreeMap::new());
+        body.properties.virtual_network = Some(network.clone().into());
+    }
+    body
+}
+
 /// The members that stay, then as many new ones as the pool has room for.
 fn entries(pool: &Pool, departed: &[DepartedMember], joining: &BTreeMap<IpAddr, &Node>) -> Vec<Child<PoolAddress>> {
     let departed: HashSet<_> = departed.iter().map(|member| member.address()).collect();
@@ -121,7 +132,7 @@ fn entries(pool: &Pool, departed: &[DepartedMember], joining: &BTreeMap<IpAddr, 
 }
 
 /// Addresses are written through the pool's own path, since a write of the load balancer may ignore them.
-fn put(actual: ActualPool<'_>, body: Pool, kind: OperationKind, nodes: Arc<[Arc<str>]>) -> Operation {
+pub(super) fn put(actual: ActualPool<'_>, body: Pool, kind: OperationKind, nodes: Arc<[Arc<str>]>) -> Operation {
     let precondition = actual.index.document().unchanged();
     let request = Request::PutPool { id: actual.id(), body: Arc::new(body), precondition, nodes };
     Operation::send(Query::LoadBalancer(actual.key.lb), kind, request, Vec::new())

@@ -3,6 +3,7 @@
 //! An IP-based pool lists its members, and one write sets them all. The members of a NIC-based pool each name the pool, and
 //! each is a write of its own.
 
+mod admin_state;
 mod ip_based;
 mod nic_based;
 mod node_placement;
@@ -12,7 +13,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use azure_ccm_arm::{ResourceId, network::Pool};
 use azure_ccm_vmset::{PoolChange, PoolTarget};
 
-use self::node_placement::NodePlacement;
+pub(crate) use self::admin_state::OwnedMembers;
+use self::{admin_state::DrainDiff, node_placement::NodePlacement};
 use crate::{
     Uid,
     actual::{LoadBalancerIndex, Query, ip_members},
@@ -51,6 +53,7 @@ pub(crate) struct PoolsDiff {
     pub(crate) empty: BTreeMap<PoolKey, EmptyPool>,
     /// Pools that machines or models still have to leave, for a change of type or for the load balancer's deletion.
     pub(crate) detaching: HashMap<ResourceId, LbId>,
+    pub(crate) drain: DrainDiff,
 }
 
 /// The diff of all pools.
@@ -88,6 +91,7 @@ pub(crate) fn diff(inputs: &Inputs<'_>, pools: &PoolUsers, to_delete: &BTreeSet<
     for lb in to_delete {
         differ.detach_for_deletion(inputs.azure.load_balancer(*lb));
     }
+    differ.drain(pools, to_delete);
     differ.diff
 }
 

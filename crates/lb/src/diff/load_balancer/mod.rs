@@ -128,7 +128,9 @@ impl ServiceDiff<'_> {
         let mut wanted = PartNames::default();
         for frontend in &model.frontends {
             wanted.frontends.insert(frontend.name.clone());
-            if !frontend.exists {
+            if frontend.exists {
+                change.frontends.extend(with_other_gateway(index, frontend));
+            } else {
                 change.frontends.push(new_frontend(frontend));
             }
         }
@@ -333,11 +335,26 @@ impl ServiceDiff<'_> {
     }
 }
 
+/// An existing public frontend as it is to be, unless it has the model's gateway already.
+fn with_other_gateway(index: &LoadBalancerIndex, model: &FrontendModel) -> Option<Frontend> {
+    let actual = index.frontend(&model.name).filter(|actual| actual.properties.public_ip.is_some())?;
+    if actual.properties.gateway.as_ref().map(|gateway| &gateway.id) == model.gateway.as_ref() {
+        return None;
+    }
+    let mut frontend = actual.clone();
+    frontend.properties.gateway = model.gateway.clone().map(Into::into);
+    Some(frontend)
+}
+
 fn new_frontend(model: &FrontendModel) -> Frontend {
     let private = match &model.source {
         FrontendAddress::Private(private) => private,
         FrontendAddress::Public(public_ip) => {
-            let properties = FrontendProperties { public_ip: Some(public_ip.id.clone().into()), ..Default::default() };
+            let properties = FrontendProperties {
+                public_ip: Some(public_ip.id.clone().into()),
+                gateway: model.gateway.clone().map(Into::into),
+                ..Default::default()
+            };
             return Frontend::new(model.name.clone(), properties);
         }
     };
@@ -392,7 +409,8 @@ impl LoadBalancerChange {
     /// Whether an id that Azure's refusal names points to this change.
     fn concerns(&self, id: &ResourceId) -> bool {
         let properties = self.frontends.iter().map(|frontend| &frontend.properties);
-        let mut referenced = properties.flat_map(|properties| properties.public_ip.iter().chain(&properties.subnet));
+        let mut referenced = properties
+            .flat_map(|properties| properties.public_ip.iter().chain(&properties.subnet).chain(&properties.gateway));
         id.name().starts_with(self.name_prefix.as_str()) || referenced.any(|reference| reference.id == *id)
     }
 }
@@ -415,7 +433,11 @@ impl Changes {
                 .frontends
                 .iter()
                 .filter(|name| index.rules_on(name).all(goes_away) && !is_taken_up(name));
-            let replaced = change.frontends.iter().map(|frontend| &frontend.name);
+            let keeps_public_ip = |new: &&Frontend| {
+                new.properties.public_ip.is_some()
+                    && index.frontend(&new.name).and_then(FrontendIp::of) == FrontendIp::of(new)
+            };
+            let replaced = change.frontends.iter().filter(|new| !keeps_public_ip(new)).map(|frontend| &frontend.name);
             for name in removed.chain(replaced).filter(|name| index.frontend(name).is_some()) {
                 self.going_frontends.entry(change.service.uid.clone()).or_default().push(index.frontend_id(name));
             }

@@ -1,0 +1,121 @@
+//! `prune` deletes what gone Services left, and nothing that a Service has or is about to have.
+
+use azure_ccm_arm_sim::Mode;
+use azure_ccm_lb::OrphanKind;
+use serde_json::json;
+
+use crate::{
+    azure::{address_id, children, load_balancer_id, push},
+    multiple,
+    world::{INTERNAL, World, by_ip, service},
+};
+
+#[tokio::test(start_paused = true)]
+async fn orphans_of_every_kind_go_and_their_neighbour_is_served_throughout() {
+    let several = multiple::config(json!([{"name": "kubernetes", "primaryVMSet": "set"}]));
+    for (config, can_have_link) in [(json!({}), true), (several, false)] {
+        let mut world = World::new(config);
+        world.add(service("keeper", &[80], &[]));
+        world.settle().await;
+        let before = world.state();
+
+        let link = ("azure-pls-create", if can_have_link { "true" } else { "false" });
+        let restricted = [
+            ("azure-allowed-ip-ranges", "203.0.113.0/24"),
+            ("azure-deny-all-except-load-balancer-source-ranges", "true"),
+        ];
+        world.add(service("public", &[80], &[]));
+        world.add(service("nodes", &[81], &[("azure-disable-load-balancer-floating-ip", "true")]));
+        world.add(service("inside", &[80], &[INTERNAL, link, restricted[0], restricted[1]]));
+        world.get("public").health_check_port = Some(30_100);
+        world.settle().await;
+        world.assert_served(&["public", "nodes", "inside"]);
+        for name in ["public", "nodes", "inside"] {
+            world.lose(name);
+        }
+
+        world.writes();
+        let found = world.survey().await.unwrap();
+        assert_eq!(world.writes(), [""; 0]);
+        let public =
+            found.iter().find(|group| group.service.as_ref().is_some_and(|name| *name == "default/public")).unwrap();
+        for kind in [OrphanKind::PublicIp, OrphanKind::Frontend, OrphanKind::Rule, OrphanKind::NsgEntry] {
+            assert!(public.orphans.iter().any(|orphan| orphan.kind == kind), "{kind:?} in {public:#?}");
+        }
+        let deleted = world.prune(&found, |world| assert!(world.is_reachable("keeper"))).await;
+        assert_eq!(deleted, found.iter().map(|group| group.orphans.len()).sum::<usize>());
+        assert_eq!(world.state(), before);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_load_balancer_that_must_stay_keeps_its_last_frontend() {
+    let mut world = World::new(by_ip());
+    world.add(service("one", &[80], &[]));
+    world.add(service("two", &[80], &[]));
+    world.settle().await;
+    push(
+        &world.sim,
+        &load_balancer_id("kubernetes"),
+        "backendAddressPools",
+        json!({"name": "owners", "properties": {}}),
+    );
+    world.lose("one");
+    world.lose("two");
+    let found = world.survey().await.unwrap();
+    world.prune(&found, |_| {}).await;
+    let document = world.sim.get(&load_balancer_id("kubernetes"));
+    assert_eq!(
+        ["frontendIPConfigurations", "loadBalancingRules"].map(|parts| children(&document, parts).len()),
+        [1, 0]
+    );
+    assert_eq!(world.sim.all("publicIPAddresses").len(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_a_restored_service_will_take_over_stays_even_if_it_was_listed() {
+    for annotations in [&[][..], &[("azure-load-balancer-tcp-idle-timeout", "soon")]] {
+        let mut world = World::new(json!({}));
+        world.add(service("web", &[80], &[]));
+        world.settle().await;
+        world.lose("web");
+        let found = world.survey().await.unwrap();
+        assert_eq!(found.len(), 1);
+
+        let mut restored = service("again", &[80], annotations);
+        restored.name = "web".into();
+        world.add(restored);
+        world.writes();
+        assert_eq!(world.prune(&found, |_| {}).await, 0);
+        assert_eq!(world.writes(), [""; 0]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_orphan_that_is_in_the_way_goes_and_the_address_that_is_pinned_stays() {
+    let mut world = World::new(json!({}));
+    world.add(service("old", &[80], &[]));
+    world.settle().await;
+    let address = world.address("old");
+    world.lose("old");
+    world.add(service("new", &[80], &[("azure-load-balancer-ipv4", &address.to_string())]));
+    world.settle().await;
+    world.assert_fails("new", "cloud-controller-manager prune");
+    let found = world.survey().await.unwrap();
+    world.prune(&found, |world| assert!(!world.sim.get(&address_id("old")).is_null())).await;
+    world.restart();
+    world.settle().await;
+    assert_eq!(world.address("new"), address);
+}
+
+#[tokio::test(start_paused = true)]
+async fn another_clusters_load_balancer_is_not_taken_for_orphans() {
+    let mut world = World::new(json!({}));
+    world.add(service("web", &[80], &[]));
+    world.settle().await;
+    world.lose("web");
+    world.machines.clear();
+    world.add_set("elsewhere", Mode::Uniform, 1);
+    let error = world.survey().await.unwrap_err();
+    assert!(error.to_string().contains("this cluster does not know"), "{error}");
+}

@@ -1,0 +1,105 @@
+//! `azure-pip-retain` makes a managed public IP the user's, where it would have been deleted.
+
+use serde_json::json;
+
+use crate::{
+    azure::{address_id, admits, load_balancer_id, push},
+    world::{INTERNAL, World, annotate, by_ip, name_prefix, service},
+};
+
+const RETAIN: (&str, &str) = ("azure-pip-retain", "true");
+
+fn public_ip_name() -> String {
+    format!("kubernetes-{}", name_prefix("web"))
+}
+
+#[track_caller]
+fn assert_is_the_users(world: &World) {
+    assert_eq!(
+        world.sim.get(&address_id("web"))["tags"],
+        json!({"k8s-azure-retained-from": "default/web"}),
+        "{}",
+        world.state()
+    );
+    assert_eq!(world.retained, [public_ip_name()]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_address_outlasts_its_service_even_with_a_mistyped_value_and_can_be_taken_up_again() {
+    for value in ["true", "yes"] {
+        let mut world = World::new(json!({}));
+        world.add(service("web", &[80], &[("azure-dns-label-name", "shop")]));
+        world.settle().await;
+        let address = world.address("web");
+        annotate(world.get("web"), RETAIN.0, value);
+        world.delete("web");
+        world.restart();
+        world.settle().await;
+        assert!(world.services.is_empty(), "{:?}", world.failure("web"));
+        assert_is_the_users(&world);
+        assert!(!admits(&world.sim, "198.51.100.9", address, 80));
+        assert_eq!(world.orphans, 0);
+
+        world.add(service("next", &[80], &[("azure-pip-name", &public_ip_name())]));
+        world.settle().await;
+        assert_eq!(world.address("next"), address);
+        world.delete("next");
+        world.settle().await;
+        assert_eq!(world.sim.get(&address_id("web"))["properties"]["dnsSettings"]["domainNameLabel"], "shop");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_address_outlasts_a_move() {
+    let mut world = World::new(json!({}));
+    world.add(service("web", &[80], &[RETAIN]));
+    world.settle().await;
+    annotate(world.get("web"), INTERNAL.0, INTERNAL.1);
+    world.settle().await;
+    world.assert_served(&["web"]);
+    assert!(world.address("web").to_string().starts_with("10."));
+    assert_is_the_users(&world);
+    world.assert_quiet().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_shares_the_address_keeps_it_and_does_not_take_it_along() {
+    let mut world = World::new(json!({}));
+    world.add(service("web", &[80], &[RETAIN]));
+    world.settle().await;
+    world.add(service("other", &[81], &[("azure-pip-name", &public_ip_name())]));
+    world.settle().await;
+    world.delete("web");
+    world.run_while(|world| world.is_reachable("other")).await;
+    world.delete("other");
+    world.settle().await;
+    assert!(world.services.is_empty());
+    assert_is_the_users(&world);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_address_that_stays_on_a_last_frontend_is_retained_too() {
+    let mut world = World::new(by_ip());
+    world.add(service("web", &[80], &[RETAIN]));
+    world.settle().await;
+    push(
+        &world.sim,
+        &load_balancer_id("kubernetes"),
+        "backendAddressPools",
+        json!({"name": "owners", "properties": {}}),
+    );
+    world.delete("web");
+    world.settle().await;
+    assert!(world.services.is_empty());
+    assert_is_the_users(&world);
+}
+
+#[tokio::test(start_paused = true)]
+async fn other_ip_tags_do_not_replace_the_address() {
+    let mut world = World::new(json!({}));
+    world.add(service("web", &[80], &[RETAIN]));
+    world.settle().await;
+    annotate(world.get("web"), "azure-pip-ip-tags", "RoutingPreference=Internet");
+    world.assert_quiet().await;
+    assert!(world.warnings("web")[0].starts_with("IPTagsKept"));
+}

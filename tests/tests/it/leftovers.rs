@@ -1,0 +1,63 @@
+//! What outlasts a Service: an address that is retained, and orphans until they are pruned.
+
+use anyhow::Result;
+use azure_ccm_arm_sim::Mode;
+use azure_ccm_tests::{
+    Cluster,
+    objects::{self, NODES, SERVICES, text},
+    until,
+};
+use serde_json::{Value, json};
+
+async fn cluster_with(services: impl IntoIterator<Item = Value>) -> Result<Cluster> {
+    let cluster = Cluster::start().await?;
+    let vms = cluster.sim.grow(&cluster.sim.add_scale_set("set", Mode::Uniform), 2);
+    cluster.api.create_all(NODES, vms.iter().map(objects::settled_node)).await?;
+    cluster.api.create_all(SERVICES, services).await?;
+    Ok(cluster)
+}
+
+#[tokio::test]
+async fn an_event_names_a_retained_address_and_another_service_takes_it_up() -> Result<()> {
+    let cluster = cluster_with([objects::service("web", &[("azure-pip-retain", "true")])]).await?;
+    let Cluster { api, sim, .. } = &cluster;
+    let _manager = cluster.controller_manager(&["--controllers=service"])?;
+    until("served", async || Ok(api.address("web").await?.is_some())).await?;
+    let address = api.address("web").await?;
+    let name = text(&sim.all("publicIPAddresses")[0]["name"]).to_owned();
+
+    api.delete(&format!("{SERVICES}/web")).await?;
+    let advice = format!("azure-pip-name: {name}");
+    until("told", async || Ok(api.events("web").await?.iter().any(|event| event.contains(&advice)))).await?;
+    api.create(SERVICES, &objects::service("next", &[("azure-pip-name", &name)])).await?;
+    until("taken up", async || Ok(api.address("next").await? == address)).await.map(drop)
+}
+
+#[tokio::test]
+async fn prune_lists_orphans_and_deletes_them_only_with_yes() -> Result<()> {
+    let cluster = cluster_with(["web", "lost"].map(|name| objects::service(name, &[]))).await?;
+    let Cluster { api, sim, .. } = &cluster;
+    let manager = cluster.controller_manager(&["--controllers=service"])?;
+    until("served", async || Ok(api.address("web").await?.is_some() && api.address("lost").await?.is_some())).await?;
+    drop(manager);
+    api.patch(&format!("{SERVICES}/lost"), json!({"metadata": {"finalizers": null}})).await?;
+    api.delete(&format!("{SERVICES}/lost")).await?;
+
+    sim.take_calls();
+    let (status, said) = cluster.run("prune", &[]).await?;
+    assert!(status == 2 && said.contains("Service shop/lost") && said.contains("costs money"), "{said}");
+    assert!(!said.contains("shop/web"), "{said}");
+    assert_eq!(cluster.run("prune --yes --dry-run", &[]).await?.0, 2);
+    assert!(!sim.calls().iter().any(|call| call.is_write()));
+
+    let _manager = cluster.controller_manager(&["--controllers=service"])?;
+    api.create(SERVICES, &objects::service("new", &[])).await?;
+    let (status, said) = cluster.run("prune --yes --output json", &[]).await?;
+    assert_eq!(status, 0, "{said}");
+    let report: Value = serde_json::from_str(&said)?;
+    assert_eq!(report["deleted"], report["services"][0]["orphans"]);
+    until("the new Service is served", async || Ok(api.address("new").await?.is_some())).await?;
+    assert_eq!(sim.all("publicIPAddresses").len(), 2);
+    assert_eq!(cluster.run("prune", &[]).await?, (0, "No orphans.\n".into()));
+    Ok(())
+}
