@@ -133,3 +133,31 @@ async fn a_reference_that_is_still_being_written_means_busy_whatever_the_status(
         assert!(matches!(write, Err(Error::Busy { .. })), "{status}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn reading_the_resource_shows_success_before_the_operation_may_be_polled_and_hides_no_failure() {
+    let (sim, client) = start();
+    let write = async |tag: &str| {
+        let body = json!({"location": "eastus", "tags": {"by": tag}});
+        client.put(table(), &body, Precondition::None, &normal()).await.unwrap()
+    };
+    let read = write("first").await.finish_by_reading::<RouteTable>().await.unwrap();
+    assert_eq!(read.unwrap().tag("by"), Some("first"));
+    assert!(sim.take_calls().iter().all(|call| call.shape == "routetables/*"));
+
+    sim.inject(|call| call.is_write().then_some(Fault::FailOperation));
+    assert!(matches!(write("second").await.finish_by_reading::<RouteTable>().await, Err(Error::Failed(_))));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_deletion_seems_done_only_once_the_resource_answers_404() {
+    for fails in [false, true] {
+        let (sim, client) = start();
+        let address = id(&azure_ccm_arm_sim::network_id("publicIPAddresses", "spare"));
+        sim.put(address.as_str(), json!({"location": "eastus", "properties": {}}));
+        sim.inject(move |call| (fails && call.is_write()).then_some(Fault::FailOperation));
+        let operation = client.delete(&address, Precondition::None, &normal()).await.unwrap();
+        assert_eq!(operation.seems_deleted().await, !fails);
+        assert_eq!(operation.finish().await.is_err(), fails);
+    }
+}
