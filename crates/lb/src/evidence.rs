@@ -1,7 +1,8 @@
 //! The evidence that a removal needs.
 //!
-//! The fields of these types are private, and each constructor is a check. An operation that deletes a public IP, takes an
-//! entry out of the NSG or takes a member out of an IP-based pool cannot be made without a value of its type.
+//! The fields of these types are private, and each constructor is a check. Without a value of its type, no operation can delete
+//! a public IP, take a member out of a pool, or release an NSG entry or rule. What a Service's own ports admit is rewritten
+//! without evidence, since that is what the Service asks for.
 
 use std::{collections::BTreeSet, net::IpAddr, sync::Arc};
 
@@ -10,7 +11,7 @@ use azure_ccm_vmset::PoolTarget;
 
 use crate::{
     Node, Orphan, Settings,
-    actual::{AddressUse, AzureState, FrontendIp, address_of},
+    actual::{AddressUse, AzureState, FrontendIp, NsgIndex, address_of},
     history::ServiceRecord,
     names,
     node::{Membership, Nodes},
@@ -131,6 +132,23 @@ impl NsgTie {
 
     pub(crate) fn covers(&self, port: u16) -> bool {
         self.ports.as_ref().is_none_or(|ports| ports.contains(&port))
+    }
+}
+
+/// An NSG rule that may be deleted whole: upstream named it after a Service, as it did before 2024.
+#[derive(Clone, Debug)]
+pub(crate) struct StaleNamedRule(Name);
+
+impl StaleNamedRule {
+    /// The rules that have `name_prefix`, and are for no single address that `is_current`.
+    pub(crate) fn all(nsg: &NsgIndex, name_prefix: &Name, is_current: impl Fn(&IpAddr) -> bool) -> Vec<Self> {
+        let named = nsg.rules_named_after(name_prefix);
+        let stale = named.filter(|rule| rule.has_wide_destination || !rule.destinations.iter().any(&is_current));
+        stale.map(|rule| Self(rule.name.clone())).collect()
+    }
+
+    pub(crate) fn name(&self) -> &Name {
+        &self.0
     }
 }
 

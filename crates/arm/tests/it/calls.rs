@@ -150,14 +150,15 @@ async fn reading_the_resource_shows_success_before_the_operation_may_be_polled_a
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_deletion_seems_done_only_once_the_resource_answers_404() {
+async fn a_404_makes_a_deletion_seem_done_and_only_its_operation_says_so_for_certain() {
     for fails in [false, true] {
         let (sim, client) = start();
         let address = id(&azure_ccm_arm_sim::network_id("publicIPAddresses", "spare"));
         sim.put(address.as_str(), json!({"location": "eastus", "properties": {}}));
         sim.inject(move |call| (fails && call.is_write()).then_some(Fault::FailOperation));
         let operation = client.delete(&address, Precondition::None, &normal()).await.unwrap();
-        assert_eq!(operation.seems_deleted().await, !fails);
+        assert!(operation.seems_deleted().await);
+        assert!(sim.calls().iter().all(|call| call.shape == "publicipaddresses/*"));
         assert_eq!(operation.finish().await.is_err(), fails);
     }
 }

@@ -95,6 +95,11 @@ impl NsgIndex {
 }
 
 impl NsgRule {
+    /// Whether the rule is named after a Service, as upstream's were before 2024.
+    pub(crate) fn has_older_name(&self) -> bool {
+        self.owner.is_some()
+    }
+
     fn read(rule: &SecurityRule) -> Option<Self> {
         let owner = prefix_in(&rule.name);
         let has_current_name = rule.name.starts_with(SecurityRuleSpec::NAME_PREFIX) && is_in_our_priorities(rule);

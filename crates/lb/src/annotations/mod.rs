@@ -1,7 +1,6 @@
 //! The annotations of a Service. Each is declared once, here, and the user reference is made from the declaration.
 //!
-//! To add one: declare it below, read it into the `ServiceSpec` in `spec/`, carry it into the `ServiceModel` in `model/`, and
-//! compare it with Azure in the file of `diff/` that is named after its resource. If a value can be wrong by itself, give
+//! `docs/architecture.md` has the steps for adding one.
 //! its form in `admission`.
 
 mod admission;
@@ -14,7 +13,7 @@ pub(crate) use self::reader::Annotations;
 
 const PREFIX: &str = "service.beta.kubernetes.io/";
 const ANY_PORT: &str = "<port>";
-/// The form of an annotation that is on or off.
+/// The form of an annotation that is on or off. Each that is declared with exactly this form is checked for every Service.
 const SWITCH: &str = "`true`";
 
 /// One row of the user reference.

@@ -219,7 +219,9 @@ impl Engine {
         let mut plan = self.planner.plan();
         let writes = self.planner.inputs().writes;
         let hopeless =
-            self.unkept.take_hopeless(plan.operations.iter().map(AsRef::as_ref), |query| writes.is_writing(query));
+            self.unkept.take_hopeless(plan.operations.iter().map(AsRef::as_ref), plan.reads.is_empty(), |query| {
+                writes.is_writing(query)
+            });
         if !hopeless.is_empty() {
             for (operation, fingerprint) in hopeless {
                 let resource = path_of(&self.azure.settings, &operation.resource);

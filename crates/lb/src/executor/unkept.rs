@@ -38,9 +38,12 @@ impl Unkept {
 
     /// Forgets the differences that no operation has any more. Gives those that have outlasted their writes, each with its
     /// operation. An operation whose resource `is_being_written` was planned before the last write.
+    ///
+    /// An operation can drop out of a plan that waits for reads, so nothing is forgotten unless the plan `is_complete`.
     pub(super) fn take_hopeless<'a>(
         &mut self,
         operations: impl Iterator<Item = &'a Operation>,
+        is_complete: bool,
         is_being_written: impl Fn(&Query) -> bool,
     ) -> Vec<(&'a Operation, Fingerprint)> {
         let mut hopeless = Vec::new();
@@ -58,6 +61,9 @@ impl Unkept {
                     None => {}
                 }
             }
+        }
+        if !is_complete {
+            self.0.extend(before);
         }
         hopeless
     }

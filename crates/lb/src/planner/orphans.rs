@@ -193,7 +193,7 @@ impl Finder<'_> {
         }
         for rule in nsg.rules() {
             let orphan = Orphan::new(OrphanKind::NsgEntry, nsg.document().id.child("securityRules", &rule.name));
-            if rule.owner.is_some() {
+            if rule.has_older_name() {
                 if let Some(prefix) = self.gone_prefix(&rule.name) {
                     self.orphans.insert(Orphan { name_prefix: Some(prefix), ..orphan });
                 }

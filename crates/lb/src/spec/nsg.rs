@@ -50,7 +50,8 @@ pub(crate) type NsgPorts = BTreeMap<SecurityRuleProtocol, BTreeSet<u16>>;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct SecurityRuleSpec {
-    /// Upstream's name, which is a hash of the other fields.
+    /// `k8s-azure-lb_allow_<family>_<hash>`, the same with `deny`, or `k8s-azure-lb_deny-all_<family>`. The hash is of the
+    /// protocol, the sources and the ports.
     pub name: Name,
     /// The family of the destinations.
     pub family: Family,

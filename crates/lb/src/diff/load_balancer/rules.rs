@@ -18,7 +18,8 @@ use crate::{
 /// What Azure takes a rule's absent `idleTimeoutInMinutes` for.
 const DEFAULT_IDLE_MINUTES: i32 = 4;
 
-/// Fields that carry no traffic and differ, each with its wanted value.
+/// Fields that differ and do not decide whether traffic arrives, each with its wanted value. They never delay an address, and
+/// if two writes do not change them, Azure's values are accepted (`executor/unkept.rs`).
 type CosmeticFields = BTreeSet<(&'static str, String)>;
 
 #[derive(Default)]

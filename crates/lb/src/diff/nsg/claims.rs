@@ -1,8 +1,8 @@
 //! What each Service has to say about destinations in the NSG.
 //!
-//! In general the NSG follows the load balancer, so that a change which Azure refuses leaves the old ports open. Two kinds of
-//! Service go ahead: a restricted one, whose rules must never forward more than it admits, and a new one on a managed
-//! address, which saves the time of one write.
+//! NSG entries are normally written after the load-balancing rules, so that a change which Azure refuses leaves the old ports
+//! open. A restricted Service's are written before its rules, which must never forward more than it admits. Those of a new
+//! Service on a managed address or on the Nodes are written at the same time as its rules, which saves the time of one write.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -20,7 +20,7 @@ use crate::{
     Pending, Stage, Uid,
     actual::{AddressUse, NsgIndex, Query, address_of, frontends_of, ip_members, is_forwarded_port, protocols_overlap},
     diff::{Desired, DesiredState, Finding, Findings, load_balancer::are_rules_in_place},
-    evidence::{self, NsgTie},
+    evidence::{self, NsgTie, StaleNamedRule},
     model::{Blocked, FrontendAddress, ServiceModel},
     names,
     node::Membership,
@@ -37,7 +37,7 @@ pub(super) struct ServiceClaims {
     pub(super) is_published: bool,
     pub(super) claims: Vec<Claim>,
     /// NSG rules under upstream's older names that are named after the Service, and are for no address that it has.
-    pub(super) stale_named_rules: Vec<Name>,
+    pub(super) stale_named_rules: Vec<StaleNamedRule>,
 }
 
 #[derive(Debug)]
@@ -120,7 +120,7 @@ struct ClaimsBuilder<'a> {
 }
 
 impl ClaimsBuilder<'_> {
-    /// Gives whether the claims say all that the Service is to have.
+    /// Gives whether the Service's stale rules under upstream's older names may be deleted now.
     fn build(&mut self) -> bool {
         let live = self.live_ports();
         match &self.desired.state {
@@ -402,13 +402,11 @@ impl ClaimsBuilder<'_> {
         self.claims.push(Claim::Release(NsgTie::to_vacant(azure, &unknown, &Arc::new(node_ports))));
     }
 
-    fn stale_named_rules(&self) -> Vec<Name> {
+    fn stale_named_rules(&self) -> Vec<StaleNamedRule> {
         let current = self.claims.iter().filter(|claim| !matches!(claim, Claim::Release(_)));
         let current: Vec<_> = current.map(Claim::destinations).collect();
         let is_current = |address: &IpAddr| current.iter().any(|destinations| destinations.contains(address));
-        let named = self.name_prefixes.iter().flat_map(|prefix| self.nsg.rules_named_after(prefix));
-        let stale = named.filter(|rule| rule.has_wide_destination || !rule.destinations.iter().any(is_current));
-        stale.map(|rule| rule.name.clone()).collect()
+        self.name_prefixes.iter().flat_map(|prefix| StaleNamedRule::all(self.nsg, prefix, is_current)).collect()
     }
 
     fn is_own(&self, name: &Name) -> bool {

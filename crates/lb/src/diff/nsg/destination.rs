@@ -84,11 +84,11 @@ impl<'a> Destination<'a> {
             return None;
         }
         let wanted = self.wanted(self.needs_deny_all());
-        let has_odd_rule = self.actual.iter().any(|rule| rule.spec(self.family).is_none());
-        if has_odd_rule && self.is_wholly_released() {
+        let has_hand_edited_rule = self.actual.iter().any(|rule| rule.spec(self.family).is_none());
+        if has_hand_edited_rule && self.is_wholly_released() {
             return Some(wanted);
         }
-        let older_count = self.actual.iter().filter(|rule| rule.owner.is_some()).count();
+        let older_count = self.actual.iter().filter(|rule| rule.has_older_name()).count();
         let is_same = if older_count == 0 {
             self.is_equivalent_to(&wanted)
         } else if older_count == self.actual.len() {
@@ -96,7 +96,7 @@ impl<'a> Destination<'a> {
             self.is_equivalent_to(&self.wanted(false))
         } else {
             // An older deny rule comes right after its own allow rules, and so before any that were added since.
-            self.is_equivalent_to(&wanted) && !self.actual.iter().any(|rule| rule.owner.is_some() && rule.denies())
+            self.is_equivalent_to(&wanted) && !self.actual.iter().any(|rule| rule.has_older_name() && rule.denies())
         };
         (!is_same).then_some(wanted)
     }

@@ -229,7 +229,7 @@ impl NsgBatch {
             for (service, is_chosen) in group.services.iter().zip(is_chosen) {
                 edit.owners.extend(service.name_prefixes.iter().cloned());
                 if is_chosen {
-                    edit.dropped_rules.extend(service.stale_named_rules.iter().cloned());
+                    edit.dropped_rules.extend(service.stale_named_rules.iter().map(|rule| rule.name().clone()));
                 }
             }
         }
