@@ -1,6 +1,6 @@
 //! What outlasts a Service: an address that is retained, and orphans until they are pruned.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use azure_ccm_arm_sim::Mode;
 use azure_ccm_tests::{
     Cluster,
@@ -50,13 +50,14 @@ async fn prune_lists_orphans_and_deletes_them_only_with_yes() -> Result<()> {
     assert_eq!(cluster.run("prune --yes --dry-run", &[]).await?.0, 2);
     assert!(!sim.calls().iter().any(|call| call.is_write()));
 
-    let _manager = cluster.controller_manager(&["--controllers=service"])?;
+    let mut manager = cluster.controller_manager(&["--controllers=service"])?;
     api.create(SERVICES, &objects::service("new", &[])).await?;
     let (status, said) = cluster.run("prune --yes --output json", &[]).await?;
     assert_eq!(status, 0, "{said}");
     let report: Value = serde_json::from_str(&said)?;
     assert_eq!(report["deleted"], report["services"][0]["orphans"]);
-    until("the new Service is served", async || Ok(api.address("new").await?.is_some())).await?;
+    let served = until("the new Service is served", async || Ok(api.address("new").await?.is_some()));
+    manager.outlives(served).await.with_context(|| manager.log())?;
     assert_eq!(sim.all("publicIPAddresses").len(), 2);
     assert_eq!(cluster.run("prune", &[]).await?, (0, "No orphans.\n".into()));
     Ok(())

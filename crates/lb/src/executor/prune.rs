@@ -3,12 +3,12 @@
 //! A controller manager may be at work meanwhile. So every write is conditional on what was read, and the caller lists the
 //! Services after each read: whatever Azure has shown was then made for a Service in that list, or for one that is gone.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, time::Duration};
 
 use azure_ccm_arm::{Call, Cause, Error, Priority};
 use azure_ccm_vmset::{PoolOutcome, Write};
 use futures::{StreamExt, future::join_all};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until};
 
 use super::{
     Engine,
@@ -29,6 +29,8 @@ use crate::{
 
 /// Each round reads what the one before has shown to be needed.
 const MAX_READ_ROUNDS: usize = 20;
+/// How long someone else's operation on a resource is given before the resource is read again.
+const BUSY_WAIT: Duration = Duration::from_secs(5);
 
 /// Why orphans cannot be listed, or one cannot be deleted.
 #[derive(Debug, thiserror::Error)]
@@ -177,11 +179,27 @@ impl Engine {
     }
 
     async fn send(&self, removal: &Removal) -> Result<Written, Error> {
+        // Azure may cancel a running operation for a new one, and the running one may be the controller manager's.
+        let state = match &removal.request {
+            Request::PutLoadBalancer { body, .. } | Request::DeleteLoadBalancer(body) => {
+                Some(&body.properties.provisioning_state)
+            }
+            Request::PutNsg(body) => Some(&body.properties.provisioning_state),
+            _ => None,
+        };
+        if state.is_some_and(|state| state.is_in_progress()) {
+            sleep(BUSY_WAIT).await;
+            return Ok(Written::Outdated);
+        }
         let options = WriteOptions { polls_operation: true, ..WriteOptions::default() };
         let cause = Cause::new("prune", removal.orphans.iter().map(|orphan| short_name(&orphan.id)));
-        match self.azure.clone().write(removal.request.clone(), options, call().because(cause)).await? {
-            Written::Deleted(Some(operation)) => operation.finish().await.map(|()| Written::Deleted(None)),
-            written => Ok(written),
+        match self.azure.clone().write(removal.request.clone(), options, call().because(cause)).await {
+            Ok(Written::Deleted(Some(operation))) => operation.finish().await.map(|()| Written::Deleted(None)),
+            Err(Error::Busy { .. }) => {
+                sleep(BUSY_WAIT).await;
+                Ok(Written::Outdated)
+            }
+            outcome => outcome,
         }
     }
 

@@ -119,3 +119,23 @@ async fn another_clusters_load_balancer_is_not_taken_for_orphans() {
     let error = world.survey().await.unwrap_err();
     assert!(error.to_string().contains("this cluster does not know"), "{error}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_a_leader_makes_meanwhile_is_served_whenever_their_writes_meet() {
+    for delay in (3000..6000).step_by(250).map(std::time::Duration::from_millis) {
+        let mut world = World::new(json!({}));
+        world.add(service("keeper", &[80], &[]));
+        world.add(service("lost", &[80], &[]));
+        world.settle().await;
+        world.lose("lost");
+        world.restart();
+        world.add(service("new", &[80], &[]));
+        let pruning = world.prune_beside();
+        tokio::join!(pruning, async {
+            tokio::time::sleep(delay).await;
+            world.settle().await;
+        });
+        world.assert_served(&["keeper", "new"]);
+        assert_eq!(world.sim.all("publicIPAddresses").len(), 2, "after {delay:?}");
+    }
+}

@@ -408,6 +408,25 @@ impl World {
         self.run(60).await;
     }
 
+    /// `prune --yes` in a second process, which sees the Services and Nodes as they are now.
+    pub fn prune_beside(&self) -> impl Future<Output = ()> + use<> {
+        let (_, mut engine) = start(&self.sim, self.cluster, &self.config);
+        self.machines.iter().for_each(|machine| engine.apply_node(self.node(machine)));
+        self.services.values().for_each(|service| engine.apply_service(Arc::new(service.clone())));
+        async move {
+            engine.survey().await.unwrap();
+            let chosen = engine.prunable().into_iter().flat_map(|group| group.orphans).collect();
+            loop {
+                let step = engine.prune(&chosen).await;
+                assert!(step.errors.is_empty(), "{:?}", step.errors);
+                if step.is_finished {
+                    return;
+                }
+                engine.survey().await.unwrap();
+            }
+        }
+    }
+
     /// What `prune` lists, in a process of its own.
     pub async fn survey(&mut self) -> Result<Vec<OrphanGroup>, PruneError> {
         self.restart();
