@@ -119,7 +119,10 @@ impl ControlPlane {
         });
         // A ServiceAccount's token is too long for a file's name.
         let path = self.folder.join(format!("kubeconfig-{:.8}-{port}", xtask::archive::sha256(token.as_bytes())));
-        fs::write(&path, config.to_string())?;
+        // To write it again would empty it under a program that is just starting.
+        if !path.exists() {
+            fs::write(&path, config.to_string())?;
+        }
         Ok(path)
     }
 }
