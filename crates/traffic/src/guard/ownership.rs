@@ -76,6 +76,12 @@ pub(super) fn has_generated_name(public_ip: &PublicIp, cluster: &Name) -> bool {
     prefix_in_public_ip(public_ip, cluster).is_some()
 }
 
+/// Azure cannot rename a public IP, so one is replaced by way of another that stands in until the name is free.
+/// Upstream never makes one, so its name is evidence enough once the Service does not need it.
+pub(super) fn is_temporary(public_ip: &PublicIp) -> bool {
+    ["-alt4", "-alt6"].iter().any(|suffix| public_ip.name.as_str().ends_with(suffix))
+}
+
 pub(super) fn was_made_for(public_ip: &PublicIp, cluster: &Name, service: &Service) -> bool {
     prefix_in_public_ip(public_ip, cluster).is_some_and(|prefix| name_prefix(&service.uid).starts_with(prefix))
 }

@@ -35,6 +35,10 @@ fn a_public_ip_is_deleted_only_with_evidence() {
         ("its Service turns internal", |world, ()| world.web().internal = true, None),
         ("its replacement has not been accepted", |world, ()| ask_for_ip_tags(world), Some(CutsService)),
         ("its replacement exists", |world, ()| add_replacement(world), None),
+        ("it stood in until the proper name was free", |world, ()| {
+            world.public_ips[0] = public_ip(&format!("{}-alt4", managed_name(1)), WEB, Some("default/web"));
+            world.web().published = vec![ip("20.0.0.2")];
+        }, None),
         ("upstream left it", |world, ()| world.web().published = vec![ip("20.0.0.2")], Some(LacksEvidence)),
         ("its Service was seen to give it up", |world, ()| {
             world.web().published = vec![ip("20.0.0.2")];
