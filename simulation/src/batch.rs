@@ -1,4 +1,4 @@
-//! Many seeds. Each has a process of its own, so that nothing that one leaves behind can steer the next.
+//! Many seeds. Each has a process of its own, so that no state of one seed can affect the next.
 
 use std::{collections::BTreeMap, ops::Range, path::Path};
 
@@ -8,15 +8,18 @@ use tokio::process::Command;
 
 use crate::world::Outcome;
 
-/// In seeds, since the system's clock stands still in this program.
-const BETWEEN_REPORTS: u64 = 50;
+/// Progress is reported by count, since the system's clock stands still in this program.
+const SEEDS_PER_REPORT: u64 = 50;
 
-/// Gives whether every seed held.
+/// Gives whether every seed passed.
 pub(crate) fn run(seeds: Range<u64>, jobs: usize) -> Result<bool> {
-    let (program, count) = (&std::env::current_exe()?, seeds.end - seeds.start);
-    let (mut total, mut done, mut failed) = (Outcome::default(), 0, 0);
+    let program = &std::env::current_exe()?;
+    let count = seeds.end - seeds.start;
+    let mut total = Outcome::default();
+    let mut done = 0;
+    let mut failed = 0;
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        let mut outcomes = stream::iter(seeds).map(async |seed| (seed, one(program, seed).await)).buffered(jobs);
+        let mut outcomes = stream::iter(seeds).map(async |seed| (seed, run_seed(program, seed).await)).buffered(jobs);
 
         while let Some((seed, outcome)) = outcomes.next().await {
             let outcome =
@@ -27,7 +30,7 @@ pub(crate) fn run(seeds: Range<u64>, jobs: usize) -> Result<bool> {
             }
             add(&mut total, outcome);
             done += 1;
-            if done % BETWEEN_REPORTS == 0 {
+            if done % SEEDS_PER_REPORT == 0 {
                 eprintln!("{done} of {count} seeds, {} faults, {failed} failed", sum(&total.faults));
             }
         }
@@ -43,7 +46,7 @@ pub(crate) fn run(seeds: Range<u64>, jobs: usize) -> Result<bool> {
     Ok(failed == 0)
 }
 
-async fn one(program: &Path, seed: u64) -> Result<Outcome> {
+async fn run_seed(program: &Path, seed: u64) -> Result<Outcome> {
     let mut command = Command::new(program);
     let output = command.arg(format!("--replay={seed}")).arg("--quiet").output().await?;
     match serde_json::from_slice(&output.stdout) {

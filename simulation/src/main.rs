@@ -5,20 +5,21 @@
 //!
 //! ```text
 //! batch        many seeds, each in a process of its own
-//!  story       one seed: faults, then calm, then the deletion of every Service
-//!   actors     what machines, users and other clients do
-//!   replica    a controller manager, and the faulty wires from it to both servers
-//!   checks     the four promises, at every write; convergence and leaks, once it is calm
+//!  scenario    one seed: faults, then none, then the deletion of every Service
+//!   actors     what VMs, users, other clusters and Azure's other clients do
+//!   faults     how Azure, the API server and the connections to them fail
+//!   replica    a controller manager, and its connections to both servers
+//!   checks     the five promises, at every write; convergence and leaks, once the faults stop
 //! ```
 
 mod actors;
 mod batch;
 mod checks;
 mod determinism;
+mod faults;
 mod kubernetes;
 mod replica;
-mod story;
-mod weather;
+mod scenario;
 mod world;
 
 use std::{alloc::System, num::NonZeroUsize, process::ExitCode};
@@ -55,12 +56,12 @@ struct Options {
 
 fn main() -> anyhow::Result<ExitCode> {
     let options = Options::parse();
-    let has_held = match options.replay {
+    let has_passed = match options.replay {
         Some(seed) => {
             if options.quiet && options.days.is_none() {
-                determinism::limit(std::time::Duration::from_mins(5));
+                determinism::limit_real_time(std::time::Duration::from_mins(5));
             }
-            let outcome = determinism::run(seed, !options.quiet, move || story::tell(seed, options.days))?;
+            let outcome = determinism::run(seed, !options.quiet, move || scenario::run(seed, options.days))?;
             println!("{}", serde_json::to_string(&outcome)?);
             outcome.violation.is_none()
         }
@@ -69,5 +70,5 @@ fn main() -> anyhow::Result<ExitCode> {
             batch::run(options.from..options.from.saturating_add(options.seeds), jobs.get())?
         }
     };
-    Ok(if has_held { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(if has_passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

@@ -1,8 +1,9 @@
-//! The truth: what Azure and Kubernetes hold, what was done to them, and what has been seen to go wrong.
+//! The true state: what Azure and Kubernetes hold, what was done to them, and which check has failed.
 
 use std::{
     collections::BTreeMap,
     hash::{DefaultHasher, Hash, Hasher},
+    net::IpAddr,
     sync::Arc,
     time::Duration,
 };
@@ -15,31 +16,34 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::{
-    actors::{Foreign, GRACE, Machine, Wish},
-    checks::Watchman,
+    actors::{ForeignPart, GRACE, Machine, ServiceSpec},
+    checks::CheckState,
     determinism::elapsed,
+    faults::{False404s, FaultRates, one_in, pick, random_duration},
     kubernetes::{Kind, Store},
-    weather::{Weather, up_to},
 };
 
+pub(crate) const CLUSTER_NAME: &str = "kubernetes";
 pub(crate) const CONFIG_SECRET: &str = "config";
 
 /// There is one thread, so the lock is never waited for.
-pub(crate) type Shared = Arc<Mutex<World>>;
+pub(crate) type SharedWorld = Arc<Mutex<World>>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Pools {
-    ByNic,
-    ByAddress,
-    /// By address, on two load balancers.
-    Multiple,
+pub(crate) enum PoolType {
+    Nic,
+    Ip,
+    IpOnTwoLoadBalancers,
 }
 
+/// What a seed chooses once.
 #[derive(Debug)]
 pub(crate) struct Layout {
-    pub(crate) pools: Pools,
+    pub(crate) pool_type: PoolType,
     pub(crate) is_dual_stack: bool,
     pub(crate) parent_put: ParentPut,
+    /// False 404s of VMs come for all VMs together, and not for one at a time.
+    pub(crate) loses_all_vms: bool,
 }
 
 /// What one seed came to.
@@ -47,7 +51,7 @@ pub(crate) struct Layout {
 pub(crate) struct Outcome {
     /// The first promise that was broken.
     pub(crate) violation: Option<String>,
-    /// Of every request, answer and change, with its time.
+    /// A hash of every request, answer and change, with its time.
     pub(crate) digest: u64,
     pub(crate) seconds: u64,
     pub(crate) faults: BTreeMap<String, u64>,
@@ -59,83 +63,119 @@ pub(crate) struct Outcome {
 }
 
 pub(crate) struct World {
-    pub(crate) dice: Rng,
+    pub(crate) rng: Rng,
     pub(crate) layout: Layout,
     pub(crate) azure: Sim,
     pub(crate) kubernetes: Store,
-    pub(crate) weather: Weather,
+    pub(crate) fault_rates: FaultRates,
+    pub(crate) false_404s: False404s,
+    /// The `--cluster-name` of the next process that starts.
+    pub(crate) cluster_name: &'static str,
+    /// Whether the next process that starts allocates pod ranges and writes routes.
+    pub(crate) manages_routes: bool,
     /// A Uniform set, a Flexible one and an availability set.
     pub(crate) sets: [String; 3],
     /// Those that exist, and those that still have a Node.
     pub(crate) machines: Vec<Machine>,
-    /// By the name of the Service.
-    pub(crate) wishes: BTreeMap<String, Wish>,
-    pub(crate) foreign: Vec<Foreign>,
-    pub(crate) watchman: Watchman,
+    /// The Services that are to be served, by name.
+    pub(crate) specs: BTreeMap<String, ServiceSpec>,
+    pub(crate) foreign_parts: Vec<ForeignPart>,
+    /// The addresses that a cluster of another name has in the NSG.
+    pub(crate) other_cluster_addresses: Vec<IpAddr>,
+    pub(crate) checks: CheckState,
     pub(crate) outcome: Outcome,
 }
 
 impl World {
     pub(crate) fn new(seed: u64) -> Self {
-        let (mut dice, azure) = (Rng::with_seed(seed), Sim::new());
-        let layout = Layout {
-            pools: [Pools::ByNic, Pools::ByAddress, Pools::Multiple][dice.usize(..3)],
-            is_dual_stack: dice.u8(..3) == 0,
-            parent_put: [ParentPut::Ignores, ParentPut::Applies, ParentPut::Clears][dice.usize(..5) / 2],
-        };
+        let mut rng = Rng::with_seed(seed);
+        let azure = Sim::new();
         azure.configure(|knobs| {
-            (knobs.dual_stack, knobs.parent_put, knobs.older_windows) =
-                (layout.is_dual_stack, layout.parent_put, dice.bool());
-            knobs.operation_time = Duration::from_millis(200) + up_to(&mut dice, 6000);
-            knobs.list_lag = up_to(&mut dice, 20_000) * dice.u32(..2);
-            knobs.page_size = if dice.bool() { 3 } else { 100 };
-            tracing::info!(?layout, ?knobs);
+            knobs.randomize(|count| rng.usize(..count));
+            knobs.dual_stack = one_in(&mut rng, 3);
+            knobs.older_windows = rng.bool();
+            knobs.vm_zones = rng.bool();
+            knobs.retry_after = !one_in(&mut rng, 4);
+            knobs.recorded_speed = one_in(&mut rng, 5);
+            knobs.operation_time = Duration::from_millis(200) + random_duration(&mut rng, Duration::from_secs(6));
+            knobs.page_size = pick(&mut rng, [3, 100]);
+            if rng.bool() {
+                knobs.list_lag = random_duration(&mut rng, Duration::from_secs(20));
+            }
         });
+        let knobs = azure.knobs();
+        let layout = Layout {
+            pool_type: pick(&mut rng, [PoolType::Nic, PoolType::Ip, PoolType::IpOnTwoLoadBalancers]),
+            is_dual_stack: knobs.dual_stack,
+            parent_put: knobs.parent_put,
+            loses_all_vms: one_in(&mut rng, 3),
+        };
+        tracing::info!(?layout, ?knobs);
         let sets = [
             azure.add_scale_set("uniform", Mode::Uniform),
             azure.add_scale_set("flexible", Mode::Flexible),
             azure.add_availability_set("available"),
         ];
-        let (kubernetes, weather, machines, wishes, foreign, watchman, outcome) = Default::default();
-        let mut world =
-            Self { dice, layout, azure, kubernetes, weather, sets, machines, wishes, foreign, watchman, outcome };
-        world.kubernetes.create(Kind::Secrets, json!({"metadata": {"name": CONFIG_SECRET}}));
+        let mut world = Self {
+            rng,
+            layout,
+            azure,
+            kubernetes: Store::default(),
+            fault_rates: FaultRates::default(),
+            false_404s: False404s::default(),
+            cluster_name: CLUSTER_NAME,
+            manages_routes: true,
+            sets,
+            machines: Vec::new(),
+            specs: BTreeMap::new(),
+            foreign_parts: Vec::new(),
+            other_cluster_addresses: Vec::new(),
+            checks: CheckState::default(),
+            outcome: Outcome::default(),
+        };
         world.write_config();
         world
     }
 
-    /// Each config differs from the last in a tag.
+    /// Each config differs from the last in one tag. Azure Policy may overrule the other.
     pub(crate) fn write_config(&mut self) {
         let mut config = json!({
             "resourceManagerEndpoint": URL, "useManagedIdentityExtension": true, "useInstanceMetadata": false,
             "subscriptionId": SUBSCRIPTION, "resourceGroup": GROUP, "location": LOCATION,
             "vnetName": "vnet", "subnetName": "nodes", "securityGroupName": "nsg", "routeTableName": "routes",
-            "nodeInstanceNotFoundGracePeriodInSeconds": GRACE.as_secs(), "tags": format!("config={}", self.kubernetes.version()),
+            "nodeInstanceNotFoundGracePeriodInSeconds": GRACE.as_secs(),
+            "tags": format!("team=shop,config={}", self.kubernetes.version()),
         });
-        if self.layout.pools != Pools::ByNic {
+        if self.layout.pool_type != PoolType::Nic {
             config["loadBalancerBackendPoolConfigurationType"] = json!("nodeIP");
         }
-        if self.layout.pools == Pools::Multiple {
-            config["multipleStandardLoadBalancerConfigurations"] = json!([{"name": "kubernetes", "primaryVMSet": "uniform"}, {"name": "blue", "primaryVMSet": "flexible"}]);
+        if self.layout.pool_type == PoolType::IpOnTwoLoadBalancers {
+            config["multipleStandardLoadBalancerConfigurations"] = json!([
+                {"name": self.cluster_name, "primaryVMSet": "uniform"},
+                {"name": "blue", "primaryVMSet": "flexible"},
+            ]);
+        }
+        if self.kubernetes.get(Kind::Secrets, CONFIG_SECRET).is_none() {
+            self.kubernetes.create(Kind::Secrets, json!({"metadata": {"name": CONFIG_SECRET}}));
         }
         let data: Value = json!({"cloud-config": BASE64_STANDARD.encode(config.to_string())});
         self.kubernetes.edit(Kind::Secrets, CONFIG_SECRET, |secret| secret["data"] = data);
     }
 
-    pub(crate) fn digest(&mut self, what: impl Hash) {
+    pub(crate) fn add_to_digest(&mut self, what: impl Hash) {
         let mut hasher = DefaultHasher::new();
         (self.outcome.digest, elapsed().to_bits(), what).hash(&mut hasher);
         self.outcome.digest = hasher.finish();
     }
 
-    pub(crate) fn note_fault(&mut self, fault: &str) {
+    pub(crate) fn record_fault(&mut self, fault: &str) {
         tracing::info!("FAULT {fault}");
         count(&mut self.outcome.faults, fault);
     }
 
-    pub(crate) fn note_change(&mut self, change: &str, subject: &str) {
+    pub(crate) fn record_change(&mut self, change: &str, subject: &str) {
         tracing::info!("CHANGE {change}: {subject}");
-        self.digest((change, subject));
+        self.add_to_digest((change, subject));
         count(&mut self.outcome.changes, change);
     }
 
@@ -150,8 +190,5 @@ impl World {
 }
 
 fn count(counts: &mut BTreeMap<String, u64>, what: &str) {
-    match counts.get_mut(what) {
-        Some(count) => *count += 1,
-        None => drop(counts.insert(what.into(), 1)),
-    }
+    *counts.entry(what.into()).or_default() += 1;
 }

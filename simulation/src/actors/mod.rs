@@ -1,11 +1,14 @@
-//! Everyone but the controllers: machines and their kubelets, the users of Services, and Azure's other clients.
+//! Everyone but the controllers: VMs and their kubelets, the users of Services, other clusters, and Azure's other clients.
 
 mod machines;
-mod outsiders;
+mod other_clients;
+mod other_clusters;
+mod service_spec;
 mod services;
 
 pub(crate) use self::{
     machines::{EXCLUDED, GRACE, Machine, Power, UNINITIALIZED},
-    outsiders::{Foreign, OWNERS_ADDRESS},
-    services::{ALLOWED_SOURCE, SHARED_PRIVATE_ADDRESS, Wish},
+    other_clients::{FOREIGN_PREFIX, ForeignPart, OWNERS_PUBLIC_IP},
+    other_clusters::{OTHER_CLUSTER, OTHER_CLUSTER_PORT},
+    service_spec::{ALLOWED_SOURCE, SHARED_PRIVATE_ADDRESS, ServiceSpec},
 };

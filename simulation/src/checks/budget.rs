@@ -10,41 +10,49 @@ use tokio::time::Instant;
 use super::require;
 use crate::world::World;
 
-/// The limits that one process has been told to wait for: when it heard, and until when.
+/// The 429s that one process has been answered with.
 #[derive(Debug, Default)]
-pub(crate) struct Warnings(Vec<(String, Instant, Instant)>);
+pub(crate) struct Throttles(Vec<Throttle>);
 
-/// The front door's limit, the policy's, and the policy's for one resource.
+#[derive(Debug)]
+struct Throttle {
+    limit: String,
+    answered_at: Instant,
+    retry_at: Instant,
+}
+
+/// The subscription's limit, the policy's, and the policy's for one resource.
 fn limits(call: &Call) -> [String; 3] {
-    let door = match call.method {
+    let subscription = match call.method {
         Method::GET => "reads",
         Method::DELETE => "deletes",
         _ => "writes",
     };
-    [door.into(), call.policy.into(), format!("{} {}", call.policy, call.path.to_lowercase())]
+    [subscription.into(), call.policy.into(), format!("{} {}", call.policy, call.path.to_lowercase())]
 }
 
-impl Warnings {
-    pub(crate) fn hear(&mut self, call: &Call, answer: &Response<Bytes>) {
+impl Throttles {
+    pub(crate) fn record(&mut self, call: &Call, answer: &Response<Bytes>) {
         if !call.throttled {
             return;
         }
         let header = |name: &str| answer.headers().get(name).and_then(|value| value.to_str().ok());
-        let [door, policy, resource] = limits(call);
+        let [subscription, policy, resource] = limits(call);
         let limit = match header("x-ms-ratelimit-remaining-resource") {
-            _ if header("x-ms-failure-cause").is_some() => door,
+            _ if header("x-ms-failure-cause").is_some() => subscription,
             Some(entry) if entry.contains("Resource;") => resource,
             _ => policy,
         };
-        let wait =
-            Duration::from_secs(header("retry-after").and_then(|seconds| seconds.parse().ok()).unwrap_or_default());
-        self.0.push((limit, Instant::now(), Instant::now() + wait));
+        let seconds = header("retry-after").and_then(|seconds| seconds.parse().ok()).unwrap_or_default();
+        let answered_at = Instant::now();
+        self.0.push(Throttle { limit, answered_at, retry_at: answered_at + Duration::from_secs(seconds) });
     }
 
-    /// A request that leaves in the very instant of a warning was admitted before it.
-    pub(crate) fn in_force(&mut self) -> Vec<String> {
-        self.0.retain(|(.., until)| Instant::now() < *until);
-        self.0.iter().filter(|(_, heard, _)| *heard < Instant::now()).map(|(limit, ..)| limit.clone()).collect()
+    /// A request that leaves in the very instant of a 429 was admitted before that answer came.
+    pub(crate) fn closed_limits(&mut self) -> Vec<String> {
+        let now = Instant::now();
+        self.0.retain(|throttle| now < throttle.retry_at);
+        self.0.iter().filter(|throttle| throttle.answered_at < now).map(|throttle| throttle.limit.clone()).collect()
     }
 }
 
@@ -56,17 +64,17 @@ impl World {
             "no request before its Retry-After",
             require!(ignored.is_none(), "{} was sent while {ignored:?} was closed", call.path),
         );
-        if let Some(reads) = &mut self.watchman.reads_at_rest {
+        if let Some(reads) = &mut self.checks.idle_reads {
             *reads += 1;
         }
-        if !self.watchman.is_quota_shared {
+        if !self.checks.is_quota_shared {
             self.check(
                 "no 429 of our own making",
                 require!(!call.throttled, "{} {} met {}", call.method, call.path, call.policy),
             );
         }
         if call.throttled {
-            self.note_fault("Azure: 429");
+            self.record_fault("Azure: 429");
         }
     }
 }

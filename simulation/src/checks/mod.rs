@@ -1,36 +1,53 @@
-//! What must hold.
+//! What must hold. The checks read Azure's JSON themselves, and share no code with the product's own guard.
 
 mod budget;
+mod guard;
+mod history;
+mod leaks;
+mod network;
+mod safety;
 mod settled;
-mod traffic;
 mod writes;
+
+use std::time::Duration;
 
 use tokio::time::Instant;
 
-pub(crate) use self::budget::Warnings;
+pub(crate) use self::{
+    budget::Throttles,
+    guard::RefusalListener,
+    network::{Network, name_prefix, published},
+};
+
+/// After this, every change has reached the leader, and whatever it planned before has been sent or given up.
+const STEADY: Duration = Duration::from_secs(150);
 
 /// What the checks remember.
 #[derive(Debug, Default)]
-pub(crate) struct Watchman {
-    /// The process that holds the Lease.
+pub(crate) struct CheckState {
+    /// The number of the process that holds the Lease.
     pub(crate) leader: Option<u32>,
-    processes: u32,
-    /// When an outsider last broke something of ours.
-    pub(crate) damaged: Option<Instant>,
+    process_count: u32,
+    /// When another client last broke something of ours.
+    pub(crate) damaged_at: Option<Instant>,
     /// Someone has spent quota that the leader could not know of.
     pub(crate) is_quota_shared: bool,
     /// Set while nothing changes but the readiness of Nodes: how many reads Azure has had since.
-    pub(crate) reads_at_rest: Option<u32>,
+    pub(crate) idle_reads: Option<u32>,
+    /// The controllers run under another name, or in another cluster, than the one that made the load balancers.
+    pub(crate) is_wrong_cluster: bool,
+    pub(crate) history: history::History,
+    pub(crate) orphans: leaks::Orphans,
 }
 
-impl Watchman {
+impl CheckState {
     /// Gives the number of a new process.
-    pub(crate) fn admit_process(&mut self, is_elected: bool) -> u32 {
-        self.processes += 1;
-        if !is_elected {
-            self.leader = Some(self.processes);
+    pub(crate) fn register_process(&mut self, uses_lease: bool) -> u32 {
+        self.process_count += 1;
+        if !uses_lease {
+            self.leader = Some(self.process_count);
         }
-        self.processes
+        self.process_count
     }
 }
 

@@ -2,85 +2,92 @@
 
 use std::{collections::BTreeSet, net::IpAddr, time::Duration};
 
-use azure_ccm_arm_sim::json::{items, parts, text};
-use azure_ccm_arm_sim::{Call, ParentPut};
+use azure_ccm_arm_sim::{
+    Call, ParentPut,
+    json::{child, items},
+};
 use http::Method;
 use serde_json::Value;
 
 use super::{
+    STEADY,
+    network::{Network, published},
     require,
-    traffic::{Network, published},
+    safety::Exposure,
 };
 use crate::{
-    actors::{EXCLUDED, Foreign, Machine, Power},
+    actors::{EXCLUDED, ForeignPart, Machine, Power},
     kubernetes::{Kind, Written, condition, has_taint, name},
-    world::{Pools, World},
+    world::{PoolType, World},
 };
 
 pub(super) const SHUTDOWN: &str = "node.cloudprovider.kubernetes.io/shutdown";
-/// What was true this long ago may still be acted on: the life of a proof or a reading, and the slowest wires.
+/// What was true this long ago may still be acted on: the life of a proof or a reading, and the slowest connection.
 const STALENESS: Duration = Duration::from_secs(15);
-/// After this, every change has reached the leader, and whatever it planned before has been sent or given up.
-const STEADY: Duration = Duration::from_secs(150);
 
-/// What works just before a write, and has no reason to stop.
-pub(crate) struct Working {
-    services: BTreeSet<String>,
-    routed: BTreeSet<String>,
+/// What works at one moment and has no reason to stop, and who gets in.
+pub(crate) struct Snapshot {
+    network: Network,
+    served_services: BTreeSet<String>,
+    routed_nodes: BTreeSet<String>,
     /// Each pool that a steady Service uses, with an address of a steady Node.
     members: BTreeSet<(String, IpAddr)>,
-    capacities: Vec<Value>,
+    exposures: BTreeSet<Exposure>,
+    scale_set_sizes: Vec<Value>,
 }
 
 fn contains(whole: &Value, fields: &Value) -> bool {
-    fields
-        .as_object()
-        .map_or(whole == fields, |fields| fields.iter().all(|(name, field)| contains(&whole[name], field)))
+    match fields.as_object() {
+        Some(fields) => fields.iter().all(|(name, field)| contains(&whole[name], field)),
+        None => whole == fields,
+    }
 }
 
 impl World {
     pub(crate) fn check_leadership(&mut self, process: u32) {
-        let leader = self.watchman.leader;
+        let leader = self.checks.leader;
         self.check(
             "only the leader writes",
             require!(leader == Some(process), "{process} writes, and {leader:?} leads"),
         );
     }
 
-    fn check_rest(&mut self, what: &str) {
-        let is_at_rest = self.watchman.reads_at_rest.is_some();
-        self.check("a settled cluster is not written to", require!(!is_at_rest, "{what}"));
+    fn check_not_idle(&mut self, write: &str) {
+        let is_idle = self.checks.idle_reads.is_some();
+        self.check("a settled cluster is not written to", require!(!is_idle, "{write}"));
     }
 
     pub(crate) fn check_kubernetes_write(&mut self, process: u32, Written { kind, before, after }: &Written) {
         match kind {
-            Kind::Leases => {
-                let leader = (after["spec"]["holderIdentity"] != "").then_some(process);
-                // What an earlier leader has spent is news to this one.
-                self.watchman.is_quota_shared |= self.watchman.leader.is_some_and(|earlier| Some(earlier) != leader);
-                return self.watchman.leader = leader;
-            }
+            Kind::Leases => return self.follow_lease(process, after),
             Kind::Nodes => self.check_node_write(before, after),
             _ => self.check_service_write(before, after),
         }
-        self.check_rest(&format!("{kind:?} {}", name(before)));
+        self.check_not_idle(&format!("{kind:?} {}", name(before)));
+    }
+
+    fn follow_lease(&mut self, process: u32, lease: &Value) {
+        let leader = (lease["spec"]["holderIdentity"] != "").then_some(process);
+        // A new leader does not know what the one before has spent.
+        if self.checks.leader.is_some() && self.checks.leader != leader {
+            self.checks.is_quota_shared = true;
+        }
+        self.checks.leader = leader;
     }
 
     fn check_node_write(&mut self, before: &Value, after: &Value) {
         let node = name(before);
         let Some(machine) = self.machine(node) else { return };
-        let Machine { power, power_since, made, has_registered, .. } = *machine;
+        let Machine { power, power_changed_at, made_at, has_registered, .. } = *machine;
         if after.is_null() {
-            let is_live = machine.exists() && (has_registered || made.elapsed() > STALENESS);
+            let is_live = machine.exists() && (has_registered || made_at.elapsed() > STALENESS);
             return self.check("no live Node is deleted", require!(!is_live, "{node} is {power:?}"));
         }
-        let (id, is_unnamed) = (machine.vm.provider_id(), after["spec"]["providerID"].is_null());
-        self.check(
-            "a Node gets its own provider ID",
-            require!(is_unnamed || after["spec"]["providerID"] == id, "{after}"),
-        );
+        let provider_id = &after["spec"]["providerID"];
+        let is_right = provider_id.is_null() || *provider_id == machine.vm.provider_id();
+        self.check("a Node gets its own provider ID", require!(is_right, "{after}"));
         if has_taint(after, SHUTDOWN) && !has_taint(before, SHUTDOWN) {
-            let may_be_down = power != Power::Running || power_since.elapsed() < STALENESS;
+            let may_be_down = power != Power::Running || power_changed_at.elapsed() < STALENESS;
             let is_due = may_be_down && condition(after, "Ready") != "True";
             self.check("no running Node is tainted as shut down", require!(is_due, "{node} is {power:?}"));
         }
@@ -94,101 +101,129 @@ impl World {
     }
 
     fn check_service_write(&mut self, before: &Value, after: &Value) {
+        let service = name(before);
         let finalizers = |service: &Value| items(&service["metadata"]["finalizers"]).len();
         if finalizers(after) < finalizers(before) {
-            let is_wanted = self.wishes.contains_key(name(before));
-            self.check("a Service that is wanted keeps its finalizer", require!(!is_wanted, "{}", name(before)));
+            let is_wanted = self.specs.contains_key(service);
+            self.check("a Service that is wanted keeps its finalizer", require!(!is_wanted, "{service}"));
+            if self.checks.is_wrong_cluster {
+                self.check("the wrong cluster changes nothing", Err(format!("{service} loses its finalizer")));
+            }
         }
-        let Some(wish) =
-            self.wishes.get(name(before)).filter(|wish| wish.is_first && published(before) != published(after))
-        else {
+        self.check_status_keeps_addresses(before, after);
+        let Some(spec) = self.specs.get(service) else { return };
+        if !spec.is_unchanged || spec.typo.is_some() || published(before) == published(after) {
             return;
-        };
-        let is_intact = self.watchman.damaged.is_none_or(|damaged| damaged < wish.since);
-        let verdict = require!(published(before).is_empty(), "{:?} becomes {:?}", published(before), published(after))
-            .and_then(|()| if is_intact { Network::read(&self.azure).serves(after, wish) } else { Ok(()) });
-        self.check(
-            "an address is published once it works, and stays",
-            verdict.map_err(|why| format!("{}: {why}", name(before))),
-        );
+        }
+        let is_intact = self.checks.damaged_at.is_none_or(|damaged_at| damaged_at < spec.changed_at);
+        let verdict = if is_intact { Network::read(&self.azure).serves(after, spec) } else { Ok(()) };
+        self.check("an address is published once it works", verdict.map_err(|why| format!("{service}: {why}")));
     }
 
-    pub(crate) fn before_azure_write(&self) -> Working {
+    /// The machines to which nothing has happened lately, with their Nodes.
+    fn steady_nodes(&self) -> impl Iterator<Item = (&Machine, &Value)> {
+        let steady = self.machines.iter().filter(|machine| machine.exists() && machine.changed_at.elapsed() > STEADY);
+        steady.filter_map(|machine| Some((machine, self.kubernetes.get(Kind::Nodes, &machine.vm.node_name)?)))
+    }
+
+    pub(super) fn is_steady_member(&self, address: IpAddr) -> bool {
+        self.steady_nodes().any(|(machine, node)| {
+            machine.vm.addresses.contains(&address) && node["metadata"]["labels"][EXCLUDED].is_null()
+        })
+    }
+
+    pub(crate) fn snapshot(&self) -> Snapshot {
         let network = Network::read(&self.azure);
-        let steady_nodes: Vec<_> =
-            (self.machines.iter().filter(|machine| machine.exists() && machine.changed.elapsed() > STEADY))
-                .filter_map(|machine| Some((machine, self.kubernetes.get(Kind::Nodes, &machine.vm.node_name)?)))
-                .collect();
-        let (mut services, mut pools) = (BTreeSet::new(), BTreeSet::new());
-        for (name, wish) in self.wishes.iter().filter(|(_, wish)| wish.since.elapsed() > STEADY) {
-            let Some(service) =
-                self.kubernetes.get(Kind::Services, name).filter(|service| network.serves(service, wish).is_ok())
-            else {
-                continue;
-            };
-            services.insert(name.clone());
-            let rules = published(service).into_iter().filter_map(|at| network.rule(at, wish.ports[0].0));
-            pools.extend(rules.map(|(rule, _)| text(&rule["properties"]["backendAddressPool"]["id"])));
+        let mut served_services = BTreeSet::new();
+        let mut pools = BTreeSet::new();
+        for (name, spec) in self.specs.iter().filter(|(_, spec)| spec.changed_at.elapsed() > STEADY) {
+            let Some(service) = self.kubernetes.get(Kind::Services, name) else { continue };
+            if spec.borrowed.is_none() && network.provides(service, spec).is_ok() {
+                served_services.insert(name.clone());
+                let listener = |address| network.listener(address, spec, spec.ports[0].port);
+                pools.extend(published(service).into_iter().filter_map(listener).map(|one| one.pool_id().to_owned()));
+            }
         }
-        // Among several load balancers Nodes move, and an Azure that empties pools leaves no way to keep them.
-        let keeps_members = self.layout.pools == Pools::ByNic
-            || (self.layout.pools == Pools::ByAddress && self.layout.parent_put != ParentPut::Clears);
-        let is_steady = |member: &IpAddr| {
-            steady_nodes.iter().any(|(machine, node)| {
-                machine.vm.addresses.contains(member) && node["metadata"]["labels"][EXCLUDED].is_null()
-            })
+        let keeps_members = match self.layout.pool_type {
+            PoolType::Nic => true,
+            // An Azure that empties the pools at each write of their load balancer leaves no way to keep members.
+            PoolType::Ip => self.layout.parent_put != ParentPut::Clears,
+            // Nodes move between load balancers.
+            PoolType::IpOnTwoLoadBalancers => false,
         };
-        let members = |pool: &str| {
-            self.azure
-                .pool_members(pool)
-                .into_iter()
-                .filter(is_steady)
-                .map(|member| (pool.to_owned(), member))
-                .collect::<Vec<_>>()
-        };
-        let routed = steady_nodes.iter().filter(|(machine, node)| network.routes(node, &machine.vm.addresses));
-        Working {
-            services,
-            routed: routed.map(|(machine, _)| machine.vm.node_name.clone()).collect(),
-            members: pools.into_iter().filter(|_| keeps_members).flat_map(members).collect(),
-            capacities: self.sets.iter().map(|set| self.azure.get(set)["sku"].take()).collect(),
+        let mut members = BTreeSet::new();
+        if keeps_members {
+            for pool in pools {
+                let steady = self.azure.pool_members(&pool).into_iter().filter(|member| self.is_steady_member(*member));
+                members.extend(steady.map(|member| (pool.clone(), member)));
+            }
+        }
+        let routed = self.steady_nodes().filter(|(machine, node)| network.routes(node, &machine.vm.addresses));
+        Snapshot {
+            served_services,
+            routed_nodes: routed.map(|(machine, _)| machine.vm.node_name.clone()).collect(),
+            members,
+            exposures: self.exposures(&network),
+            scale_set_sizes: self.sets.iter().map(|set| self.azure.get(set)["sku"].take()).collect(),
+            network,
         }
     }
 
-    pub(crate) fn check_azure_write(&mut self, call: &Call, before: &Working) {
+    /// `existed` says whether the resource was there before the write.
+    pub(crate) fn check_azure_write(&mut self, call: &Call, existed: bool, before: &Snapshot) {
         let write = format!("{} {}", call.method, call.path);
-        self.check_rest(&write);
-        let is_conditional = ["if-match", "if-none-match"].iter().any(|name| call.headers.contains_key(*name));
-        self.check("every write is conditional", require!(is_conditional, "{write}"));
+        self.check_not_idle(&write);
+        if self.checks.is_wrong_cluster {
+            let is_of_routes = call.shape.starts_with("routetables");
+            self.check("the wrong cluster changes nothing", require!(is_of_routes, "{write}"));
+        }
+        // Azure may ignore `If-None-Match`, so no precondition protects the write that makes a resource.
+        let seems_new = call.method == Method::PUT && (!existed || self.had_false_404(&call.path));
+        self.check(
+            "every change is conditional",
+            require!(seems_new || call.headers.contains_key("if-match"), "{write}"),
+        );
         if call.status >= 400 {
             return;
         }
-        let after = self.before_azure_write();
-        let lost = (before.services.difference(&after.services).map(|service| format!("the Service {service}")))
-            .chain(before.routed.difference(&after.routed).map(|node| format!("the routes of {node}")))
-            .chain(before.members.difference(&after.members).map(|(pool, member)| format!("{member} in {pool}")))
-            .next();
-        self.check("no write breaks what works", lost.map_or(Ok(()), |lost| Err(format!("{write} costs {lost}"))));
+        let after = self.snapshot();
+        self.check_nothing_breaks(&write, before, &after);
+        self.check_nothing_is_opened(call, &before.exposures, &after.exposures);
+        self.check_nothing_is_lost(call, &after.network);
+        self.hold_served_addresses(&after.network);
+        self.check_foreign_parts(call, &write);
+        let keeps_sizes = before.scale_set_sizes == after.scale_set_sizes;
+        self.check("what is not ours is not touched", require!(keeps_sizes, "{write} resizes a set"));
+    }
 
-        // Probes and tags go with a load balancer that has no frontend left.
-        let goes_along = |foreign: &Foreign| {
-            call.method == Method::DELETE && call.shape == "loadbalancers/*" && foreign.resource == call.path
+    fn check_nothing_breaks(&mut self, write: &str, before: &Snapshot, after: &Snapshot) {
+        let services = before.served_services.difference(&after.served_services).map(|name| format!("Service {name}"));
+        let routes = before.routed_nodes.difference(&after.routed_nodes).map(|node| format!("the routes of {node}"));
+        let members = before.members.difference(&after.members).map(|(pool, member)| format!("{member} in {pool}"));
+        let broken = services.chain(routes).chain(members).next();
+        self.check("no write breaks what works", broken.map_or(Ok(()), |what| Err(format!("{write} breaks {what}"))));
+    }
+
+    fn check_foreign_parts(&mut self, call: &Call, write: &str) {
+        // Probes and tags go with a load balancer whose last frontend goes. A pool keeps the load balancer.
+        if call.method == Method::DELETE && call.shape == "loadbalancers/*" {
+            let is_pool = |part: &ForeignPart| matches!(part.child, Some(("backendAddressPools", _)));
+            self.foreign_parts.retain(|part| part.resource != call.path || is_pool(part));
+        }
+        let is_written = |part: &&ForeignPart| {
+            let path = format!("{}/", call.path.to_lowercase());
+            path.starts_with(&format!("{}/", part.resource.to_lowercase()))
         };
-        self.foreign.retain(|foreign| !goes_along(foreign));
-        let is_spoilt = |foreign: &&Foreign| {
-            let document = self.azure.get(&foreign.resource);
-            let part = foreign.part.as_ref().map_or(Some(&document), |(collection, name)| {
-                parts(&document, collection).iter().find(|part| part["name"] == *name)
-            });
-            !part.is_some_and(|part| contains(part, &foreign.fields))
+        let is_changed = |part: &&ForeignPart| {
+            let document = self.azure.get(&part.resource);
+            let held = match &part.child {
+                Some((collection, name)) => child(&document, collection, name),
+                None => Some(&document),
+            };
+            call.method == Method::DELETE && call.path == part.resource
+                || !held.is_some_and(|held| contains(held, &part.fields))
         };
-        let spoilt = self
-            .foreign
-            .iter()
-            .filter(|foreign| call.path.to_lowercase().starts_with(&foreign.resource.to_lowercase()))
-            .find(is_spoilt);
-        let verdict = require!(spoilt.is_none(), "{write} spoils {spoilt:?}")
-            .and(require!(before.capacities == after.capacities, "{write} resizes a set"));
-        self.check("what is not ours is not touched", verdict);
+        let changed = self.foreign_parts.iter().filter(is_written).find(is_changed);
+        self.check("what is not ours is not touched", require!(changed.is_none(), "{write} changes {changed:?}"));
     }
 }

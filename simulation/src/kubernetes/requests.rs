@@ -36,7 +36,7 @@ impl Request {
         let kinds = [
             ("nodes", Kind::Nodes),
             ("services", Kind::Services),
-            ("endpointslices", Kind::Slices),
+            ("endpointslices", Kind::EndpointSlices),
             ("leases", Kind::Leases),
             ("secrets", Kind::Secrets),
         ];
@@ -105,8 +105,8 @@ impl Store {
     }
 
     fn apply(&mut self, kind: Kind, request: &Request, before: &Value) -> Result<(), u16> {
-        let conditions = &request.body[if request.method == Method::DELETE { "preconditions" } else { "metadata" }];
-        let differs = |key: &str| conditions[key].is_string() && conditions[key] != before["metadata"][key];
+        let preconditions = &request.body[if request.method == Method::DELETE { "preconditions" } else { "metadata" }];
+        let differs = |key: &str| preconditions[key].is_string() && preconditions[key] != before["metadata"][key];
         match request.method {
             Method::POST if before.is_null() => self.create(kind, request.body.clone()),
             _ if before.is_null() => return Err(404),
@@ -117,9 +117,9 @@ impl Store {
                 let mut after = before.clone();
                 merge(
                     &mut after,
-                    &if request.is_strategic { plain(&request.body, before) } else { request.body.clone() },
+                    &if request.is_strategic { as_merge_patch(&request.body, before) } else { request.body.clone() },
                 );
-                if !is_valid(before, &after) {
+                if !is_valid(before, &after) || (kind == Kind::Services && !has_valid_conditions(&after)) {
                     return Err(422);
                 }
                 self.edit(kind, &request.name, |object| *object = after);
@@ -130,24 +130,35 @@ impl Store {
     }
 }
 
-/// The merge patch that does what a strategic one would.
-fn plain(patch: &Value, before: &Value) -> Value {
-    let mut plain = patch.clone();
-    let (added, removed) = (items(&patch["metadata"]["finalizers"]), items(&patch["metadata"][REMOVED_FINALIZERS]));
-    if added.len() + removed.len() > 0 {
-        let kept = items(&before["metadata"]["finalizers"])
-            .iter()
-            .filter(|one| !removed.contains(one) && !added.contains(one));
-        plain["metadata"]["finalizers"] = kept.chain(added).cloned().collect();
-        plain["metadata"][REMOVED_FINALIZERS] = Value::Null;
+/// The merge patch that does what a strategic one would. Finalizers merge by value, and conditions by type.
+fn as_merge_patch(strategic: &Value, before: &Value) -> Value {
+    let mut patch = strategic.clone();
+    let added = items(&strategic["metadata"]["finalizers"]);
+    let removed = items(&strategic["metadata"][REMOVED_FINALIZERS]);
+    if !added.is_empty() || !removed.is_empty() {
+        let is_untouched = |finalizer: &&Value| !removed.contains(finalizer) && !added.contains(finalizer);
+        let kept = items(&before["metadata"]["finalizers"]).iter().filter(is_untouched);
+        patch["metadata"]["finalizers"] = kept.chain(added).cloned().collect();
+        patch["metadata"][REMOVED_FINALIZERS] = Value::Null;
     }
-    if let Some(new) = patch["status"]["conditions"].as_array() {
-        let is_kept = |old: &&Value| new.iter().all(|new| new["type"] != old["type"]);
-        let added = new.iter().filter(|new| new["$patch"] != "delete");
-        plain["status"]["conditions"] =
-            items(&before["status"]["conditions"]).iter().filter(is_kept).chain(added).cloned().collect();
+    if let Some(given) = strategic["status"]["conditions"].as_array() {
+        let is_untouched = |old: &&Value| given.iter().all(|new| new["type"] != old["type"]);
+        let kept = items(&before["status"]["conditions"]).iter().filter(is_untouched);
+        let set = given.iter().filter(|new| new["$patch"] != "delete");
+        patch["status"]["conditions"] = kept.chain(set).cloned().collect();
     }
-    plain
+    patch
+}
+
+/// The API server requires more of a Service's conditions than of a Node's.
+fn has_valid_conditions(service: &Value) -> bool {
+    items(&service["status"]["conditions"]).iter().all(|condition| {
+        let reason = text(&condition["reason"]);
+        ["True", "False", "Unknown"].contains(&text(&condition["status"]))
+            && condition["lastTransitionTime"].is_string()
+            && reason.starts_with(|first: char| first.is_ascii_alphabetic())
+            && reason.chars().all(|character| character.is_ascii_alphanumeric() || "_,:".contains(character))
+    })
 }
 
 fn is_valid(before: &Value, after: &Value) -> bool {

@@ -15,16 +15,18 @@ const MAX_HISTORY: usize = 500;
 pub(crate) enum Kind {
     Nodes,
     Services,
-    Slices,
+    EndpointSlices,
     Leases,
     Secrets,
 }
 
-struct Event {
-    version: u64,
+/// One line of a watch.
+#[derive(Clone)]
+pub(crate) struct Event {
+    pub(crate) version: u64,
     kind: Kind,
-    at: Instant,
-    line: Bytes,
+    pub(crate) at: Instant,
+    pub(crate) line: Bytes,
 }
 
 #[derive(Default)]
@@ -33,8 +35,8 @@ pub(crate) struct Store {
     version: u64,
     history: VecDeque<Event>,
     /// A watch from before this version has to list again.
-    forgotten: u64,
-    /// How often the watches have been broken off. Each event wakes those who wait on it.
+    compacted_to: u64,
+    /// How often the watches have been broken off. Each event also wakes the watches through this channel.
     pub(crate) breaks: watch::Sender<u64>,
 }
 
@@ -42,6 +44,11 @@ pub(crate) struct Store {
 pub(crate) struct Expired;
 
 impl Store {
+    /// UIDs are made from versions, so two clusters need ranges of their own.
+    pub(crate) fn starting_at(version: u64) -> Self {
+        Self { version, compacted_to: version, ..Self::default() }
+    }
+
     pub(crate) fn version(&self) -> u64 {
         self.version
     }
@@ -77,41 +84,50 @@ impl Store {
         self.edit(kind, name, |object| object["metadata"]["deletionTimestamp"] = json!(Time(clock::now())));
     }
 
+    /// Removes an object whatever finalizers it has.
+    pub(crate) fn remove_at_once(&mut self, kind: Kind, name: &str) {
+        if let Some(object) = self.get(kind, name).cloned() {
+            self.commit(kind, "DELETED", object);
+        }
+    }
+
     fn commit(&mut self, kind: Kind, verb: &str, mut object: Value) {
         self.version += 1;
         object["metadata"]["resourceVersion"] = self.version.to_string().into();
         if kind != Kind::Leases {
             let line = format!("{{\"type\":\"{verb}\",\"object\":{object}}}\n").into();
             self.history.push_back(Event { version: self.version, kind, at: Instant::now(), line });
-            if let Some(oldest) = (self.history.len() > MAX_HISTORY).then(|| self.history.pop_front()).flatten() {
-                self.forgotten = oldest.version;
+            if self.history.len() > MAX_HISTORY
+                && let Some(oldest) = self.history.pop_front()
+            {
+                self.compacted_to = oldest.version;
             }
             self.breaks.send_modify(|_| {});
         }
-        let (objects, name) = (self.objects.entry(kind).or_default(), super::name(&object).to_owned());
+        let name = super::name(&object).to_owned();
+        let objects = self.objects.entry(kind).or_default();
         if verb == "DELETED" {
-            objects.remove(&name)
+            objects.remove(&name);
         } else {
-            objects.insert(name, object)
-        };
+            objects.insert(name, object);
+        }
     }
 
-    /// The first event after `version`: its own version, its time and its line.
-    pub(crate) fn next_event(&self, kind: Kind, version: u64) -> Result<Option<(u64, Instant, Bytes)>, Expired> {
-        if version < self.forgotten {
+    /// The first event after `version`.
+    pub(crate) fn next_event(&self, kind: Kind, version: u64) -> Result<Option<Event>, Expired> {
+        if version < self.compacted_to {
             return Err(Expired);
         }
         let later = self.history.range(self.history.partition_point(|event| event.version <= version)..);
-        Ok(later
-            .into_iter()
-            .find(|event| event.kind == kind)
-            .map(|event| (event.version, event.at, event.line.clone())))
+        Ok(later.into_iter().find(|event| event.kind == kind).cloned())
     }
 
-    pub(crate) fn break_watches(&mut self, compacts: bool) {
-        if compacts {
-            (self.history, self.forgotten) = (VecDeque::new(), self.version);
-        }
+    pub(crate) fn compact_history(&mut self) {
+        self.history.clear();
+        self.compacted_to = self.version;
+    }
+
+    pub(crate) fn break_watches(&mut self) {
         self.breaks.send_modify(|breaks| *breaks += 1);
     }
 }

@@ -1,4 +1,4 @@
-//! The wire to Azure.
+//! The connection to Azure.
 
 use std::sync::Arc;
 
@@ -24,7 +24,7 @@ impl Process {
         let exchange = tokio::spawn(Arc::clone(&self).exchange(request));
         let (call, answer) = exchange.await.map_err(|_| ConnectionLost)?;
         if let Some((call, answer)) = call.as_ref().zip(answer.as_ref().ok()) {
-            self.warnings.lock().hear(call, answer);
+            self.throttles.lock().record(call, answer);
         }
         answer
     }
@@ -33,17 +33,18 @@ impl Process {
         self: Arc<Self>,
         request: Request<Bytes>,
     ) -> (Option<Call>, Result<Response<Bytes>, ConnectionLost>) {
-        let closed = self.warnings.lock().in_force();
-        let [there, back] = [(); 2].map(|()| {
+        let closed = self.throttles.lock().closed_limits();
+        let [request_time, answer_time] = [(); 2].map(|()| {
             let mut world = self.world.lock();
-            let rate = world.weather.azure_faults;
+            let rate = world.fault_rates.azure_errors;
             world.latency(rate)
         });
-        sleep(there).await;
+        sleep(request_time).await;
         let answer = {
             let mut world = self.world.lock();
-            let before = (request.method() != Method::GET).then(|| world.before_azure_write());
-            let (call, answer) = world.azure.clone().answer_now(&request, |call| world.spoil(call));
+            let before = (request.method() != Method::GET).then(|| world.snapshot());
+            let existed = before.is_some() && !world.azure.get(request.uri().path()).is_null();
+            let (call, answer) = world.azure.clone().answer_now(&request, |call| world.choose_fault(call));
             if let Some(call) = &call {
                 tracing::debug!(
                     process = self.number,
@@ -52,16 +53,18 @@ impl Process {
                     call.method,
                     call.path.splitn(8, '/').last().unwrap_or_default()
                 );
-
-                world.digest((call.method.as_str(), &call.path, request.body(), call.status));
+                if call.is_write() {
+                    tracing::trace!("BODY {}", String::from_utf8_lossy(request.body()));
+                }
+                world.add_to_digest((call.method.as_str(), &call.path, request.body(), call.status));
                 world.check_budget(&closed, call);
                 if let Some(before) = before {
-                    world.check_azure_write(call, &before);
+                    world.check_azure_write(call, existed, &before);
                 }
             }
             (call, answer)
         };
-        sleep(back).await;
+        sleep(answer_time).await;
         answer
     }
 }

@@ -1,4 +1,4 @@
-//! The wire to the API server.
+//! The connection to the API server.
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
@@ -12,13 +12,46 @@ use tower::BoxError;
 
 use super::Process;
 use crate::{
+    faults::{pick, random_duration},
     kubernetes::{Kind, Reply, Request},
-    weather::up_to,
+    world::World,
 };
 
 type Body = UnsyncBoxBody<Bytes, Infallible>;
 
 const WATCH_TIME: Duration = Duration::from_secs(285);
+
+#[derive(Clone, Copy)]
+enum Fault {
+    ServerError,
+    LostAnswer,
+}
+
+/// What happens to one request on its way.
+struct Delivery {
+    request_time: Duration,
+    answer_time: Duration,
+    fault: Option<Fault>,
+}
+
+impl Delivery {
+    fn random(world: &mut World, request: &Request) -> Self {
+        let mut rate = world.fault_rates.kubernetes_errors;
+        // Polls come every two seconds, and their faults would swamp the count.
+        if matches!(request.kind, Some(Kind::Leases | Kind::Secrets)) {
+            rate /= 10.0;
+        }
+        let mut delivery = Self { request_time: world.latency(rate), answer_time: world.latency(rate), fault: None };
+        let is_list = request.name.is_empty() && request.kind.is_some();
+        if is_list {
+            delivery.answer_time += random_duration(&mut world.rng, world.fault_rates.max_list_time);
+        }
+        if world.rng.f64() < rate {
+            delivery.fault = Some(pick(&mut world.rng, [Fault::ServerError, Fault::LostAnswer]));
+        }
+        delivery
+    }
+}
 
 impl Process {
     pub(super) async fn call_kubernetes(
@@ -45,35 +78,23 @@ impl Process {
         self.ended.is_cancelled() || Instant::now() < *self.cut_off_until.lock()
     }
 
+    /// `None` if the answer is lost.
     async fn exchange_with_kubernetes(self: Arc<Self>, request: Request) -> Option<Reply> {
-        let (there, back, fault) = {
-            let world = &mut *self.world.lock();
-            let is_list = request.name.is_empty() && request.kind.is_some();
-            let listing = if is_list {
-                up_to(&mut world.dice, world.weather.list_time.as_millis() as u64)
-            } else {
-                Duration::ZERO
-            };
-            // Polls come every two seconds, and their faults would swamp the count.
-            let is_poll = matches!(request.kind, Some(Kind::Leases | Kind::Secrets));
-            let rate = world.weather.kubernetes_faults / if is_poll { 10.0 } else { 1.0 };
-            let fault = (world.dice.f64() < rate).then(|| world.dice.bool());
-            (world.latency(rate), world.latency(rate) + listing, fault)
-        };
-        sleep(there).await;
-        let reply = match fault {
-            Some(true) => {
-                self.world.lock().note_fault("Kubernetes: 5xx");
+        let delivery = Delivery::random(&mut self.world.lock(), &request);
+        sleep(delivery.request_time).await;
+        let reply = match delivery.fault {
+            Some(Fault::ServerError) => {
+                self.world.lock().record_fault("Kubernetes: 5xx");
                 Some(Reply::refusal(500))
             }
-            Some(false) => {
+            Some(Fault::LostAnswer) => {
                 self.serve(&request);
-                self.world.lock().note_fault("Kubernetes: lost answer");
+                self.world.lock().record_fault("Kubernetes: lost answer");
                 None
             }
             None => Some(self.serve(&request)),
         };
-        sleep(back).await;
+        sleep(delivery.answer_time).await;
         reply
     }
 
@@ -81,8 +102,8 @@ impl Process {
         let mut world = self.world.lock();
         let (reply, written) = world.kubernetes.serve(request);
         if let Some(kind) = request.kind {
-            world.digest((request.method.as_str(), kind as u8, &request.name, reply.status));
-            if matches!(kind, Kind::Nodes | Kind::Services | Kind::Slices) {
+            world.add_to_digest((request.method.as_str(), kind as u8, &request.name, reply.status));
+            if matches!(kind, Kind::Nodes | Kind::Services | Kind::EndpointSlices) {
                 tracing::debug!(
                     process = self.number,
                     "KUBERNETES {} {} {kind:?} {} {}",
@@ -112,19 +133,17 @@ impl Process {
         StreamBody::new(lines).boxed_unsync()
     }
 
-    /// With the version to go on from, unless it is the last.
+    /// Gives a line with the version to go on from, which is `None` after the last line.
     async fn next_line(&self, kind: Kind, version: u64, breaks: u64) -> Option<(Option<u64>, Bytes)> {
-        let mut news = self.world.lock().kubernetes.breaks.subscribe();
-        while *news.borrow_and_update() == breaks {
-            let (next, lag) = {
-                let world = self.world.lock();
-                (world.kubernetes.next_event(kind, version), world.weather.watch_lag)
-            };
+        let mut changes = self.world.lock().kubernetes.breaks.subscribe();
+        while *changes.borrow_and_update() == breaks {
+            let next = self.world.lock().kubernetes.next_event(kind, version);
+            let lag = self.world.lock().fault_rates.watch_lag;
             match next {
-                Ok(None) => news.changed().await.ok()?,
-                Ok(Some((version, at, line))) => {
-                    sleep_until(at + lag + Duration::from_millis(5)).await;
-                    return (!self.is_cut_off()).then_some((Some(version), line));
+                Ok(None) => changes.changed().await.ok()?,
+                Ok(Some(event)) => {
+                    sleep_until(event.at + lag + Duration::from_millis(5)).await;
+                    return (!self.is_cut_off()).then_some((Some(event.version), event.line));
                 }
                 Err(_) => {
                     return Some((

@@ -13,38 +13,44 @@ use tokio_util::sync::CancellationToken;
 use tower::service_fn;
 
 use crate::{
-    checks::Warnings,
-    weather::up_to,
-    world::{CONFIG_SECRET, Shared},
+    checks::Throttles,
+    faults::random_duration,
+    world::{CONFIG_SECRET, SharedWorld},
 };
 
-/// One life of a replica.
+/// One run of a replica, from its start to its end.
 pub(crate) struct Process {
-    world: Shared,
+    world: SharedWorld,
     pub(crate) number: u32,
-    /// Its stray tasks outlive it here, and must reach nothing.
+    /// Tasks that the process spawned outlive it here, and must reach neither server.
     ended: CancellationToken,
     /// Until then, the API server hears nothing from it.
     cut_off_until: Mutex<Instant>,
-    warnings: Mutex<Warnings>,
+    throttles: Mutex<Throttles>,
+}
+
+struct Running {
+    process: Arc<Process>,
+    sigterm: CancellationToken,
+    task: JoinHandle<()>,
 }
 
 pub(crate) struct Replica {
-    world: Shared,
-    running: Option<(Arc<Process>, CancellationToken, JoinHandle<()>)>,
+    world: SharedWorld,
+    running: Option<Running>,
     starts_at: Instant,
-    is_elected: bool,
+    uses_lease: bool,
 }
 
 impl Replica {
-    pub(crate) fn new(world: &Shared, is_elected: bool) -> Self {
-        Self { world: Arc::clone(world), running: None, starts_at: Instant::now(), is_elected }
+    pub(crate) fn new(world: &SharedWorld, uses_lease: bool) -> Self {
+        Self { world: Arc::clone(world), running: None, starts_at: Instant::now(), uses_lease }
     }
 
-    /// Plays the kubelet.
+    /// Restarts the process after a while, as the kubelet would.
     pub(crate) fn keep_running(&mut self) {
-        if self.running.take_if(|(.., task)| task.is_finished()).is_some() {
-            self.starts_at = Instant::now() + up_to(&mut self.world.lock().dice, 10_000);
+        if self.running.take_if(|running| running.task.is_finished()).is_some() {
+            self.starts_at = Instant::now() + random_duration(&mut self.world.lock().rng, Duration::from_secs(10));
         }
         if self.running.is_none() && self.starts_at <= Instant::now() {
             self.start();
@@ -52,41 +58,50 @@ impl Replica {
     }
 
     pub(crate) fn is_leading(&self) -> bool {
-        self.running.as_ref().is_some_and(|(process, ..)| self.world.lock().watchman.leader == Some(process.number))
+        self.running.as_ref().is_some_and(|running| self.world.lock().checks.leader == Some(running.process.number))
     }
 
     pub(crate) fn crash(&mut self) {
-        if let Some((process, _, task)) = &self.running {
+        if let Some(Running { process, task, .. }) = &self.running {
             process.ended.cancel();
             task.abort();
         }
     }
 
     pub(crate) fn terminate(&mut self) {
-        self.running.iter().for_each(|(_, signal, _)| signal.cancel());
+        if let Some(running) = &self.running {
+            running.sigterm.cancel();
+        }
     }
 
     pub(crate) fn cut_off(&mut self, time: Duration) {
-        self.running.iter().for_each(|(process, ..)| *process.cut_off_until.lock() = Instant::now() + time);
+        if let Some(running) = &self.running {
+            *running.process.cut_off_until.lock() = Instant::now() + time;
+        }
     }
 
     fn start(&mut self) {
         let mut world = self.world.lock();
-        let number = world.watchman.admit_process(self.is_elected);
+        let number = world.checks.register_process(self.uses_lease);
         let process = Arc::new(Process {
             world: Arc::clone(&self.world),
             number,
             ended: CancellationToken::new(),
             cut_off_until: Mutex::new(Instant::now()),
-            warnings: Mutex::default(),
+            throttles: Mutex::default(),
         });
         let ranges = if world.layout.is_dual_stack { "10.244.0.0/19,fd44::/59" } else { "10.244.0.0/19" };
-        let flags = format!(
+        let mut flags = format!(
             "--enable-dynamic-reloading --cloud-config-secret-name={CONFIG_SECRET} --secure-port=0 --leader-elect={} \
-             --instance-metadata-endpoint=http://metadata.invalid --allocate-node-cidrs --cluster-cidr={ranges}",
-            self.is_elected
+             --instance-metadata-endpoint=http://metadata.invalid --cluster-name={}",
+            self.uses_lease, world.cluster_name
         );
-        let (to_azure, to_kubernetes, own) = (Arc::clone(&process), Arc::clone(&process), Arc::clone(&process));
+        if world.manages_routes {
+            flags += &format!(" --allocate-node-cidrs --cluster-cidr={ranges}");
+        } else {
+            flags += " --configure-cloud-routes=false";
+        }
+        let [to_azure, to_kubernetes, own] = [(); 3].map(|()| Arc::clone(&process));
         let surroundings = Surroundings {
             azure: Transport::from_service(service_fn(move |request| Arc::clone(&to_azure).call_azure(request))),
             kubernetes: kube::Client::new(
@@ -94,15 +109,16 @@ impl Replica {
                 "default",
             ),
         };
-        let (signal, signalled) = (CancellationToken::new(), CancellationToken::new());
-        let heard = signal.clone();
+        let sigterm = CancellationToken::new();
+        let received = sigterm.clone();
+        let delivered = CancellationToken::new();
         // Only the first wait ends: a second signal would cut the draining short.
         let termination = async move || {
-            if signalled.is_cancelled() {
+            if delivered.is_cancelled() {
                 std::future::pending::<()>().await;
             }
-            heard.cancelled().await;
-            signalled.cancel();
+            received.cancelled().await;
+            delivered.cancel();
         };
         let task = tokio::task::spawn_local(async move {
             let ending = azure_ccm::simulation::run(&flags, surroundings, termination).await;
@@ -111,6 +127,6 @@ impl Replica {
             let verdict = if let Ending::Failed(reason) = ending { Err(reason) } else { Ok(()) };
             own.world.lock().check("a process ends only when told to, or without its Lease", verdict);
         });
-        self.running = Some((process, signal, task));
+        self.running = Some(Running { process, sigterm, task });
     }
 }

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use serde_json::Value;
 
-/// Whether it held, and what it printed.
+/// Whether the run passed, and what it printed.
 fn simulate(arguments: &str) -> (bool, String) {
     let output = Command::new(env!("CARGO_BIN_EXE_simulate")).args(arguments.split(' ')).env_clear().output();
     let output = output.unwrap_or_else(|error| unreachable!("{error}"));
@@ -12,19 +12,30 @@ fn simulate(arguments: &str) -> (bool, String) {
 }
 
 fn outcome(arguments: &str) -> Value {
-    let (has_held, said) = simulate(arguments);
-    assert!(has_held, "{said}");
-    serde_json::from_str(said.lines().last().unwrap_or_default()).unwrap_or_default()
+    let (has_passed, printed) = simulate(arguments);
+    assert!(has_passed, "{printed}");
+    serde_json::from_str(printed.lines().last().unwrap_or_default()).unwrap_or_default()
 }
 
 #[test]
 fn the_promises_hold_for_three_dozen_seeds() {
-    let (has_held, said) = simulate("--seeds 36");
-    assert!(has_held && said.contains("36 seeds"), "{said}");
-    for exercised in
-        ["no live Node is deleted", "no running Node is tainted", "Azure: 429", "leader: crashes", "made anew"]
-    {
-        assert!(said.contains(exercised), "these seeds no longer come to {exercised:?}:\n{said}");
+    let (has_passed, printed) = simulate("--seeds 36");
+    assert!(has_passed && printed.contains("36 seeds"), "{printed}");
+    for exercised in [
+        "no live Node is deleted",
+        "no running Node is tainted",
+        "Azure: 429",
+        "leader: crashes",
+        "made anew",
+        "annotation mistyped",
+        "another's address named",
+        "Service restored",
+        "false 404 for all VMs",
+        "changes the cluster's name",
+        "starts under the same name",
+        "another cluster's NSG entries stay",
+    ] {
+        assert!(printed.contains(exercised), "these seeds no longer come to {exercised:?}:\n{printed}");
     }
 }
 

@@ -1,0 +1,79 @@
+//! What each Service has asked for lately. The controllers hear of a change late, so they may still act on the spec
+//! before it.
+
+use std::{collections::BTreeMap, net::IpAddr};
+
+use tokio::time::Instant;
+
+use super::STEADY;
+use crate::actors::ServiceSpec;
+
+/// By the Service's name, so that a Service that is made anew continues its predecessor's record.
+#[derive(Debug, Default)]
+pub(crate) struct History(BTreeMap<String, Record>);
+
+#[derive(Debug, Default)]
+struct Record {
+    /// The name prefix of each of the latest Services of this name.
+    prefixes: Vec<String>,
+    /// Each with the time at which it was written, oldest first.
+    specs: Vec<(Instant, ServiceSpec)>,
+    /// When it last gave the controllers a reason to change its addresses.
+    moved_at: Option<Instant>,
+    /// The addresses that it must keep.
+    addresses: Vec<IpAddr>,
+}
+
+const MAX_PREFIXES: usize = 50;
+
+impl History {
+    pub(crate) fn record(&mut self, name: &str, prefix: String, spec: &ServiceSpec) {
+        if self.latest(name).is_some_and(|old| !old.asks_for_same_addresses(spec)) {
+            self.release_addresses(name);
+        }
+        let record = self.0.entry(name.into()).or_default();
+        if record.prefixes.last() != Some(&prefix) {
+            record.prefixes.push(prefix);
+            record.prefixes.drain(..record.prefixes.len().saturating_sub(MAX_PREFIXES));
+        }
+        record.specs.push((Instant::now(), spec.clone()));
+        record.specs.drain(..first_recent(&record.specs));
+    }
+
+    pub(crate) fn release_addresses(&mut self, name: &str) {
+        if let Some(record) = self.0.get_mut(name) {
+            record.moved_at = Some(Instant::now());
+            record.addresses.clear();
+        }
+    }
+
+    fn latest(&self, name: &str) -> Option<&ServiceSpec> {
+        self.0.get(name)?.specs.last().map(|(_, spec)| spec)
+    }
+
+    /// The specs that the controllers may be acting on for the Service that a rule is named after.
+    pub(super) fn recent_specs(&self, rule: &str) -> impl Iterator<Item = &ServiceSpec> {
+        let is_owner = |record: &&Record| record.prefixes.iter().any(|prefix| rule.starts_with(prefix));
+        let specs = self.0.values().find(is_owner).map_or(&[][..], |record| &record.specs);
+        specs[first_recent(specs)..].iter().map(|(_, spec)| spec)
+    }
+
+    /// From now on the Service must keep these addresses, unless an earlier wish to move may still be acted on.
+    pub(super) fn hold_addresses(&mut self, name: &str, addresses: Vec<IpAddr>) {
+        if let Some(record) = self.0.get_mut(name)
+            && record.addresses.is_empty()
+            && record.moved_at.is_none_or(|moved| moved.elapsed() > STEADY)
+        {
+            record.addresses = addresses;
+        }
+    }
+
+    pub(super) fn held_addresses(&self, name: &str) -> &[IpAddr] {
+        self.0.get(name).map_or(&[], |record| &record.addresses)
+    }
+}
+
+/// The index of the spec that was in force [`STEADY`] ago.
+fn first_recent(specs: &[(Instant, ServiceSpec)]) -> usize {
+    specs.partition_point(|(written, _)| written.elapsed() > STEADY).saturating_sub(1)
+}

@@ -1,0 +1,156 @@
+//! Nothing is left in Azure that no Service or Node needs.
+
+use std::{collections::BTreeSet, net::IpAddr};
+
+use azure_ccm_arm_sim::json::{address, children, either, items, linked_name, text};
+use serde_json::Value;
+
+use super::{
+    network::{Network, name_prefix, published},
+    require,
+};
+use crate::{
+    actors::{FOREIGN_PREFIX, OTHER_CLUSTER, OWNERS_PUBLIC_IP},
+    kubernetes::{Kind, NAMESPACE, name},
+    world::World,
+};
+
+/// What Services that were never seen to go may leave behind. Only `prune` deletes it.
+#[derive(Debug, Default)]
+pub(crate) struct Orphans {
+    pub(crate) prefixes: BTreeSet<String>,
+    pub(crate) addresses: BTreeSet<IpAddr>,
+    /// Whether one of them had NSG entries for Nodes.
+    has_node_ports: bool,
+}
+
+impl Orphans {
+    pub(super) fn add(&mut self, service: &Value, network: &Network) {
+        let prefix = name_prefix(service);
+        let listeners = network.listeners().filter(|listener| listener.name().starts_with(&prefix));
+        let frontends = network.frontends().filter(|frontend| text(&frontend["name"]).starts_with(&prefix));
+        let public_ips = network.public_ips.iter().filter(|public_ip| text(&public_ip["name"]).contains(&prefix));
+        self.addresses.extend(published(service));
+        self.addresses.extend(listeners.map(|listener| listener.address));
+        self.addresses.extend(frontends.filter_map(|frontend| network.frontend_address(frontend)));
+        self.addresses.extend(public_ips.filter_map(|public_ip| address(&public_ip["properties"]["ipAddress"])));
+        let rules = children(&network.nsg, "securityRules").iter();
+        let mut ports = rules.flat_map(|rule| either(rule, "destinationPortRange", "destinationPortRanges"));
+        self.has_node_ports |= ports.any(is_node_port);
+        self.prefixes.insert(prefix);
+    }
+
+    fn explain_name(&self, part: &Value) -> bool {
+        self.prefixes.iter().any(|prefix| text(&part["name"]).contains(prefix))
+    }
+
+    fn explain_address(&self, address: Option<IpAddr>) -> bool {
+        address.is_some_and(|address| self.addresses.contains(&address))
+    }
+}
+
+fn is_node_port(port: &str) -> bool {
+    port.parse::<u16>().is_ok_and(|port| port >= 30_000)
+}
+
+fn is_foreign(part: &Value) -> bool {
+    text(&part["name"]).starts_with(FOREIGN_PREFIX)
+}
+
+impl World {
+    pub(super) fn nothing_is_left_over(&self, network: &Network) -> Result<(), String> {
+        // A Service that is frozen or refused keeps whatever it has, and may be waiting for more.
+        if self.specs.values().all(|spec| spec.is_servable()) {
+            for load_balancer in &network.load_balancers {
+                self.load_balancer_is_needed(network, load_balancer)?;
+            }
+            self.public_ips_are_needed(network)?;
+        }
+        // Links outlast their annotation, so only the end shows a leak.
+        if self.specs.is_empty() {
+            for link in self.azure.all("privateLinkServices") {
+                require!(self.checks.orphans.explain_name(&link), "{} is left", link["id"])?;
+            }
+            self.nsg_is_clear(network)?;
+        }
+        self.routes_are_needed(network)
+    }
+
+    fn wanted_services(&self) -> impl Iterator<Item = &Value> {
+        self.kubernetes.all(Kind::Services).filter(|service| self.specs.contains_key(name(service)))
+    }
+
+    fn is_published(&self, address: Option<IpAddr>) -> bool {
+        address.is_some_and(|address| self.wanted_services().any(|service| published(service).contains(&address)))
+    }
+
+    fn load_balancer_is_needed(&self, network: &Network, load_balancer: &Value) -> Result<(), String> {
+        let orphans = &self.checks.orphans;
+        let rules = children(load_balancer, "loadBalancingRules");
+        let pools = children(load_balancer, "backendAddressPools");
+        let frontends = children(load_balancer, "frontendIPConfigurations");
+        for part in rules.iter().chain(children(load_balancer, "probes")) {
+            let is_owned = self.wanted_services().any(|service| text(&part["name"]).starts_with(&name_prefix(service)));
+            require!(is_owned || is_foreign(part) || orphans.explain_name(part), "{} is left", part["id"])?;
+        }
+        let is_orphan = |frontend: &Value| {
+            orphans.explain_name(frontend) || orphans.explain_address(network.frontend_address(frontend))
+        };
+        let is_local_pool = |pool: &&Value| text(&pool["name"]).starts_with(NAMESPACE);
+        // Azure refuses to take the last frontend from a load balancer, and one with another's pool has to stay.
+        let keeps_last_frontend = frontends.len() == 1 && pools.iter().any(is_foreign);
+        for frontend in frontends {
+            let is_needed = self.is_published(network.frontend_address(frontend));
+            require!(is_needed || keeps_last_frontend || is_orphan(frontend), "{} is left", frontend["id"])?;
+        }
+        require!(!frontends.is_empty() || pools.iter().any(is_foreign), "{} is left", load_balancer["id"])?;
+        for pool in pools.iter().filter(is_local_pool) {
+            let is_used =
+                rules.iter().any(|rule| pool["name"] == linked_name(&rule["properties"]["backendAddressPool"]));
+            require!(is_used || !orphans.prefixes.is_empty(), "{} is left", pool["id"])?;
+        }
+        Ok(())
+    }
+
+    fn public_ips_are_needed(&self, network: &Network) -> Result<(), String> {
+        for public_ip in &network.public_ips {
+            let name = text(&public_ip["name"]);
+            let is_foreign = name == OWNERS_PUBLIC_IP || name.starts_with(OTHER_CLUSTER);
+            let is_on_frontend = network.frontends().any(|frontend| network.public_ip_of(frontend) == Some(public_ip));
+            require!(is_foreign || is_on_frontend || self.checks.orphans.explain_name(public_ip), "{name} is left")?;
+        }
+        Ok(())
+    }
+
+    fn nsg_is_clear(&self, network: &Network) -> Result<(), String> {
+        let orphans = &self.checks.orphans;
+        for rule in children(&network.nsg, "securityRules").iter().filter(|rule| !is_foreign(rule)) {
+            let is_for_nodes = either(rule, "destinationPortRange", "destinationPortRanges").all(is_node_port);
+            for destination in either(rule, "destinationAddressPrefix", "destinationAddressPrefixes") {
+                let address = destination.parse().ok();
+                let is_explained = address.is_some_and(|address| self.other_cluster_addresses.contains(&address))
+                    || orphans.explain_address(address)
+                    || (is_for_nodes && orphans.has_node_ports);
+                require!(is_explained, "{} is left for {destination}", rule["name"])?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The route of a Node that went unseen stays for as long as a VM has its next hop.
+    fn routes_are_needed(&self, network: &Network) -> Result<(), String> {
+        for route in children(&network.route_table, "routes").iter().filter(|route| !is_foreign(route)) {
+            let properties = &route["properties"];
+            let has_range = |node: &Value| items(&node["spec"]["podCIDRs"]).contains(&properties["addressPrefix"]);
+            let leads_to_vm = address(&properties["nextHopIpAddress"]).is_some_and(|next_hop| {
+                self.machines.iter().any(|machine| machine.exists() && machine.vm.addresses.contains(&next_hop))
+            });
+            require!(
+                leads_to_vm || self.kubernetes.all(Kind::Nodes).any(has_range),
+                "route {} is left",
+                route["name"]
+            )?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,258 @@
+//! Azure's network as a packet would meet it.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use azure_ccm_arm_sim::{
+    Sim,
+    json::{address, child, children, either, items, linked_name, text},
+    network_id,
+};
+use ipnet::IpNet;
+use serde_json::Value;
+
+use super::require;
+use crate::{
+    actors::{ALLOWED_SOURCE, OWNERS_PUBLIC_IP, SHARED_PRIVATE_ADDRESS, ServiceSpec},
+    kubernetes::uid,
+};
+
+pub(crate) struct Network {
+    pub(super) load_balancers: Vec<Value>,
+    pub(super) public_ips: Vec<Value>,
+    pub(super) nsg: Value,
+    pub(super) route_table: Value,
+}
+
+/// A load-balancing rule, with what it refers to.
+#[derive(Clone, Copy)]
+pub(super) struct Listener<'n> {
+    pub(super) load_balancer: &'n Value,
+    pub(super) frontend: &'n Value,
+    pub(super) rule: &'n Value,
+    pub(super) address: IpAddr,
+}
+
+/// Who connects.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Client {
+    /// Someone on the Internet whom no Service lists.
+    Stranger,
+    /// Someone in the range that restricted Services list.
+    Office,
+    /// A VM in the virtual network, which no Service lists either.
+    Neighbour,
+}
+
+/// What the names of a Service's parts begin with.
+pub(crate) fn name_prefix(service: &Value) -> String {
+    format!("a{}", &uid(service).replace('-', "")[..31])
+}
+
+pub(crate) fn published(service: &Value) -> Vec<IpAddr> {
+    items(&service["status"]["loadBalancer"]["ingress"]).iter().filter_map(|ingress| address(&ingress["ip"])).collect()
+}
+
+impl Client {
+    fn address(self, destination: IpAddr) -> IpAddr {
+        match (self, destination) {
+            (Self::Office, _) => ALLOWED_SOURCE.into(),
+            (Self::Stranger, IpAddr::V4(_)) => Ipv4Addr::new(198, 51, 100, 9).into(),
+            (Self::Stranger, IpAddr::V6(_)) => Ipv6Addr::new(0x2001, 0xdb9, 0, 0, 0, 0, 0, 9).into(),
+            (Self::Neighbour, IpAddr::V4(_)) => Ipv4Addr::new(10, 0, 250, 9).into(),
+            (Self::Neighbour, IpAddr::V6(_)) => Ipv6Addr::new(0xfd00, 0, 0, 0, 0, 0, 0xfa, 9).into(),
+        }
+    }
+
+    fn service_tag(self) -> &'static str {
+        if self == Self::Neighbour { "VirtualNetwork" } else { "Internet" }
+    }
+}
+
+impl Listener<'_> {
+    pub(super) fn name(&self) -> &str {
+        text(&self.rule["name"])
+    }
+
+    pub(super) fn protocol(&self) -> &str {
+        text(&self.rule["properties"]["protocol"])
+    }
+
+    pub(super) fn port(&self, field: &str) -> u16 {
+        self.rule["properties"][field].as_u64().unwrap_or_default() as u16
+    }
+
+    pub(super) fn has_floating_ip(&self) -> bool {
+        self.rule["properties"]["enableFloatingIP"] == true
+    }
+
+    pub(super) fn is_internal(&self) -> bool {
+        self.frontend["properties"]["publicIPAddress"].is_null()
+    }
+
+    pub(super) fn pool_id(&self) -> &str {
+        text(&self.rule["properties"]["backendAddressPool"]["id"])
+    }
+
+    /// Whether the address is the one that was asked for, on the subnet and the load balancer that were asked for.
+    fn is_placed_as(&self, spec: &ServiceSpec) -> bool {
+        let linked = |field: &str| linked_name(&self.frontend["properties"][field]);
+        let has_asked_address = if spec.is_internal {
+            let subnet = if spec.is_on_ingress_subnet { "ingress" } else { "nodes" };
+            linked("subnet") == subnet && (!spec.is_shared || SHARED_PRIVATE_ADDRESS.parse() == Ok(self.address))
+        } else {
+            !self.is_internal() && (linked("publicIPAddress") == OWNERS_PUBLIC_IP) == spec.is_shared
+        };
+        has_asked_address && (!spec.is_on_blue || text(&self.load_balancer["name"]).starts_with("blue"))
+    }
+
+    fn probe_port(&self) -> Option<u64> {
+        let probe = child(self.load_balancer, "probes", linked_name(&self.rule["properties"]["probe"]))?;
+        probe["properties"]["port"].as_u64()
+    }
+}
+
+impl Network {
+    pub(crate) fn read(azure: &Sim) -> Self {
+        Self {
+            load_balancers: azure.all("loadBalancers"),
+            public_ips: azure.all("publicIPAddresses"),
+            nsg: azure.get(&network_id("networkSecurityGroups", "nsg")),
+            route_table: azure.get(&network_id("routeTables", "routes")),
+        }
+    }
+
+    pub(super) fn public_ip_of(&self, frontend: &Value) -> Option<&Value> {
+        let name = linked_name(&frontend["properties"]["publicIPAddress"]);
+        self.public_ips.iter().find(|public_ip| public_ip["name"] == name)
+    }
+
+    pub(crate) fn frontend_address(&self, frontend: &Value) -> Option<IpAddr> {
+        match self.public_ip_of(frontend) {
+            Some(public_ip) => address(&public_ip["properties"]["ipAddress"]),
+            None => address(&frontend["properties"]["privateIPAddress"]),
+        }
+    }
+
+    pub(super) fn frontends(&self) -> impl Iterator<Item = &Value> {
+        self.load_balancers.iter().flat_map(|load_balancer| children(load_balancer, "frontendIPConfigurations"))
+    }
+
+    pub(super) fn listeners(&self) -> impl Iterator<Item = Listener<'_>> {
+        self.load_balancers.iter().flat_map(move |load_balancer| {
+            children(load_balancer, "loadBalancingRules").iter().filter_map(move |rule| {
+                let name = linked_name(&rule["properties"]["frontendIPConfiguration"]);
+                let frontend = child(load_balancer, "frontendIPConfigurations", name)?;
+                Some(Listener { load_balancer, frontend, rule, address: self.frontend_address(frontend)? })
+            })
+        })
+    }
+
+    pub(super) fn listener(&self, address: IpAddr, spec: &ServiceSpec, port: u16) -> Option<Listener<'_>> {
+        self.listeners().find(|listener| {
+            listener.address == address
+                && listener.port("frontendPort") == port
+                && listener.protocol() == protocol(spec)
+        })
+    }
+
+    pub(crate) fn has_rule_of(&self, prefix: &str, address: IpAddr) -> bool {
+        self.listeners().any(|listener| listener.address == address && listener.name().starts_with(prefix))
+    }
+
+    /// The NSG's verdict. By default it admits the virtual network alone.
+    pub(super) fn admits(&self, client: Client, destination: IpAddr, protocol: &str, port: u16) -> bool {
+        let covers = |prefix: &str, address: IpAddr| {
+            prefix == "*"
+                || prefix.parse() == Ok(address)
+                || prefix.parse::<IpNet>().is_ok_and(|range| range.contains(&address))
+        };
+        let applies = |rule: &&Value| {
+            let mut ports = either(rule, "destinationPortRange", "destinationPortRanges");
+            let mut sources = either(rule, "sourceAddressPrefix", "sourceAddressPrefixes");
+            let mut destinations = either(rule, "destinationAddressPrefix", "destinationAddressPrefixes");
+            ports.any(|range| range == "*" || range.parse() == Ok(port))
+                && ["*", protocol].contains(&text(&rule["properties"]["protocol"]))
+                && sources.any(|prefix| prefix == client.service_tag() || covers(prefix, client.address(destination)))
+                && destinations.any(|prefix| covers(prefix, destination))
+        };
+        let rules = children(&self.nsg, "securityRules").iter().filter(applies);
+        match rules.min_by_key(|rule| rule["properties"]["priority"].as_u64()) {
+            Some(rule) => rule["properties"]["access"] == "Allow",
+            None => client == Client::Neighbour,
+        }
+    }
+
+    /// Whether a Service's published addresses take its ports, from those who may call and nobody else. The pools behind
+    /// the rules are left out.
+    pub(super) fn serves(&self, service: &Value, spec: &ServiceSpec) -> Result<(), String> {
+        let addresses = published(service);
+        let family_count = if spec.is_dual_stack { 2 } else { 1 };
+        require!(addresses.len() == family_count, "it has the addresses {addresses:?}")?;
+        for address in addresses {
+            for asked in &spec.ports {
+                let port = asked.port;
+                let listener = self.listener(address, spec, port);
+                let listener = listener.ok_or_else(|| format!("no rule takes {address} port {port}"))?;
+                let backend_port = if listener.has_floating_ip() { port } else { asked.node_port };
+                let probe_port = spec.health_check_port.or((!spec.is_udp).then_some(asked.node_port));
+                let is_right = listener.name().starts_with(&name_prefix(service))
+                    && listener.port("backendPort") == backend_port
+                    && listener.probe_port() == probe_port.map(u64::from);
+                require!(is_right, "the rule {} is not as asked: {}", listener.name(), listener.rule["properties"])?;
+                require!(listener.is_placed_as(spec), "{address} is not where it is asked for")?;
+                if !spec.disables_floating_ip {
+                    self.admits_as_asked(spec, address, port)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// As [`Self::serves`], with the settings of the public IP, which carry no traffic.
+    pub(super) fn provides(&self, service: &Value, spec: &ServiceSpec) -> Result<(), String> {
+        self.serves(service, spec)?;
+        let addresses = published(service);
+        for properties in self.public_ips.iter().map(|public_ip| &public_ip["properties"]) {
+            if address(&properties["ipAddress"]).is_some_and(|address| addresses.contains(&address)) {
+                let label = text(&properties["dnsSettings"]["domainNameLabel"]);
+                require!(spec.dns_label.as_ref().is_none_or(|asked| asked == label), "its DNS label is {label:?}")?;
+                require!(!spec.has_ip_tags || !items(&properties["ipTags"]).is_empty(), "it lacks its IP tags")?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn admits_as_asked(&self, spec: &ServiceSpec, destination: IpAddr, port: u16) -> Result<(), String> {
+        let mut expected = vec![(Client::Stranger, !spec.is_restricted && !spec.is_internal)];
+        if spec.is_restricted && destination.is_ipv4() {
+            expected.push((Client::Office, true));
+        }
+        if spec.denies_others {
+            expected.push((Client::Neighbour, false));
+        } else if spec.is_internal && !spec.is_restricted {
+            expected.push((Client::Neighbour, true));
+        }
+        for (client, is_asked) in expected {
+            let is_admitted = self.admits(client, destination, protocol(spec), port);
+            require!(is_admitted == is_asked, "{client:?} is admitted to {destination} port {port}: {is_admitted}")?;
+        }
+        Ok(())
+    }
+
+    fn next_hop(&self, pod_range: &Value) -> Option<IpAddr> {
+        let routes = children(&self.route_table, "routes");
+        let route = routes.iter().find(|route| route["properties"]["addressPrefix"] == *pod_range)?;
+        address(&route["properties"]["nextHopIpAddress"])
+    }
+
+    /// Whether every pod range of a Node leads to one of these addresses.
+    pub(super) fn routes(&self, node: &Value, addresses: &[IpAddr]) -> bool {
+        let ranges = items(&node["spec"]["podCIDRs"]);
+        !ranges.is_empty()
+            && ranges.iter().all(|range| self.next_hop(range).is_some_and(|hop| addresses.contains(&hop)))
+    }
+}
+
+fn protocol(spec: &ServiceSpec) -> &'static str {
+    if spec.is_udp { "Udp" } else { "Tcp" }
+}
