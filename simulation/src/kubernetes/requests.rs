@@ -1,5 +1,7 @@
 //! Requests, with the preconditions and the validation that the controllers rely on or can run into.
 
+use std::time::Duration;
+
 use azure_ccm_arm_sim::json::{items, merge, text};
 use http::Method;
 use serde_json::{Value, json};
@@ -15,6 +17,10 @@ pub(crate) struct Request {
     pub(crate) name: String,
     /// The version that a watch starts after.
     pub(crate) watch: Option<u64>,
+    /// When the server is to end a watch.
+    pub(crate) timeout: Option<Duration>,
+    /// A list with `limit=1` only asks for the current version. No other list is long enough to be paged.
+    limit: Option<usize>,
     is_strategic: bool,
     pub(crate) body: Value,
 }
@@ -50,6 +56,8 @@ impl Request {
             kind,
             name: segments.next().unwrap_or_else(|| name(&body)).into(),
             watch: parameter("watch").and_then(|_| parameter("resourceVersion")?.parse().ok()),
+            timeout: parameter("timeoutSeconds").and_then(|seconds| seconds.parse().ok()).map(Duration::from_secs),
+            limit: parameter("limit").and_then(|limit| limit.parse().ok()),
             is_strategic: head
                 .headers
                 .get("content-type")
@@ -87,7 +95,7 @@ impl Store {
     pub(crate) fn serve(&mut self, request: &Request) -> (Reply, Option<Written>) {
         let Some(kind) = request.kind else { return (Reply::ok(json!({"metadata": {}, "involvedObject": {}})), None) };
         if request.name.is_empty() {
-            let items: Value = self.all(kind).cloned().collect();
+            let items: Value = self.all(kind).take(request.limit.unwrap_or(usize::MAX)).cloned().collect();
             return (
                 Reply::ok(json!({"metadata": {"resourceVersion": self.version().to_string()}, "items": items})),
                 None,

@@ -7,6 +7,7 @@ use futures::stream;
 use http::Response;
 use http_body_util::{BodyExt, Full, StreamBody, combinators::UnsyncBoxBody};
 use hyper::body::Frame;
+use serde_json::json;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 use tower::BoxError;
 
@@ -65,7 +66,7 @@ impl Process {
             return Err("no route to host".into());
         }
         if let Some((kind, version)) = request.kind.zip(request.watch) {
-            return Ok(Response::new(self.watch(kind, version)));
+            return Ok(Response::new(self.watch(kind, version, request.timeout.unwrap_or(WATCH_TIME))));
         }
         if request.is_write() && request.kind != Some(Kind::Leases) {
             self.world.lock().check_leadership(self.number);
@@ -120,17 +121,31 @@ impl Process {
         reply
     }
 
-    fn watch(self: Arc<Self>, kind: Kind, version: u64) -> Body {
+    fn watch(self: Arc<Self>, kind: Kind, version: u64, time: Duration) -> Body {
         let breaks = *self.world.lock().kubernetes.breaks.borrow();
-        let ends = Instant::now() + WATCH_TIME;
+        let ends = Instant::now() + time;
         let lines = stream::unfold(Some(version), move |version| {
             let process = Arc::clone(&self);
             async move {
-                let (version, line) = timeout_at(ends, process.next_line(kind, version?, breaks)).await.ok()??;
-                Some((Ok(Frame::data(line)), version))
+                let version = version?;
+                let (next_version, line) = match timeout_at(ends, process.next_line(kind, version, breaks)).await {
+                    Ok(next) => next?,
+                    Err(_) => (None, process.bookmark(kind, version)?),
+                };
+                Some((Ok(Frame::data(line)), next_version))
             }
         });
         StreamBody::new(lines).boxed_unsync()
+    }
+
+    /// A watch that has had every event ends with the current version.
+    fn bookmark(&self, kind: Kind, version: u64) -> Option<Bytes> {
+        let store = &self.world.lock().kubernetes;
+        if self.is_cut_off() || !matches!(store.next_event(kind, version), Ok(None)) {
+            return None;
+        }
+        let object = json!({"apiVersion": "v1", "kind": "", "metadata": {"resourceVersion": store.version().to_string()}});
+        Some(format!("{}\n", json!({"type": "BOOKMARK", "object": object})).into())
     }
 
     /// Gives a line with the version to go on from, which is `None` after the last line.
