@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use azure_ccm_arm_sim::{GROUP, LOCATION, Mode, ParentPut, SUBSCRIPTION, Sim, URL};
+use azure_ccm_arm_sim::{GROUP, LOCATION, Mode, ParentPut, SUBSCRIPTION, Sim, URL, json::merge};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use fastrand::Rng;
 use parking_lot::Mutex;
@@ -41,6 +41,8 @@ pub(crate) enum PoolType {
 pub(crate) struct Layout {
     pub(crate) pool_type: PoolType,
     pub(crate) is_dual_stack: bool,
+    /// Azure Stack Hub, which has NIC-based pools, and no Flexible sets, IPv6 or private links.
+    pub(crate) is_azure_stack: bool,
     pub(crate) parent_put: ParentPut,
     /// False 404s of VMs come for all VMs together, and not for one at a time.
     pub(crate) loses_all_vms: bool,
@@ -73,7 +75,7 @@ pub(crate) struct World {
     pub(crate) cluster_name: &'static str,
     /// Whether the next process that starts allocates pod ranges and writes routes.
     pub(crate) manages_routes: bool,
-    /// A Uniform set, a Flexible one and an availability set.
+    /// A Uniform set, a Flexible one where the cloud has those, and an availability set.
     pub(crate) sets: [String; 3],
     /// Those that exist, and those that still have a Node.
     pub(crate) machines: Vec<Machine>,
@@ -99,13 +101,18 @@ impl World {
             knobs.recorded_speed = one_in(&mut rng, 5);
             knobs.operation_time = Duration::from_millis(200) + random_duration(&mut rng, Duration::from_secs(6));
             knobs.page_size = pick(&mut rng, [3, 100]);
+            if one_in(&mut rng, 10) {
+                knobs.use_azure_stack();
+            }
             if rng.bool() {
                 knobs.list_lag = random_duration(&mut rng, Duration::from_secs(20));
             }
         });
         let knobs = azure.knobs();
+        let pool_type = pick(&mut rng, [PoolType::Nic, PoolType::Ip, PoolType::IpOnTwoLoadBalancers]);
         let layout = Layout {
-            pool_type: pick(&mut rng, [PoolType::Nic, PoolType::Ip, PoolType::IpOnTwoLoadBalancers]),
+            pool_type: if knobs.azure_stack { PoolType::Nic } else { pool_type },
+            is_azure_stack: knobs.azure_stack,
             is_dual_stack: knobs.dual_stack,
             parent_put: knobs.parent_put,
             loses_all_vms: one_in(&mut rng, 3),
@@ -113,7 +120,7 @@ impl World {
         tracing::info!(?layout, ?knobs);
         let sets = [
             azure.add_scale_set("uniform", Mode::Uniform),
-            azure.add_scale_set("flexible", Mode::Flexible),
+            azure.add_scale_set("second", if layout.is_azure_stack { Mode::Uniform } else { Mode::Flexible }),
             azure.add_availability_set("available"),
         ];
         let mut world = Self {
@@ -146,13 +153,20 @@ impl World {
             "nodeInstanceNotFoundGracePeriodInSeconds": GRACE.as_secs(),
             "tags": format!("team=shop,config={}", self.kubernetes.version()),
         });
+        if self.layout.is_azure_stack {
+            let sign_in = json!({
+                "cloud": "AzureStackCloud", "useManagedIdentityExtension": false,
+                "tenantId": "adfs", "aadClientId": "app", "aadClientSecret": "secret",
+            });
+            merge(&mut config, &sign_in);
+        }
         if self.layout.pool_type != PoolType::Nic {
             config["loadBalancerBackendPoolConfigurationType"] = json!("nodeIP");
         }
         if self.layout.pool_type == PoolType::IpOnTwoLoadBalancers {
             config["multipleStandardLoadBalancerConfigurations"] = json!([
                 {"name": self.cluster_name, "primaryVMSet": "uniform"},
-                {"name": "blue", "primaryVMSet": "flexible"},
+                {"name": "blue", "primaryVMSet": "second"},
             ]);
         }
         if self.kubernetes.get(Kind::Secrets, CONFIG_SECRET).is_none() {

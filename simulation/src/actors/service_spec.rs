@@ -122,6 +122,7 @@ impl ServiceSpec {
         let first_port = 100 * (slot + 1) + rng.u16(..2);
         let ports = (0..rng.u16(1..=2)).map(|index| first_port + 10 * index);
         let has_two_load_balancers = layout.pool_type == PoolType::IpOnTwoLoadBalancers;
+        let has_private_links = layout.pool_type == PoolType::Nic && !layout.is_azure_stack;
         let is_internal = one_in(rng, 3);
         // Among several load balancers, a Service cannot move off an address that it shares.
         let is_shared = !has_two_load_balancers && one_in(rng, 4);
@@ -140,7 +141,7 @@ impl ServiceSpec {
             health_check_port: one_in(rng, 3).then_some(health_check_port(slot)),
             is_on_ingress_subnet: has_own_private_address && !layout.is_dual_stack && one_in(rng, 3),
             is_on_blue: has_two_load_balancers && rng.bool(),
-            has_private_link: has_own_private_address && layout.pool_type == PoolType::Nic && one_in(rng, 3),
+            has_private_link: has_own_private_address && has_private_links && one_in(rng, 3),
             has_ip_tags: has_own_public_ip && one_in(rng, 5),
             dns_label: (has_own_public_ip && !layout.is_dual_stack && one_in(rng, 3)).then(|| format!("shop-{slot}")),
             typo: one_in(rng, 12).then(|| Typo::random(rng, first_port)),

@@ -177,11 +177,12 @@ impl World {
             let is_of_routes = call.shape.starts_with("routetables");
             self.check("the wrong cluster changes nothing", require!(is_of_routes, "{write}"));
         }
+        let lacks_etag = self.layout.is_azure_stack && call.path.contains("/Microsoft.Compute/");
         // Azure may ignore `If-None-Match`, so no precondition protects the write that makes a resource.
         let seems_new = call.method == Method::PUT && (!existed || self.had_false_404(&call.path));
         self.check(
             "every change is conditional",
-            require!(seems_new || call.headers.contains_key("if-match"), "{write}"),
+            require!(seems_new || lacks_etag || call.headers.contains_key("if-match"), "{write}"),
         );
         if call.status >= 400 {
             return;
