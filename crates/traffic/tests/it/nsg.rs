@@ -26,6 +26,7 @@ fn a_service_keeps_the_sources_that_it_asks_for() {
         ("nothing changes", |_, _| {}, None),
         ("a rule is renumbered", |_, rules| rules[0] = allow(600, &["Internet"], &[WEB], &["80"]), None),
         ("sources are narrowed as asked", |world, rules| narrow_web(world, rules), None),
+        ("drift to every source is repaired", |world, _| world.nsg.properties.rules[0] = allow(500, &["*"], &[WEB], &["80"]), None),
         ("an entry is dropped", |_, rules| drop(rules.remove(0)), Some(CutsService)),
         ("the allow rule falls behind the deny rule", |_, rules| rules[1].properties.priority = Some(4096), Some(CutsService)),
         ("one of two ranges is forgotten", |world, rules| {
