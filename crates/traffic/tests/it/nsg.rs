@@ -150,6 +150,11 @@ fn without_floating_ip_only_node_ports_are_touched() {
     #[rustfmt::skip]
     table(&world, &[
         ("its node port is denied", |world, rules| guard_web(world, rules, "30080"), None),
+        ("a node port whose rule is yet to go is denied on an excluded Node", |world, rules| {
+            guard_web(world, rules, "30080");
+            world.web().ports = vec![tcp(81)];
+            world.nodes[1].is_member = false;
+        }, None),
         ("all ports are denied", |world, rules| guard_web(world, rules, "*"), Some(DeniesNodeTraffic)),
         ("another's node port is denied", |world, rules| guard_web(world, rules, "30080-30081"), Some(DeniesNodeTraffic)),
         ("the kubelet is opened", |_, rules| rules.push(allow(502, &["Internet"], &NODES, &["10250"])), Some(AdmitsSource)),

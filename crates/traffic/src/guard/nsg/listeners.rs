@@ -165,10 +165,23 @@ impl<'g, 'a> Directory<'g, 'a> {
                 for &service in self.guard.services {
                     add_ports(&mut listeners, service, Role::Asking(service), PortKind::Node);
                 }
+                self.add_former_node_ports(&mut listeners);
             }
             Destination::Other(address) => self.add_listeners_of(*address, &mut listeners),
         }
         listeners
+    }
+
+    /// A node port that a rule still sends to is its Service's on every Node, in the pool or not.
+    fn add_former_node_ports(&self, listeners: &mut Listeners<'a>) {
+        for route in self.pools.iter().flat_map(|pool| &pool.routes) {
+            let Some((service, port)) = route.service().zip(backend_port(route.rule)) else { continue };
+            if let Some(protocol) = route.rule.properties.protocol.known()
+                && service.ports.iter().all(|asked| asked.node_port != Some(port))
+            {
+                listeners.entry(port).or_default().push(Listener { protocol, role: Role::Asking(service) });
+            }
+        }
     }
 
     fn add_listeners_of(&self, address: IpAddr, listeners: &mut Listeners<'a>) {
