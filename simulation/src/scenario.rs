@@ -206,6 +206,7 @@ impl Scenario {
             }
             _ => {
                 world.record_fault("leader: gets a new config");
+ world.record_restart();
                 world.write_config();
             }
         }
@@ -229,6 +230,7 @@ impl Scenario {
             let mut world = self.world.lock();
             world.delete_nodes_without_provider_id();
             world.give_back_borrowed_addresses();
+            world.prune_if_advised();
             let verdict = world.is_settled();
             if verdict.is_ok() || Instant::now() > deadline {
                 world.check(check, verdict);

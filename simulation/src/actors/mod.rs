@@ -11,4 +11,5 @@ pub(crate) use self::{
     other_clients::{FOREIGN_PREFIX, ForeignPart, OWNERS_PUBLIC_IP},
     other_clusters::{OTHER_CLUSTER, OTHER_CLUSTER_PORT},
     service_spec::{ALLOWED_SOURCE, SHARED_PRIVATE_ADDRESS, ServiceSpec},
+    services::FREE_ADDRESS,
 };

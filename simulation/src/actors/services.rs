@@ -1,6 +1,8 @@
 //! Users make, change, mistype, restore and delete Services.
 
-use azure_ccm_arm_sim::json::merge;
+use std::net::{IpAddr, Ipv4Addr};
+
+use azure_ccm_arm_sim::json::{children, merge, retain, text};
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
@@ -12,6 +14,8 @@ use crate::{
     world::World,
 };
 
+/// An additional address that is nobody else's.
+pub(crate) const FREE_ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 200));
 const MAX_SERVICES: u16 = 6;
 
 fn service_name(slot: u16) -> String {
@@ -96,14 +100,14 @@ impl World {
         let others: Vec<_> = self.specs.iter().filter(|(other, _)| *other != name).collect();
         let Some((other, other_spec)) = self.rng.choice(others) else { return };
         let addresses = self.kubernetes.get(Kind::Services, other).map(published).unwrap_or_default();
-        let Some(address) = addresses.into_iter().find(std::net::IpAddr::is_ipv4) else { return };
+        let Some(address) = addresses.into_iter().find(IpAddr::is_ipv4) else { return };
         if !one_in(&mut self.rng, 3) {
             spec.ports[0].port = other_spec.ports[0].port;
             spec.is_udp = other_spec.is_udp;
         }
         spec.borrowed = Some(match self.rng.u8(..6) {
             0 => Borrowed::Additional(self.machines[0].vm.addresses[0]),
-            1 => Borrowed::Additional([192, 0, 2, 200].into()),
+            1 => Borrowed::Additional(FREE_ADDRESS),
             2 | 3 => Borrowed::Additional(address),
             _ => {
                 spec.is_internal = other_spec.is_internal;
@@ -136,6 +140,23 @@ impl World {
             self.kubernetes.remove_at_once(Kind::Services, &name);
             let spec = ServiceSpec { changed_at: Instant::now(), is_unchanged: false, ..spec };
             self.create_service("Service restored", &name, spec);
+        }
+    }
+
+    /// The operator removes the orphaned rules, but only once an event has said that one is in a Service's way.
+    pub(crate) fn prune_if_advised(&mut self) {
+        if !std::mem::take(&mut self.checks.is_prune_advised) {
+            return;
+        }
+        let prefixes = &self.checks.orphans.prefixes;
+        let is_orphan = |rule: &Value| prefixes.iter().any(|prefix| text(&rule["name"]).starts_with(prefix));
+        for load_balancer in self.azure.all("loadBalancers") {
+            if children(&load_balancer, "loadBalancingRules").iter().any(is_orphan) {
+                tracing::info!("CHANGE orphaned rules pruned: {}", load_balancer["name"]);
+                self.azure.edit(text(&load_balancer["id"]), |document| {
+                    retain(&mut document["properties"]["loadBalancingRules"], |rule| !is_orphan(rule));
+                });
+            }
         }
     }
 

@@ -10,7 +10,7 @@ use super::{
     require,
 };
 use crate::{
-    actors::{FOREIGN_PREFIX, OTHER_CLUSTER, OWNERS_PUBLIC_IP},
+    actors::{FOREIGN_PREFIX, FREE_ADDRESS, OTHER_CLUSTER, OWNERS_PUBLIC_IP},
     kubernetes::{Kind, NAMESPACE, name},
     world::World,
 };
@@ -74,6 +74,14 @@ impl World {
             self.nsg_is_clear(network)?;
         }
         self.routes_are_needed(network)
+    }
+
+    /// An additional address may be another cluster's too, so only a Service's own ports are its to remove there. A port that
+    /// it gives up around a restart of the controller can then no longer be tied to it.
+    pub(crate) fn record_restart(&mut self) {
+        if Network::read(&self.azure).nsg.to_string().contains(&FREE_ADDRESS.to_string()) {
+            self.checks.orphans.addresses.insert(FREE_ADDRESS);
+        }
     }
 
     fn wanted_services(&self) -> impl Iterator<Item = &Value> {

@@ -36,6 +36,8 @@ pub(crate) struct CheckState {
     pub(crate) idle_reads: Option<u32>,
     /// The controllers run under another name, or in another cluster, than the one that made the load balancers.
     pub(crate) is_wrong_cluster: bool,
+    /// An event has told the operator to run `prune`.
+    pub(crate) is_prune_advised: bool,
     pub(crate) history: history::History,
     pub(crate) orphans: leaks::Orphans,
 }

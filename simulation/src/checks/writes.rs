@@ -71,6 +71,7 @@ impl World {
         // A new leader does not know what the one before has spent.
         if self.checks.leader.is_some() && self.checks.leader != leader {
             self.checks.is_quota_shared = true;
+            self.record_restart();
         }
         self.checks.leader = leader;
     }

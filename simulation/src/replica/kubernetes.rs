@@ -115,6 +115,9 @@ impl Process {
                 );
             }
         }
+        if request.kind.is_none() && request.body["message"].as_str().is_some_and(|message| message.contains("prune")) {
+            world.checks.is_prune_advised = true;
+        }
         if let Some(written) = written {
             world.check_kubernetes_write(self.number, &written);
         }
