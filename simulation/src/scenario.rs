@@ -206,7 +206,7 @@ impl Scenario {
             }
             _ => {
                 world.record_fault("leader: gets a new config");
- world.record_restart();
+                world.record_restart();
                 world.write_config();
             }
         }

@@ -58,7 +58,7 @@ pub(crate) enum Problem {
     #[error("port {0} of its address is taken by rule {1}; choose another port or address")]
     PortTaken(u16, Name),
     #[error(
-        "port {0} of its address is taken by rule {1}, whose Service is gone; remove that with `cloud-controller-manager prune`, or choose another port or address"
+        "port {0} is taken by rule {1}, whose Service is gone; remove that with `cloud-controller-manager prune`, or choose another port or address"
     )]
     PortTakenByOrphan(u16, Name),
     #[error("{resource} would pass Azure's limit of {max} {what}; ask for fewer, or remove other Services")]

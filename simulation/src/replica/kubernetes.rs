@@ -147,7 +147,8 @@ impl Process {
         if self.is_cut_off() || !matches!(store.next_event(kind, version), Ok(None)) {
             return None;
         }
-        let object = json!({"apiVersion": "v1", "kind": "", "metadata": {"resourceVersion": store.version().to_string()}});
+        let object =
+            json!({"apiVersion": "v1", "kind": "", "metadata": {"resourceVersion": store.version().to_string()}});
         Some(format!("{}\n", json!({"type": "BOOKMARK", "object": object})).into())
     }
 

@@ -9,7 +9,12 @@ use super::{
     azure::{MAX_QUEUE_WAIT, ReadOptions},
     backoff::{Scope, Task},
 };
-use crate::{Uid, actual::Query, planner::Plan};
+use crate::{
+    Uid,
+    actual::{Presence, Query},
+    planner::Plan,
+    settings::LbId,
+};
 
 const MAX_RUNNING_READS: usize = 100;
 
@@ -59,6 +64,13 @@ impl Engine {
         self.queue.start_read(query, waiters, read);
     }
 
+    /// Whether a load balancer has answered 404 once, and an earlier process may have put a Service on it.
+    fn is_second_look_after_restart(&self, lb: LbId) -> bool {
+        let inputs = self.planner.inputs();
+        matches!(inputs.azure.load_balancer(lb).presence(), Some(Presence::SeemsAbsent))
+            && inputs.services.all().any(|record| !record.history.is_new)
+    }
+
     pub(super) fn read_options(&self, query: &Query) -> ReadOptions {
         let inputs = self.planner.inputs();
         let azure = inputs.azure;
@@ -69,8 +81,10 @@ impl Engine {
             Query::Subnet(id) => azure.subnets.get(id).is_some_and(Option::is_some),
             _ => false,
         };
+        let is_expected = is_held || self.past_writes.may_exist(query);
+        let may_hide_services = matches!(query, Query::LoadBalancer(lb) if self.is_second_look_after_restart(*lb));
         let mut options =
-            ReadOptions { is_expected: is_held || self.past_writes.may_exist(query), ..ReadOptions::default() };
+            ReadOptions { is_expected, checks_list: is_expected || may_hide_services, ..ReadOptions::default() };
         if matches!(query, Query::PoolReferences(_) | Query::VmAddresses | Query::MemberVms(_)) {
             let of_nodes = inputs.nodes.members().filter_map(|node| node.machine.found()?.vm().group());
             options.vm_groups = of_nodes.chain([inputs.settings.vm_group.clone()]).collect();

@@ -255,39 +255,30 @@ impl Engine {
 
     /// Backs off from a write that was never sent, since the guard refused it or it would pass one of Azure's limits.
     pub(super) fn refused_here(&mut self, running: &RunningWrite, failure: Failure) {
-        let is_blamed = if running.operation.is_batch() && !running.services.is_empty() {
-            self.batch_refused(running, Vec::new(), false, &failure)
+        if running.operation.is_batch() && !running.services.is_empty() {
+            self.batch_refused(running, Vec::new(), false, &failure);
         } else {
             let task = Task::of(&running.operation);
             self.bisect.end(&task);
             self.backoff.refused(&task, Scope::Task, running.uids(), Reason::Refused, failure.clone());
-            true
-        };
-        if is_blamed && failure.kind == FailureKind::Guard {
+        }
+        if failure.kind == FailureKind::Guard {
             self.reporter.guard_refused(running.operation.kind, &running.cause, &failure);
         }
         self.debounce();
     }
 
-    /// Gives whether the refusal was put down to some Services.
-    fn batch_refused(
-        &mut self,
-        running: &RunningWrite,
-        named: Vec<Uid>,
-        tries_no_change: bool,
-        failure: &Failure,
-    ) -> bool {
+    fn batch_refused(&mut self, running: &RunningWrite, named: Vec<Uid>, tries_no_change: bool, failure: &Failure) {
         let task = Task::of(&running.operation);
         self.backoff.clear(&task);
         let (blamed, reason) = match self.bisect.refused(&task, running.uids(), named, tries_no_change) {
-            Blame::NobodyYet => return false,
+            Blame::NobodyYet => return,
             Blame::Culprits(culprits) => (culprits, Reason::Refused),
             Blame::Suspects(suspects) => (suspects, Reason::RefusedWithOthers),
         };
         for uid in blamed {
             self.backoff.refused(&task, Scope::Service(uid), Vec::new(), reason, failure.clone());
         }
-        true
     }
 
     fn repeat_bisect(&mut self, running: &RunningWrite) {

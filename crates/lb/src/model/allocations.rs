@@ -39,6 +39,8 @@ pub(crate) struct Allocations<'a> {
     pub(super) additional_addresses: HashMap<IpAddr, Vec<(Name, Arc<SourceRules>)>>,
     /// By public IP: the Service that sets the label, and the label.
     pub(super) dns_labels: HashMap<ResourceId, (Name, Name)>,
+    /// The Services of the group that cannot change just now, and so keep ports that they no longer ask for.
+    pub(crate) frozen: BTreeSet<Uid>,
     pub(super) local_pools: BTreeSet<Name>,
     /// By frontend.
     pub(super) private_links: HashMap<ResourceId, ResourceId>,
@@ -83,6 +85,7 @@ impl<'a> Allocations<'a> {
             ports: HashMap::new(),
             additional_addresses: HashMap::new(),
             dns_labels: HashMap::new(),
+            frozen: BTreeSet::new(),
             local_pools: BTreeSet::new(),
             private_links: HashMap::new(),
         }

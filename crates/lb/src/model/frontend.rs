@@ -6,7 +6,7 @@ use azure_ccm_arm::{Name, network::Rule};
 
 use super::{Allocations, Blocked, FrontendAddress, FrontendModel, ResolvedAddress, pool, zones};
 use crate::{
-    actual::{FrontendIp, LoadBalancerIndex, Query, is_forwarded_port, protocols_overlap},
+    actual::{FrontendIp, LoadBalancerIndex, Query, is_forwarded_port, pools_of, protocols_overlap},
     diff::nsg::ties,
     history::ServiceRecord,
     names,
@@ -67,6 +67,7 @@ pub(super) fn assign(
             rules: Arc::clone(&address.spec.rules),
         };
         check_ports(inputs, record, index, &frontend, predecessors, allocations)?;
+        check_node_ports(inputs, index, &frontend, predecessors)?;
         frontends.push(frontend);
     }
     Ok(frontends)
@@ -123,7 +124,11 @@ fn check_ports(
             let problem = match (&prefix, owner) {
                 (Some(prefix), None) if predecessors.contains(prefix) => continue,
                 (Some(_), None) => Problem::PortTakenByOrphan(port, rule.name.clone()),
-                (_, Some(owner)) if is_given_up(rule, owner, frontend) => continue,
+                (_, Some(owner))
+                    if !allocations.frozen.contains(owner.parsed.uid()) && is_given_up(rule, owner, frontend) =>
+                {
+                    continue;
+                }
                 _ => Problem::PortTaken(port, rule.name.clone()),
             };
             return Err(Blocked::found_in(Query::LoadBalancer(index.lb), problem));
@@ -133,6 +138,31 @@ fn check_ports(
             if is_same_port && protocols_overlap(*protocol, wanted.protocol) {
                 return Err(Problem::PortTaken(port, rule.clone()).into());
             }
+        }
+    }
+    Ok(())
+}
+
+/// Azure lets only one rule without floating IP send to a port of a pool. A Service that is restored with its node ports finds
+/// its predecessor's rule there, on a frontend that nothing ties to it.
+fn check_node_ports(
+    inputs: &Inputs<'_>,
+    index: &LoadBalancerIndex,
+    frontend: &FrontendModel,
+    predecessors: &[Name],
+) -> Result<(), Blocked> {
+    let is_orphan = |prefix: Name| inputs.services.with_prefix(&prefix).is_none() && !predecessors.contains(&prefix);
+    for wanted in frontend.rules.iter().filter(|wanted| !wanted.floating_ip) {
+        let is_in_the_way = |rule: &&Rule| {
+            rule.properties.backend_port == Some(wanted.backend_port.into())
+                && rule.properties.floating_ip != Some(true)
+                && rule.properties.protocol == wanted.protocol
+                && pools_of(rule).any(|pool| pool == frontend.pool.name)
+                && names::prefix_in(&rule.name).is_some_and(is_orphan)
+        };
+        if let Some(rule) = index.all_rules().find(is_in_the_way) {
+            let problem = Problem::PortTakenByOrphan(wanted.backend_port, rule.name.clone());
+            return Err(Blocked::found_in(Query::LoadBalancer(index.lb), problem));
         }
     }
     Ok(())

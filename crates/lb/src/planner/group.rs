@@ -62,11 +62,17 @@ pub(super) fn plan(
         inputs.azure.load_balancers().iter().any(|index| index.has_rules_of(&record.parsed.name_prefix))
     };
     records.sort_by_key(|record| (!record.parsed.is_published(), !has_rules(record)));
-    let mut allocations = Allocations::new(capacity, &records);
-    let group: Vec<_> = records
-        .iter()
-        .map(|record| Desired { record, state: desired_state(inputs, record, &mut allocations) })
-        .collect();
+    let mut group = resolve_all(inputs, &records, capacity, BTreeSet::new());
+    // A port that a Service no longer asks for is free only if that Service can change, which shows once all are resolved.
+    let is_stuck = |desired: &&Desired<'_>| {
+        matches!(desired.state, DesiredState::Unchanged(Blocked::Frozen { .. }))
+            && desired.parsed().spec.is_ok()
+            && has_rules(desired.record)
+    };
+    let frozen: BTreeSet<Uid> = group.iter().filter(is_stuck).map(|desired| desired.uid().clone()).collect();
+    if !frozen.is_empty() && records.len() > 1 {
+        group = resolve_all(inputs, &records, capacity, frozen);
+    }
 
     let diff = diff::diff(inputs, &group);
     let work = GroupWork {
@@ -87,6 +93,17 @@ pub(super) fn plan(
         plans.push((uid.clone(), plan));
     }
     (plans, work)
+}
+
+fn resolve_all<'a>(
+    inputs: &Inputs<'_>,
+    records: &[&'a ServiceRecord],
+    capacity: &mut Capacity,
+    frozen: BTreeSet<Uid>,
+) -> Vec<Desired<'a>> {
+    let mut allocations = Allocations::new(capacity, records);
+    allocations.frozen = frozen;
+    records.iter().map(|record| Desired { record, state: desired_state(inputs, record, &mut allocations) }).collect()
 }
 
 fn desired_state(inputs: &Inputs<'_>, record: &ServiceRecord, allocations: &mut Allocations<'_>) -> DesiredState {

@@ -69,3 +69,33 @@ async fn a_namesake_that_is_held_up_does_not_keep_an_address_from_being_deleted(
     assert!(world.sim.get(&address_id("web")).is_null(), "{}", world.state());
     world.assert_clears().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_port_does_not_change_hands_while_its_holder_is_frozen() {
+    let mut world = World::new(json!({}));
+    owners_address(&world.sim, &network_id("publicIPAddresses", "owner"), "192.0.2.7");
+    world.add(service("old", &[80], &[PIN]));
+    world.settle().await;
+    world.writes();
+    let moved = service("old", &[81], &[("azure-pip-name", "missing")]);
+    world.get("old").ports = moved.ports;
+    world.get("old").annotations = moved.annotations;
+    world.add(service("new", &[80], &[PIN]));
+    world.run(60).await;
+    world.assert_fails("new", &name_prefix("old"));
+    assert_eq!(world.writes(), [""; 0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_whose_node_port_an_orphan_has_is_told_of_prune() {
+    let mut world = World::new(json!({}));
+    let annotations = [("azure-load-balancer-internal", "true"), ("azure-disable-load-balancer-floating-ip", "true")];
+    world.add(service("old", &[80], &annotations));
+    world.settle().await;
+    let ports = world.lose("old").ports;
+    world.restart();
+    world.add(service("new", &[80], &annotations));
+    world.get("new").ports = ports;
+    world.run(60).await;
+    world.assert_fails("new", "prune");
+}

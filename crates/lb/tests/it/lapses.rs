@@ -14,7 +14,11 @@ use crate::{
 
 /// For four seconds, the GETs of one shape answer 404.
 fn deny(world: &World, shape: &'static str) {
-    let ends = Instant::now() + Duration::from_secs(4);
+    deny_for(world, shape, Duration::from_secs(4));
+}
+
+fn deny_for(world: &World, shape: &'static str, time: Duration) {
+    let ends = Instant::now() + time;
     let is_denied = move |call: &azure_ccm_arm_sim::Call| !call.is_write() && call.shape == shape && call.at < ends;
     world.sim.inject(move |call| is_denied(call).then(|| Fault::code(404, "ResourceNotFound")));
 }
@@ -29,6 +33,23 @@ async fn a_false_404_after_a_restart_lets_no_service_go_with_something_left() {
         world.sim.hide_from_lists(&address_id("web"), true);
         world.restart();
         deny(&world, shape);
+        world.assert_clears().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_long_false_404_lets_no_service_go_while_the_list_shows_the_resource() {
+    for shape in ["loadbalancers/*", "networksecuritygroups/*"] {
+        let mut world = World::new(json!({}));
+        world.add(service("web", &[80], &[]));
+        world.settle().await;
+        world.restart();
+        deny_for(&world, shape, Duration::from_secs(100));
+        world.delete("web");
+        world.run(90).await;
+        assert_eq!(world.sim.all("publicIPAddresses").len(), 1, "{shape}");
+        assert!(world.failure("web").is_some_and(|failure| failure.contains("answers 404")), "{shape}");
+        world.run(200).await;
         world.assert_clears().await;
     }
 }

@@ -6,7 +6,7 @@ use azure_ccm_arm_sim::Mode;
 use serde_json::{Value, json};
 
 use crate::{
-    azure::members,
+    azure::{members, nsg_id},
     world::{World, annotate, service},
 };
 
@@ -107,6 +107,21 @@ async fn a_new_service_goes_where_it_fits() {
         ["kubernetes", "blue", "kubernetes"]
     );
     world.assert_fails("fourth", "limit of 300 rules");
+}
+
+#[tokio::test(start_paused = true)]
+async fn members_keep_their_nsg_entries_until_the_rules_have_moved_to_the_local_pool() {
+    let mut world = cluster(json!({}));
+    let to_nodes = ("azure-disable-load-balancer-floating-ip", "true");
+    world.add(service("web", &[80], &[(ON, "kubernetes"), to_nodes, ("azure-allowed-ip-ranges", "203.0.113.0/24")]));
+    world.settle().await;
+    world.endpoints.insert("web".into(), [world.machines[0].vm.node_name.as_str().into()].into());
+    world.get("web").health_check_port = Some(32_000);
+    // The world fails a test in which the guard refuses a write, as it would one that shut a member of the old pool.
+    world.settle().await;
+    let nsg = world.sim.get(&nsg_id()).to_string();
+    let has_entry = |address: &std::net::IpAddr| nsg.contains(&format!("\"{address}\""));
+    assert_eq!(world.addresses_of([0, 1]).iter().map(has_entry).collect::<Vec<_>>(), [true, false]);
 }
 
 #[tokio::test(start_paused = true)]

@@ -53,7 +53,8 @@ pub(super) fn check_delete(guard: &Guard<'_>, id: &ResourceId) -> Result<(), Ref
     let lets_go = |service: &&Service| {
         let has_moved_on =
             address.is_none_or(|address| service.published.contains(&address) || service.given_up.contains(&address));
-        is_tagged_for(public_ip, cluster, service) && (service.is_deleting() || (service.is_active() && (has_moved_on || is_temporary(public_ip))))
+        is_tagged_for(public_ip, cluster, service)
+            && (service.is_deleting() || (service.is_active() && (has_moved_on || is_temporary(public_ip))))
     };
     if !is_pruned && !users.iter().any(lets_go) {
         let detail = format!("no Service was seen to give up public IP {name}");

@@ -18,7 +18,10 @@ use azure_ccm_arm::{
 use super::ties;
 use crate::{
     Pending, Stage, Uid,
-    actual::{AddressUse, NsgIndex, Query, address_of, frontends_of, ip_members, is_forwarded_port, protocols_overlap},
+    actual::{
+        AddressUse, NsgIndex, Query, address_of, frontends_of, ip_members, is_forwarded_port, pools_of,
+        protocols_overlap,
+    },
     diff::{Desired, DesiredState, Finding, Findings, load_balancer::are_rules_in_place},
     evidence::{self, NsgTie, StaleNamedRule},
     model::{Blocked, FrontendAddress, ServiceModel},
@@ -248,7 +251,10 @@ impl ClaimsBuilder<'_> {
         let is_of_family = |address: &IpAddr| Family::of(*address) == frontend.family;
         let pools = [&frontend.pool].into_iter().chain(&frontend.next_pool);
         let pools = pools.filter_map(|pool| azure.load_balancer(model.lb).pool(&pool.name));
-        let in_pools = pools.flat_map(ip_members).map(|(address, _)| address);
+        // Until its rules have moved to another pool, the members of the old one are sent the Service's traffic.
+        let to_nodes = self.own_rules().filter(|(_, rule)| rule.properties.floating_ip != Some(true));
+        let in_use = to_nodes.flat_map(|(index, rule)| pools_of(rule).filter_map(move |name| index.pool(&name)));
+        let in_pools = pools.chain(in_use).flat_map(ip_members).map(|(address, _)| address).filter(is_of_family);
         // A pool keeps a member that no Node shows until that is known to be gone, and the member keeps its entries.
         let (mut members, unknown): (BTreeSet<_>, BTreeSet<_>) =
             in_pools.partition(|address| nodes.has_address(*address));

@@ -50,6 +50,8 @@ pub(in crate::executor) enum Reading {
 pub(in crate::executor) struct ReadOptions {
     /// The resource should exist. The read itself asks again after a 404, so that what we hold is kept until then.
     pub(in crate::executor) is_expected: bool,
+    /// Much depends on the resource's absence, so a 404 counts only if the list of its group agrees.
+    pub(in crate::executor) checks_list: bool,
     /// The resource groups that have VMs of Nodes.
     pub(in crate::executor) vm_groups: BTreeSet<GroupId>,
     /// The instances that name a pool are listed even if no model does.
@@ -93,15 +95,21 @@ impl Azure {
         call: Call,
     ) -> Result<Reading, Error> {
         let path = &path_of(&self.settings, &query);
-        let is_expected = options.is_expected;
+        let ReadOptions { is_expected, checks_list, .. } = options;
         let fresh = Read::new(Freshness::Since(Instant::now()), call.priority());
         Ok(match query {
-            Query::LoadBalancer(_) => Reading::LoadBalancer(self.resource(path, is_expected, &call).await?),
+            Query::LoadBalancer(_) => {
+                Reading::LoadBalancer(self.checked_resource(path, is_expected, checks_list, &call).await?)
+            }
             Query::OtherLoadBalancers => Reading::OtherLoadBalancers(self.other_load_balancers(path, &call).await?),
-            Query::Nsg => Reading::Nsg(self.resource(path, true, &call).await?.document().cloned()),
+            Query::Nsg => Reading::Nsg(self.checked_resource(path, true, true, &call).await?.document().cloned()),
             Query::Subnet(_) => Reading::Subnet(self.presence(path, is_expected, &call).await?.document().cloned()),
-            Query::PublicIp(_) => Reading::PublicIp(self.resource(path, is_expected, &call).await?),
-            Query::PrivateLink(_) => Reading::PrivateLink(self.resource(path, is_expected, &call).await?),
+            Query::PublicIp(_) => {
+                Reading::PublicIp(self.checked_resource(path, is_expected, checks_list, &call).await?)
+            }
+            Query::PrivateLink(_) => {
+                Reading::PrivateLink(self.checked_resource(path, is_expected, checks_list, &call).await?)
+            }
             Query::PublicIps(_) => {
                 // Thousands of Nodes may each have a public IP, and none of those can be a Service's.
                 let is_on_nic = |public_ip: &PublicIp| {
@@ -163,6 +171,28 @@ impl Azure {
         let presence = self.presence::<Resource<P>>(id, is_expected, call).await?;
         if presence.document().is_some_and(|document| document.id != *id) {
             return Err(Error::Malformed(format!("the answer for {id} does not have its id").into()));
+        }
+        Ok(presence)
+    }
+
+    /// Azure can answer 404 for longer than two looks take. A Service would then be let go with its parts left behind.
+    async fn checked_resource<P: DeserializeOwned + Default>(
+        &self,
+        id: &ResourceId,
+        is_expected: bool,
+        checks_list: bool,
+        call: &Call,
+    ) -> Result<Presence<Resource<P>>, Error> {
+        let presence = self.resource(id, is_expected, call).await?;
+        if checks_list
+            && presence.document().is_none()
+            && let Some((group, kind)) = id.group().zip(id.kind())
+        {
+            let is_it = |listed: Resource<P>| (listed.id == *id).then_some(());
+            let (_, listed) = self.list(&group.collection(kind), call, is_it).await?;
+            if !listed.is_empty() {
+                return Err(Error::Unavailable(format!("it lists {}, and answers 404 for it", id.name()).into()));
+            }
         }
         Ok(presence)
     }
