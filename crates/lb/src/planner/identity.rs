@@ -115,7 +115,10 @@ fn made_under_other_name(inputs: &Inputs<'_>, record: &ServiceRecord, public_ip:
         return None;
     }
     let made_for = names::prefix_in_public_ip(&public_ip.name, other)?;
-    prefix.starts_with(made_for.as_str()).then(|| other.into())
+    // A restored Service has a public IP that is named after its predecessor, so only its status shows the tie.
+    let parsed = &record.parsed;
+    let own_address = address_of(public_ip).filter(|address| !parsed.refs.additional_addresses.contains(address));
+    (prefix.starts_with(made_for.as_str()) || parsed.has_published(own_address)).then(|| other.into())
 }
 
 fn check_load_balancer(inputs: &Inputs<'_>, index: &LoadBalancerIndex) -> Identity {

@@ -10,7 +10,9 @@ use azure_ccm_arm::{
 use super::{
     Guard, PoolType, Port, Service, ServiceState,
     index::{Owner, Route},
-    ownership::{has_generated_name, is_named_after, is_tagged_for, name_prefix, tagged_services, was_made_for},
+    ownership::{
+        has_generated_name, is_named_after, is_tagged_for, name_prefix, shares_prefix, tagged_services, was_made_for,
+    },
 };
 use crate::documents::{ResolvedFrontend, address_of, frontend_port, id_of};
 
@@ -49,9 +51,22 @@ impl<'a> Guard<'a> {
         match route.owner {
             Owner::Service(service) => self.needs_route(service, route),
             Owner::Foreign => true,
-            Owner::Orphan if self.is_pruned(route) => false,
+            Owner::Orphan if self.is_pruned(route) || self.goes_with_successor(route) => false,
             Owner::Orphan => self.claimants_of(&route.frontend).iter().all(|service| self.needs_route(service, route)),
         }
+    }
+
+    /// A public IP is named after the Service that made it and tagged with that Service's name. So it ties all of a
+    /// predecessor's rules to a successor that is being deleted, also those on other addresses.
+    fn goes_with_successor(&self, route: &Route<'_>) -> bool {
+        let cluster = &self.cluster.name;
+        let is_gone_for_good = |name: &str| {
+            let services = self.services_named(name);
+            !services.is_empty() && services.iter().all(|service| service.is_deleting())
+        };
+        let mut made_for_it =
+            self.documents.public_ips.iter().filter(|ip| shares_prefix(ip, cluster, &route.rule.name));
+        made_for_it.any(|public_ip| tagged_services(public_ip, cluster).next().is_some_and(is_gone_for_good))
     }
 
     pub(super) fn needs_route(&self, service: &Service, route: &Route<'_>) -> bool {

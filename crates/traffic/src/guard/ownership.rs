@@ -82,6 +82,11 @@ pub(super) fn is_temporary(public_ip: &PublicIp) -> bool {
     ["-alt4", "-alt6"].iter().any(|suffix| public_ip.name.as_str().ends_with(suffix))
 }
 
+/// Whether a public IP and a rule were made for the same Service.
+pub(super) fn shares_prefix(public_ip: &PublicIp, cluster: &Name, rule: &Name) -> bool {
+    prefix_in_public_ip(public_ip, cluster).is_some_and(|prefix| !prefix.is_empty() && rule.starts_with(prefix))
+}
+
 pub(super) fn was_made_for(public_ip: &PublicIp, cluster: &Name, service: &Service) -> bool {
     prefix_in_public_ip(public_ip, cluster).is_some_and(|prefix| name_prefix(&service.uid).starts_with(prefix))
 }

@@ -156,6 +156,12 @@ fn orphans_go_only_to_a_successor_or_to_prune() {
             lb.properties.frontends[0] = public_frontend(3, &managed_name(1));
             lb.properties.rules[0] = rule(PUBLIC, 3, 3, 80);
         }, None),
+        ("a deleted successor takes along a rule on another address", |world, lb| {
+            world.services.push(Service { state: ServiceState::Deleting, ..service(3, "web", WEB, 80) });
+            move_to_other_address(world, lb);
+            world.load_balancers[0] = lb.clone();
+            lb.properties.rules.clear();
+        }, None),
         ("a successor is left without", |world, lb| {
             restore(world);
             lb.properties.rules.clear();
