@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     Warning,
-    actual::{FrontendIp, Presence, Query, address_of, dns_label_of, ip_tags_of},
+    actual::{FrontendIp, Listing, Presence, Query, address_of, dns_label_of, ip_tags_of},
     evidence::managed_for,
     history::ServiceRecord,
     planner::Inputs,
@@ -184,6 +184,12 @@ impl ManagedChooser<'_> {
         let may_exist = azure.frontend_with_ip(&FrontendIp::Public(id.clone())).is_some()
             || self.record.parsed.service.published.iter().any(|address| is_unexplained(&address));
         if may_exist && !matches!(azure.public_ips.collection().presence(id), Some(Presence::Absent)) {
+            return Err(Blocked::Unread(Query::PublicIp(id.clone())));
+        }
+        // An earlier process may have made the public IP so lately that only a GET shows it.
+        let public_ips = azure.public_ips.collection();
+        let is_list_early = id.group().is_some_and(|group| public_ips.listing(&group) == Some(&Listing::ListedEarly));
+        if is_list_early && !self.record.history.is_new && public_ips.presence(id).is_none() {
             return Err(Blocked::Unread(Query::PublicIp(id.clone())));
         }
         Ok(PublicIpModel::of(id))

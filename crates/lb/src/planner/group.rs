@@ -65,7 +65,7 @@ pub(super) fn plan(
     let mut group = resolve_all(inputs, &records, capacity, BTreeSet::new());
     // A port that a Service no longer asks for is free only if that Service can change, which shows once all are resolved.
     let is_stuck = |desired: &&Desired<'_>| {
-        matches!(desired.state, DesiredState::Unchanged(Blocked::Frozen { .. }))
+        matches!(desired.state, DesiredState::Unchanged(Blocked::Frozen { .. } | Blocked::Unread(_)))
             && desired.parsed().spec.is_ok()
             && has_rules(desired.record)
     };

@@ -128,6 +128,19 @@ async fn an_address_that_lists_do_not_show_yet_is_not_leaked() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn an_address_that_lists_do_not_show_yet_is_not_made_again_after_a_restart() {
+    let mut world = World::new(by_ip());
+    world.sim.configure(|knobs| knobs.list_lag = Duration::from_secs(20));
+    world.add(service("web", &[80], &[]));
+    world.run(3).await;
+    assert!(world.writes().contains(&"PUT publicipaddresses/*".into()));
+    world.restart();
+    world.settle().await;
+    world.assert_served(&["web"]);
+    assert!(!world.writes().contains(&"PUT publicipaddresses/*".into()));
+}
+
+#[tokio::test(start_paused = true)]
 async fn what_matches_no_service_is_reported_and_kept() {
     let mut world = World::new(by_ip());
     world.add(service("lost", &[80], &[]));
