@@ -86,6 +86,19 @@ async fn a_restricted_service_never_forwards_before_its_deny_rule_is_there() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_former_public_ip_goes_after_its_entries_while_a_deny_rule_waits_for_the_rules() {
+    let mut world = World::new(by_ip());
+    owners_address(&world.sim, &network_id("publicIPAddresses", "owner"), "203.0.113.7");
+    world.add(service("web", &[80], &[RANGE, DENY]));
+    world.settle().await;
+    world.get("web").published.clear();
+    annotate(world.get("web"), "azure-pip-name", "owner");
+    world.restart();
+    world.settle().await;
+    world.assert_clears().await;
+}
+
+#[tokio::test(start_paused = true)]
 async fn two_clusters_share_an_nsg() {
     let mut ours = World::new(by_ip());
     let mut theirs = World::in_azure(ours.sim.clone(), "other", by_ip());

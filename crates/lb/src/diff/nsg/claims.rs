@@ -131,6 +131,8 @@ impl ClaimsBuilder<'_> {
             // A deny rule outlasts the load-balancing rules that it guards. Other entries need not wait for those to go.
             DesiredState::Removed if live.keys().any(|target| self.is_denied(*target)) => {
                 live.iter().for_each(|(target, live)| self.keep(*target, live));
+                // The entries of an address without rules go now, before its public IP, which is all that ties them.
+                self.release(true);
                 false
             }
             DesiredState::Removed => {
