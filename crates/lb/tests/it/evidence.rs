@@ -91,6 +91,19 @@ async fn the_last_service_on_a_shared_private_address_keeps_it_when_it_drops_its
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_public_ip_that_was_never_published_goes_when_its_service_turns_internal_across_a_restart() {
+    let mut world = World::new(by_ip());
+    world.add(service("web", &[80], &[]));
+    world.settle().await;
+    world.get("web").published.clear();
+    annotate(world.get("web"), INTERNAL.0, INTERNAL.1);
+    world.restart();
+    world.settle().await;
+    world.assert_served(&["web"]);
+    assert!(!world.state().contains("address ") && !world.state().contains("nsg "), "{}", world.state());
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_takeover_deletes_no_public_ip_of_a_family_that_was_dropped_earlier() {
     let mut world = dual_stack_world();
     world.add(service("web", &[80], &[]));
