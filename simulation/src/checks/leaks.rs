@@ -20,7 +20,7 @@ use crate::{
 pub(crate) struct Orphans {
     pub(crate) prefixes: BTreeSet<String>,
     pub(crate) addresses: BTreeSet<IpAddr>,
-    /// Whether one of them had NSG entries for Nodes.
+    /// Whether one of them had NSG entries for Nodes, or rules that forward to node ports.
     has_node_ports: bool,
 }
 
@@ -37,6 +37,11 @@ impl Orphans {
         let rules = children(&network.nsg, "securityRules").iter();
         let mut ports = rules.flat_map(|rule| either(rule, "destinationPortRange", "destinationPortRanges"));
         self.has_node_ports |= ports.any(is_node_port);
+        // Entries stay for as long as some rule forwards to their port, also those that a successor has made.
+        let rules =
+            network.load_balancers.iter().flat_map(|load_balancer| children(load_balancer, "loadBalancingRules"));
+        let mut own_rules = rules.filter(|rule| text(&rule["name"]).starts_with(&prefix));
+        self.has_node_ports |= own_rules.any(|rule| is_node_port(&rule["properties"]["backendPort"].to_string()));
         self.prefixes.insert(prefix);
     }
 

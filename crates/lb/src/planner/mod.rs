@@ -305,7 +305,8 @@ impl Planner {
         }
         // A Service that is moved off a load balancer is seen to give up its public IPs there, published or not.
         for index in self.state.azure.load_balancers().iter().filter(|index| index.lb != model.lb) {
-            let public_ips = index.frontends_used_by(&parsed.name_prefix).flat_map(|frontend| &frontend.properties.public_ip);
+            let public_ips =
+                index.frontends_used_by(&parsed.name_prefix).flat_map(|frontend| &frontend.properties.public_ip);
             history.recent.public_ips.extend(public_ips.map(|public_ip| public_ip.id.clone()));
         }
         if asks_for_replacement {
