@@ -124,6 +124,8 @@ pub struct Knobs {
     pub resource_state: ResourceState,
     /// A pool member's `adminState` of `Up` or `Down` is stored.
     pub keeps_admin_state: bool,
+    /// A stored `adminState` overrides the member's health probe.
+    pub obeys_admin_state: bool,
 
     /// Tags that Azure Policy adds to every write that lacks them.
     pub policy_added_tags: BTreeMap<String, String>,
@@ -175,6 +177,7 @@ impl Default for Knobs {
             keeps_omitted_nic_members: true,
             resource_state: ResourceState::InStep,
             keeps_admin_state: true,
+            obeys_admin_state: true,
             policy_added_tags: BTreeMap::new(),
             policy_replaced_tags: BTreeMap::new(),
             dropped_fields: Vec::new(),
@@ -191,8 +194,9 @@ impl Default for Knobs {
 impl Knobs {
     /// Turns every knob on which the product must be right either way. `pick(n)` gives a random number below `n`.
     ///
-    /// Speed, sizes and the role stay as they are. So do the three knobs that only show that a check of
-    /// `cargo xtask verify-azure` can fail: `keeps_omitted_nic_members`, `resource_state` and `keeps_admin_state`.
+    /// Speed, sizes and the role stay as they are. So do the four knobs that only show that a check of
+    /// `cargo xtask verify-azure` can fail: `keeps_omitted_nic_members`, `resource_state`, `keeps_admin_state` and
+    /// `obeys_admin_state`.
     pub fn randomize(&mut self, mut pick: impl FnMut(usize) -> usize) {
         use ImmediateSuccess::{AsRecorded, LoadBalancers, Never};
 

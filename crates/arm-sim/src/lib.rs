@@ -46,6 +46,7 @@ pub use crate::{
     faults::{ConnectionLost, Fault},
     identity::SignIn,
     knobs::{Collision, IfNoneMatch, ImmediateSuccess, Knobs, ParentPut, ResourceState, ScaleSetPatch},
+    network::{ProbeAnswer, ProbeRequest},
     registry::{Exchange, RegistryKnobs},
     scheduled_events::EventSource,
     server::Server,
@@ -79,6 +80,7 @@ struct State {
     registries: registry::Registries,
     compute: compute::Compute,
     faults: faults::Faults,
+    health_probes: network::HealthProbes,
     scheduled_events: scheduled_events::ScheduledEvents,
     calls: Vec<Call>,
 }

@@ -1,7 +1,7 @@
 //! Long-running operations. A write is applied at once and shows as `Updating`. The resource gets its final state, and
 //! in Network its final ETag, when the operation ends.
 
-use std::{collections::HashMap, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use serde_json::{Value, json};
 use tokio::time::Instant;
@@ -27,6 +27,8 @@ pub(crate) struct Operations {
     etag_changes: Vec<(Instant, String)>,
     /// Until when each resource still shows `Updating`, under [`ResourceState::Late`].
     updating_until: HashMap<String, Instant>,
+    /// The results of actions that change nothing, by the last segment of their link.
+    results: HashMap<String, Value>,
 }
 
 struct Operation {
@@ -36,6 +38,8 @@ struct Operation {
     will_fail: bool,
     status: Status,
     poll_retry_after: u64,
+    /// The document before the write, kept while the operation runs. Null if the write made the resource.
+    old_document: Option<Arc<Value>>,
     /// What a GET shows while the resource is being deleted.
     deleted_document: Option<Value>,
 }
@@ -57,6 +61,8 @@ pub(crate) struct AcceptedWrite<'a> {
     pub(crate) fault: Option<&'a Fault>,
     /// Whether the operation has ended by the time of the answer.
     pub(crate) is_immediate: bool,
+    /// The document before the write, or null.
+    pub(crate) old_document: Arc<Value>,
     /// The document, if the write deleted a network resource.
     pub(crate) deleted_document: Option<Value>,
 }
@@ -64,6 +70,12 @@ pub(crate) struct AcceptedWrite<'a> {
 /// What must not be written twice at once. In Network, that is a resource with all its children.
 fn lock_of(resource: &str) -> &str {
     if is_network(resource) { top_level_id(resource) } else { resource }
+}
+
+/// The link to an operation, in the collection `operations` or `operationResults`.
+fn link(call: &Call, collection: &str, id: &str) -> String {
+    let provider = format!("{}{}/providers/{}", call.origin, call.subscription_id(), call.provider());
+    format!("{provider}/locations/{LOCATION}/{collection}/{id}?api-version=2025-05-01&s={POLL_SIGNATURE}")
 }
 
 impl Operations {
@@ -79,6 +91,19 @@ impl Operations {
         on_resource.find_map(|operation| operation.deleted_document.as_ref())
     }
 
+    /// The document as it was before the write that is running on it. `None` if no write is.
+    pub(crate) fn before_running_write(&self, id: &str) -> Option<&Value> {
+        self.running_on(id).into_iter().find_map(|index| self.all[index].old_document.as_deref())
+    }
+
+    /// Accepts an action that changes nothing, with a link from which its `result` can be fetched at once.
+    pub(crate) fn answer_with_link(&mut self, call: &Call, result: Value) -> Answer {
+        let id = format!("result-{}", self.results.len());
+        let location = link(call, "operationResults", &id);
+        self.results.insert(id, result);
+        Answer::empty(202).with("location", location)
+    }
+
     pub(crate) fn still_shows_updating(&self, id: &str) -> bool {
         self.updating_until.get(&id.to_lowercase()).is_some_and(|until| Instant::now() < *until)
     }
@@ -86,6 +111,7 @@ impl Operations {
     fn start(&mut self, operation: Operation) -> usize {
         for earlier in self.running_on(&operation.resource) {
             self.all[earlier].status = Status::Canceled;
+            self.all[earlier].old_document = None;
             self.running.retain(|index| *index != earlier);
         }
         self.running.push(self.all.len());
@@ -104,6 +130,7 @@ impl Sim {
             will_fail: false,
             status: Status::InProgress,
             poll_retry_after: 0,
+            old_document: None,
             deleted_document: None,
         });
     }
@@ -158,6 +185,7 @@ impl State {
             will_fail: matches!(write.fault, Some(Fault::FailOperation)),
             status: Status::InProgress,
             poll_retry_after: timing.poll_retry_after,
+            old_document: Some(write.old_document),
             deleted_document: write.deleted_document,
         });
         if write.is_immediate {
@@ -168,10 +196,7 @@ impl State {
             }
         }
 
-        let link = |collection: &str| {
-            let provider = format!("{}{}/providers/{}", call.origin, call.subscription_id(), call.provider());
-            format!("{provider}/locations/{LOCATION}/{collection}/{number}?api-version=2025-05-01&s={POLL_SIGNATURE}")
-        };
+        let link = |collection: &str| link(call, collection, &number.to_string());
         let mut headers = vec![("azure-asyncoperation".to_owned(), link("operations"))];
         if status == 202 {
             let location =
@@ -206,6 +231,7 @@ impl State {
         self.operations.running.retain(|running| *running != index);
         let operation = &mut self.operations.all[index];
         operation.status = if operation.will_fail { Status::Failed } else { Status::Succeeded };
+        operation.old_document = None;
         operation.deleted_document = None;
         let has_failed = operation.will_fail;
         let ended_at = operation.ends_at.min(Instant::now());
@@ -229,6 +255,9 @@ impl State {
 
     /// Answers a GET of the link in `Azure-AsyncOperation` or in `Location`.
     pub(crate) fn poll(&self, call: &Call) -> Outcome {
+        if let Some(result) = self.operations.results.get(last_segment(&call.path)) {
+            return Ok(Answer::json(200, result));
+        }
         let operation = last_segment(&call.path).parse().ok().and_then(|index: usize| self.operations.all.get(index));
         let (Some(operation), Some(POLL_SIGNATURE)) = (operation, call.parameter("s")) else {
             return Err(Answer::not_found(&call.path));

@@ -1,5 +1,7 @@
 //! What every write goes through: preconditions, collisions, tags, its resource provider, and the first answer.
 
+use std::sync::Arc;
+
 use http::Method;
 use serde_json::{Value, json};
 
@@ -17,8 +19,11 @@ impl State {
         if call.shape == "deployments/*/exporttemplate" {
             return Ok(self.export_template(call));
         }
+        if call.shape == "loadbalancers/*/loadbalancingrules/*/health" {
+            return self.report_rule_health(call);
+        }
         let document_id = document_id(call);
-        let old = self.store.get(&document_id).cloned().unwrap_or_default();
+        let old = Arc::new(self.store.get(&document_id).cloned().unwrap_or_default());
         let existed = !target_in(call, &old).is_null();
         if call.method == Method::DELETE && !existed {
             self.check_collision(call)?;
@@ -39,8 +44,9 @@ impl State {
         };
         let is_immediate = fault.is_none() && self.succeeds_immediately(call, &old);
         let is_network_deletion = call.is_to_network() && self.store.get(&document_id).is_none();
-        let deleted_document = is_network_deletion.then(|| as_deleting(old.clone()));
-        let write = AcceptedWrite { call, resource: &document_id, fault, is_immediate, deleted_document };
+        let deleted_document = is_network_deletion.then(|| as_deleting(Value::clone(&old)));
+        let old_document = Arc::clone(&old);
+        let write = AcceptedWrite { call, resource: &document_id, fault, is_immediate, old_document, deleted_document };
         let headers = self.begin_operation(write, status);
         Ok(Answer { headers, ..self.first_answer(call, &old, status) })
     }

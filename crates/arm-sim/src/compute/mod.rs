@@ -69,6 +69,12 @@ pub(crate) fn ip_configurations_mut(document: &mut Value) -> Vec<&mut Value> {
 }
 
 impl State {
+    /// Whether the VM exists and runs. `vm_id` is in lower case.
+    pub(crate) fn is_running(&self, vm_id: &str) -> bool {
+        let power_state = self.compute.power_states.get(vm_id);
+        self.store.get(vm_id).is_some() && power_state.is_none_or(|state| state == "running")
+    }
+
     pub(crate) fn write_compute(&mut self, call: &Call) -> Outcome<()> {
         match (call.method.as_str(), call.shape.as_str()) {
             ("PUT" | "PATCH", "virtualmachinescalesets/*") => self.write_scale_set(call),

@@ -57,7 +57,7 @@ impl State {
     }
 
     /// The IP configurations of NICs that are in a pool.
-    fn nic_members(&self, pool: &str) -> impl Iterator<Item = &Value> {
+    pub(super) fn nic_members(&self, pool: &str) -> impl Iterator<Item = &Value> {
         self.nic_ip_configurations().filter(move |configuration| is_in_pool(configuration, pool))
     }
 

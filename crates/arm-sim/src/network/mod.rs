@@ -3,21 +3,25 @@
 mod backend_pool;
 mod defaults;
 mod frontend;
+mod health_probes;
 mod load_balancer;
 mod load_balancer_rules;
 mod nic;
 mod nsg;
 mod private_link;
 mod public_ip;
+mod rotation;
 
 use std::collections::HashSet;
 
 use http::Method;
 use serde_json::{Value, json};
 
+pub use self::health_probes::{ProbeAnswer, ProbeRequest};
 pub(crate) use self::{
     backend_pool::{BACKEND_ADDRESSES, JOINED_POOLS, POOLS, is_nic_member},
     defaults::fill_defaults,
+    health_probes::HealthProbes,
 };
 use crate::{
     Call, ImmediateSuccess, State,

@@ -7,6 +7,7 @@ mod network;
 mod operations;
 mod rate_limits;
 mod role;
+mod rotation;
 
 use azure_ccm_arm_sim::{Sim, URL, json::text, network_id};
 use bytes::Bytes;
