@@ -99,3 +99,17 @@ pub(super) fn pool_with_member(network: &Network, address: &str) -> Value {
     let member = json!({"name": "member", "properties": {"ipAddress": address}});
     json!({"virtualNetwork": {"id": network.id}, "loadBalancerBackendAddresses": [member]})
 }
+
+/// The body of a load balancer, with the rule `rule` added, and a probe of the port of SSH, on which a new VM listens.
+pub(super) fn with_rule(id: &str, mut body: Value) -> Value {
+    body["properties"]["probes"] = json!([{"name": "probe", "properties": {"protocol": "Tcp", "port": 22}}]);
+    body["properties"]["loadBalancingRules"] = json!([{"name": "rule", "properties": {
+        "protocol": "Tcp",
+        "frontendPort": 80,
+        "backendPort": 80,
+        "frontendIPConfiguration": {"id": format!("{id}/frontendIPConfigurations/frontend")},
+        "backendAddressPool": {"id": format!("{id}/backendAddressPools/pool")},
+        "probe": {"id": format!("{id}/probes/probe")},
+    }}]);
+    body
+}

@@ -46,7 +46,7 @@ async fn by_default_all_is_as_expected_and_each_check_cleans_up_before_the_group
 #[tokio::test(start_paused = true)]
 async fn each_knob_turned_the_other_way_is_seen() {
     type Turn = fn(&mut Knobs);
-    let cases: [(&str, Turn, &str); 19] = [
+    let cases: [(&str, Turn, &str); 20] = [
         ("if-none-match-network", |knobs| knobs.if_none_match = IfNoneMatch::Ignored, "overwrites"),
         ("if-none-match-network", |knobs| knobs.if_none_match = IfNoneMatch::Refused, "header refused with 400"),
         ("if-none-match-disk", |knobs| knobs.if_none_match = IfNoneMatch::Ignored, "overwrites"),
@@ -60,6 +60,7 @@ async fn each_knob_turned_the_other_way_is_seen() {
         ("inline-ip-members", |knobs| knobs.parent_put = ParentPut::Clears, "pool emptied"),
         ("omitted-nic-members", |knobs| knobs.keeps_omitted_nic_members = false, "members removed"),
         ("admin-state", |knobs| knobs.keeps_admin_state = false, "dropped"),
+        ("admin-state-effect", |knobs| knobs.obeys_admin_state = false, "stays up"),
         ("get-shows-operation-end", |knobs| knobs.resource_state = ResourceState::Early, "Succeeded comes early"),
         (
             "get-shows-operation-end",

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::{Check, LOAD_BALANCER, either, outcome};
 use crate::verify::{
     lab::Lab,
-    resources::{LoadBalancer, pool_with_member},
+    resources::{LoadBalancer, pool_with_member, with_rule},
 };
 
 pub(super) const CHECKS: &[Check] = &[
@@ -124,18 +124,4 @@ async fn two_internal_load_balancers(lab: &Lab<'_>) -> Result<String> {
     outcome(
         &lab.try_write(Method::PUT, &nic_id, &[], &lab.nic_body(&network, &[&first.pool_id, &second.pool_id])).await?,
     )
-}
-
-/// The body of a load balancer, with a rule and its probe added.
-fn with_rule(id: &str, mut body: Value) -> Value {
-    body["properties"]["probes"] = json!([{"name": "probe", "properties": {"protocol": "Tcp", "port": 80}}]);
-    body["properties"]["loadBalancingRules"] = json!([{"name": "rule", "properties": {
-        "protocol": "Tcp",
-        "frontendPort": 80,
-        "backendPort": 80,
-        "frontendIPConfiguration": {"id": format!("{id}/frontendIPConfigurations/frontend")},
-        "backendAddressPool": {"id": format!("{id}/backendAddressPools/pool")},
-        "probe": {"id": format!("{id}/probes/probe")},
-    }}]);
-    body
 }

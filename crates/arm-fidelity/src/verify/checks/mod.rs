@@ -1,5 +1,6 @@
 //! The checks: one for each behaviour of Azure's that the product or the simulator rests on, and no recording shows.
 
+mod admin_state;
 mod load_balancers;
 mod preconditions;
 mod requests;
@@ -32,7 +33,7 @@ const DISK: &str = "Standard disk of 4 GiB";
 
 /// Every check. Those with a VM come first, since they take longest.
 pub fn checks() -> Vec<Check> {
-    [scale_sets::CHECKS, preconditions::CHECKS, load_balancers::CHECKS, requests::CHECKS].concat()
+    [admin_state::CHECKS, scale_sets::CHECKS, preconditions::CHECKS, load_balancers::CHECKS, requests::CHECKS].concat()
 }
 
 /// `accepted`, or the status of a refusal. An answer that says nothing about the request is an error.

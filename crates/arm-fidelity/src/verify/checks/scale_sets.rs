@@ -15,13 +15,13 @@ use crate::{
     },
 };
 
-const SCALE_SETS: &str = "Compute/virtualMachineScaleSets";
+pub(super) const SCALE_SETS: &str = "Compute/virtualMachineScaleSets";
 const MODEL: &str = "/properties/virtualMachineProfile/networkProfile";
 const INSTANCE: &str = "/properties/networkProfileConfiguration";
 /// The properties of the one IP configuration, below [`MODEL`] or [`INSTANCE`].
 const IP_CONFIGURATION: &str = "/networkInterfaceConfigurations/0/properties/ipConfigurations/0/properties";
 /// How often to look for something that Azure shows only after a while.
-const MAX_LOOKS: usize = 30;
+pub(super) const MAX_LOOKS: usize = 30;
 
 pub(super) const CHECKS: &[Check] = &[
     Check {
@@ -76,7 +76,7 @@ pub(super) const CHECKS: &[Check] = &[
 ];
 
 /// The first item of a list, which Azure may be slow to show.
-async fn first_listed(lab: &Lab<'_>, path: &str) -> Result<Value> {
+pub(super) async fn first_listed(lab: &Lab<'_>, path: &str) -> Result<Value> {
     for _ in 0..MAX_LOOKS {
         if let Some(first) = items(&lab.get(path).await?["value"]).first() {
             return Ok(first.clone());
