@@ -5,7 +5,10 @@ mod api;
 mod cluster;
 mod container;
 mod control_plane;
+pub mod manual;
+pub mod node_managers;
 pub mod objects;
+pub mod probes;
 mod program;
 
 use std::time::Duration;

@@ -11,6 +11,8 @@ pub const NODES: &str = "/api/v1/nodes";
 pub const SERVICES: &str = "/api/v1/namespaces/shop/services";
 /// The API path of the EndpointSlices in `shop`.
 pub const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/shop/endpointslices";
+/// The key of the taint that the node manager sets for a scheduled event.
+pub const DRAINING_TAINT: &str = "cloudprovider.azure.microsoft.com/draining";
 const UNINITIALIZED: &str = "node.cloudprovider.kubernetes.io/uninitialized";
 
 /// An object's name.

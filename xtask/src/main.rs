@@ -17,7 +17,7 @@ use xtask::{
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Show a cluster on a simulated Azure: Nodes, routes, Services, throttling and a deleted VM
+    /// Show a cluster on a simulated Azure: Nodes, routes, Services, an eviction, throttling and a deleted VM
     Demo {
         /// Leave it running until Ctrl-C, and print a kubeconfig
         #[arg(long)]
@@ -30,7 +30,7 @@ enum Task {
     },
     /// Build the programs for release
     Build,
-    /// Count an idle hour's requests, and time clusters of up to 5,000 Nodes and 600 Services; --help lists its options
+    /// Measure an idle hour, clusters of up to 5,000 Nodes and 600 Services, and evictions; --help lists its options
     Bench(Forwarded),
     /// Run the controllers through faults on a paused clock, and check their promises; --help lists its options
     Simulate(Forwarded),
@@ -109,12 +109,17 @@ fn test(filter: Option<String>) -> Result<()> {
 
 fn bench(options: &[String]) -> Result<()> {
     programs::control_plane()?;
-    let products = build_products()?;
     let mut bench = harness("bench")?;
-    if options.is_empty() {
-        run(&mut harness("idle-hour")?)?;
+    let has_option = |name: &str| options.iter().any(|option| option.split('=').next() == Some(name));
+    if std::env::var_os("AZURE_CCM_PROGRAMS").is_none() {
+        let needs_products = !["--binary", "--help", "-h"].into_iter().any(has_option);
+        let products = if needs_products { build_products()? } else { xtask::target().join("release") };
+        bench.env("AZURE_CCM_PROGRAMS", products);
     }
-    exec(bench.env("AZURE_CCM_PROGRAMS", products).args(options))
+    if options.is_empty() || options == ["--write-docs"] {
+        run(cargo("run --quiet --locked --package azure-ccm-tests --example idle-hour --").args(options))?;
+    }
+    exec(bench.args(options))
 }
 
 fn release(task: &str, Forwarded { options }: Forwarded) -> Result<()> {

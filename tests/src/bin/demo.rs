@@ -1,18 +1,21 @@
-//! A mixed cluster, live: Nodes join, Services are served, Azure throttles, a VM is deleted, and only its Node goes.
+//! A mixed cluster, live: Nodes join, Services are served, a VM is drained and evicted, Azure throttles, a VM is deleted,
+//! and only its Node goes.
 
 use std::{fmt::Display, path::PathBuf, time::Duration};
 
 use anyhow::{Result, ensure};
-use azure_ccm_arm_sim::{Mode, Vm, network_id};
+use azure_ccm_arm_sim::{EventSource, Mode, Vm, network_id};
 use azure_ccm_tests::{
     Cluster, Container, Program,
-    objects::{self, NODES, SERVICES, items, text},
+    node_managers::{NODE_MANAGER_PORT, NodeManagers, use_shared_probe},
+    objects::{self, DRAINING_TAINT, NODES, SERVICES, items, text},
     until,
 };
 use clap::Parser;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, sleep_until};
 
 const FLAGS: &[&str] = &["--allocate-node-cidrs", "--configure-cloud-routes=true", "--cluster-cidr=10.244.0.0/16"];
+const EVICTION_NOTICE: Duration = Duration::from_secs(30);
 const THROTTLING_TIME: Duration = Duration::from_secs(15);
 
 /// Shows the controller manager at work on a simulated Azure
@@ -46,13 +49,16 @@ async fn show(options: Options) -> Result<()> {
     println!("Starting etcd, kube-apiserver and a simulated Azure, all on loopback.");
     let mut cluster = Cluster::start().await?;
     cluster.container = options.bundle.as_deref().map(Container::from_bundle).transpose()?;
+    use_shared_probe(&mut cluster.config, NODE_MANAGER_PORT);
     let demo = Demo { cluster, started: Instant::now() };
     let mut manager = demo.cluster.controller_manager(FLAGS)?;
     let story = async {
-        let vms = demo.join_nodes().await?;
+        let mut vms = demo.join_nodes().await?;
+        let mut node_managers = NodeManagers::start(&demo.cluster, &vms).await?;
         demo.create_services().await?;
+        demo.evict_with_notice(&mut vms, &mut node_managers).await?;
         demo.show_plan().await?;
-        demo.delete_vm_while_throttled(&vms).await
+        demo.delete_vm_while_throttled(&vms, &mut node_managers).await
     };
     if let Err(error) = manager.outlives(story).await {
         eprintln!("The controller manager's log:\n{}", manager.log());
@@ -143,6 +149,40 @@ impl Demo {
         Ok(())
     }
 
+    /// Evicts one of `vms`, and takes it out of the list.
+    async fn evict_with_notice(&self, vms: &mut Vec<Vm>, node_managers: &mut NodeManagers) -> Result<()> {
+        let Cluster { api, sim, .. } = &self.cluster;
+        let load_balancer = sim.get(&network_id("loadBalancers", "kubernetes"));
+        let rule_id = text(&load_balancer["properties"]["loadBalancingRules"][0]["id"]);
+        until("all Nodes pass their probes", async || Ok(sim.members_in_rotation(rule_id).len() == vms.len())).await?;
+        let vm = vms.remove(1);
+        let name = &vm.node_name;
+        let is_in_rotation = || sim.members_in_rotation(rule_id).contains(&vm.addresses[0]);
+
+        println!(
+            "\nAzure evicts a Spot VM, with {} s of notice. A node manager on each VM answers the load balancer's probe.",
+            EVICTION_NOTICE.as_secs()
+        );
+        let event = sim.schedule_event("Preempt", EventSource::Platform, &[&vm], EVICTION_NOTICE);
+        let evicted_at = Instant::now() + EVICTION_NOTICE;
+        self.say(format_args!("{name:15} has the scheduled event Preempt"));
+        until("the Node is tainted", async || Ok(objects::has_taint(&api.node(name).await?, DRAINING_TAINT))).await?;
+        self.say(format_args!("{name:15} has the taint {DRAINING_TAINT}"));
+        until("the probe fails", async || Ok(!is_in_rotation())).await?;
+        self.say(format_args!("{name:15} fails its probe, and gets no new connections"));
+
+        sleep_until(evicted_at).await;
+        node_managers.stop(&vm);
+        sim.evict_vm(&vm.id);
+        sim.end_event(&event);
+        ensure!(!is_in_rotation(), "the evicted VM gets new connections");
+        let serving = sim.members_in_rotation(rule_id).len();
+        self.say(format_args!("{name:15} is evicted; new connections go only to the other {serving} Nodes"));
+        api.set_ready(name, "Unknown").await?;
+        self.say(self.wait_for_event(name, "DeletingNode").await?);
+        Ok(())
+    }
+
     async fn show_plan(&self) -> Result<()> {
         let sim = &self.cluster.sim;
         until("all is settled", async || Ok(self.cluster.run("plan", FLAGS).await?.0 == 0)).await?;
@@ -162,15 +202,16 @@ impl Demo {
         Ok(())
     }
 
-    async fn delete_vm_while_throttled(&self, vms: &[Vm]) -> Result<()> {
+    async fn delete_vm_while_throttled(&self, vms: &[Vm], node_managers: &mut NodeManagers) -> Result<()> {
         let Cluster { api, sim, .. } = &self.cluster;
-        let not_ready = [&vms[0], &vms[2], &vms[4]];
+        let not_ready = [&vms[0], &vms[1], &vms[3]];
         let dead = not_ready[1];
         println!(
             "\nAnother client uses up the subscription's reads for {} s. Three Nodes go NotReady, and the VM of one is deleted.",
             THROTTLING_TIME.as_secs()
         );
         sim.exhaust("reads", THROTTLING_TIME);
+        node_managers.stop(dead);
         sim.delete_vm(dead);
         for vm in not_ready {
             api.set_ready(&vm.node_name, "Unknown").await?;

@@ -12,18 +12,14 @@ use anyhow::Result;
 use azure_ccm_arm_sim::{EventSource, Fault, Mode, Server, Vm};
 use azure_ccm_tests::{
     Cluster, Program,
-    objects::{self, NODES, has_taint, items, text},
+    objects::{self, DRAINING_TAINT, NODES, has_taint, items, text},
+    probes::{KubeProxy, probe},
     until,
 };
 use serde_json::{Value, json};
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    net::{TcpListener, TcpStream},
-};
 
 use crate::{https::fetch, relay::Relay};
 
-const DRAINING: &str = "cloudprovider.azure.microsoft.com/draining";
 const LONG_NOTICE: Duration = Duration::from_mins(15);
 
 /// A cluster with a Node whose name differs from its VM's, and a neighbour in the same scale set.
@@ -33,7 +29,7 @@ struct Fixture {
     neighbour: Vm,
     metadata: Server,
     probe_port: u16,
-    kube_proxy_port: u16,
+    kube_proxy: KubeProxy,
 }
 
 impl Fixture {
@@ -50,7 +46,7 @@ impl Fixture {
             neighbour,
             metadata,
             probe_port: Cluster::free_port()?,
-            kube_proxy_port: kube_proxy().await?,
+            kube_proxy: KubeProxy::start().await?,
         })
     }
 
@@ -59,7 +55,7 @@ impl Fixture {
             format!("--node-name={}", self.vm.node_name),
             format!("--instance-metadata-endpoint={}", self.metadata.url),
             format!("--health-probe-port={}", self.probe_port),
-            format!("--health-probe-target-port={}", self.kube_proxy_port),
+            format!("--health-probe-target-port={}", self.kube_proxy.port),
             "--scheduled-events=true".into(),
         ];
         self.cluster
@@ -75,7 +71,7 @@ impl Fixture {
     }
 
     async fn is_tainted(&self) -> Result<bool> {
-        Ok(has_taint(&self.node().await?, DRAINING))
+        Ok(has_taint(&self.node().await?, DRAINING_TAINT))
     }
 
     async fn condition(&self) -> Result<Value> {
@@ -104,11 +100,7 @@ impl Fixture {
 
     /// The status that the load balancer's probe gets.
     async fn probe(&self) -> Result<u16> {
-        let mut stream = TcpStream::connect(("127.0.0.1", self.probe_port)).await?;
-        stream.write_all(b"GET /healthz HTTP/1.1\r\nHost: node\r\nConnection: close\r\n\r\n").await?;
-        let mut answer = String::new();
-        stream.read_to_string(&mut answer).await?;
-        Ok(answer.split(' ').nth(1).unwrap_or_default().parse()?)
+        probe(self.probe_port, "/healthz").await
     }
 
     async fn until_probe_gets(&self, status: u16) -> Result<()> {
@@ -130,20 +122,6 @@ impl Fixture {
         until("it has polled", async || Ok(polls.load(Ordering::Relaxed) >= 3)).await?;
         Ok(())
     }
-}
-
-/// A health port that always answers 200.
-async fn kube_proxy() -> Result<u16> {
-    let listener = TcpListener::bind("127.0.0.1:0").await?;
-    let port = listener.local_addr()?.port();
-    tokio::spawn(async move {
-        while let Ok((mut stream, _)) = listener.accept().await {
-            if stream.read(&mut [0; 1024]).await.is_ok() {
-                stream.write_all(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n").await.ok();
-            }
-        }
-    });
-    Ok(port)
 }
 
 #[tokio::test]
@@ -278,7 +256,7 @@ async fn others_taints_drain_a_node_and_the_controller_manager_reports_it() -> R
     for (key, reason) in [
         ("ToBeDeletedByClusterAutoscaler", "cluster_autoscaler"),
         ("karpenter.sh/disrupted", "karpenter"),
-        (DRAINING, "draining_taint"),
+        (DRAINING_TAINT, "draining_taint"),
     ] {
         fixture.set_taints(json!([{"key": key, "effect": "NoSchedule"}])).await?;
         fixture.until_probe_gets(503).await?;

@@ -65,9 +65,9 @@ pub fn try_release(profile: Profile, runtime: Runtime) -> Result<()> {
 
     run(&mut cargo("build --locked --package azure-ccm-tests --bin demo"))?;
     let mut demo = Command::new(target().join("debug/demo"));
-    match runtime {
-        Runtime::Crun => demo.arg("--bundle").arg(bundle),
-        Runtime::None => demo.env("AZURE_CCM_PROGRAMS", bundle.join("rootfs/usr/local/bin")),
-    };
+    demo.env("AZURE_CCM_PROGRAMS", bundle.join("rootfs/usr/local/bin"));
+    if matches!(runtime, Runtime::Crun) {
+        demo.arg("--bundle").arg(bundle);
+    }
     run(&mut demo)
 }

@@ -89,3 +89,8 @@ pub(crate) fn services(size: Size, takes_inline_members: bool, speed: Speed) -> 
 pub(crate) fn one_service(speed: Speed) -> Floor {
     Floor { time: speed.write_finished() * 2, requests: 3 }
 }
+
+/// A new Node takes one write of its load balancer's pool.
+pub(crate) fn one_node(speed: Speed) -> Floor {
+    Floor { time: speed.write_finished(), requests: 1 }
+}

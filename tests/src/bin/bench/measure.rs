@@ -37,8 +37,12 @@ impl<'a> Stopwatch<'a> {
         }
     }
 
+    pub(crate) fn elapsed(&self) -> Duration {
+        self.started.elapsed()
+    }
+
     pub(crate) fn stop(self, work: String, floor: Option<Floor>, manager: Option<&Program>) -> Row {
-        let time = self.started.elapsed();
+        let time = self.elapsed();
         let calls = self.cluster.sim.take_calls();
         Row {
             work,

@@ -2,11 +2,24 @@
 
 use std::{fmt, time::Duration};
 
+use anyhow::{Context, Result};
+
 use crate::floor::Floor;
 
 const HEADING: &str = "\
 | Work | Seconds | Floor | Requests | Floor | Writes | 429s | CPU seconds | The control plane's | Peak MiB |
 |---|--:|--:|--:|--:|--:|--:|--:|--:|--:|";
+
+/// The rows that the README shows.
+const HEADLINES: [&str; 4] = [
+    "One Service is created beside 200",
+    "200 Services on 500 Nodes",
+    "One Node joins under 200 Services",
+    "5000 Nodes are initialised",
+];
+const HEADLINES_HEADING: &str = "\
+| Work | Seconds | Requests to Azure | Throttled | Peak MiB |
+|---|--:|--:|--:|--:|";
 
 const LABEL_WIDTH: f64 = 270.0;
 const MAX_BAR_WIDTH: f64 = 420.0;
@@ -59,6 +72,24 @@ impl Report {
     pub(crate) fn add(&mut self, row: Row) {
         println!("{row}");
         self.rows.push(row);
+    }
+
+    /// The table as it was printed.
+    pub(crate) fn table(&self) -> String {
+        let rows: Vec<_> = self.rows.iter().map(Row::to_string).collect();
+        format!("{HEADING}\n{}", rows.join("\n"))
+    }
+
+    /// A short table of the [`HEADLINES`].
+    pub(crate) fn headlines(&self) -> Result<String> {
+        let mut table = HEADLINES_HEADING.to_owned();
+        for work in HEADLINES {
+            let row = self.rows.iter().find(|row| row.work == work).with_context(|| format!("no row is {work:?}"))?;
+            let seconds = row.time.as_secs_f64();
+            let peak = row.peak_mib.map(|peak| peak.to_string()).unwrap_or_default();
+            table += &format!("\n| {work} | {seconds:.1} | {} | {} | {peak} |", row.requests, row.throttled);
+        }
+        Ok(table)
     }
 
     /// One bar for each row that has a floor.

@@ -2,8 +2,8 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use anyhow::{Result, ensure};
-use azure_ccm_arm_sim::Vm;
+use anyhow::{Context, Result, ensure};
+use azure_ccm_arm_sim::{Vm, network_id};
 use azure_ccm_tests::{
     Cluster, Program,
     objects::{self, NODES, SERVICES, SLICES, items, text},
@@ -16,14 +16,18 @@ use tokio::time::sleep;
 use crate::{
     Options, floor,
     measure::{MAX_WAIT, Stopwatch, until_all},
-    report::Report,
-    setup::{self, Size},
+    report::{Report, Row},
+    setup::{self, LOAD_BALANCERS, Size},
 };
 
 const PODS_PER_SERVICE: usize = 5;
 const TIME_BETWEEN_POD_MOVES: Duration = Duration::from_secs(4);
 /// The time in which a subscription's empty bucket of writes fills again.
 const BUCKET_REFILL_TIME: Duration = Duration::from_secs(20);
+/// Long enough for that bucket to gain the few writes of one Service.
+const PAUSE_AFTER_BULK: Duration = Duration::from_secs(5);
+/// Long enough for a controller manager to poll an operation that has ended.
+const LAST_POLL_TIME: Duration = Duration::from_secs(4);
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const ONE_MORE: &str = "one-more";
 
@@ -46,10 +50,12 @@ pub(crate) async fn measure(size: Size, options: &Options, report: &mut Report) 
     let mut run = Run { cluster: &cluster, manager, vms, size, options, report };
     run.wait_for_start_up().await;
     run.create_all_services().await?;
-    sleep(BUCKET_REFILL_TIME).await;
+    sleep(PAUSE_AFTER_BULK).await;
     run.create_one_service().await?;
     run.delete_one_service().await?;
+    run.join_one_node().await?;
     if size.local_services > 0 {
+        sleep(BUCKET_REFILL_TIME).await;
         run.replace_pods().await?;
     }
     if options.plan {
@@ -116,6 +122,25 @@ impl Run<'_> {
 
         let work = format!("One Service is deleted beside {}", self.size.services);
         self.report.add(stopwatch.stop(work, Some(floor::one_service(self.options.speed)), Some(&self.manager)));
+        Ok(())
+    }
+
+    async fn join_one_node(&mut self) -> Result<()> {
+        let Cluster { api, sim, .. } = self.cluster;
+        let (scale_set, _) = self.vms[0].id.split_once("/virtualMachines/").context("the VM has no scale set")?;
+        let vm = sim.grow(scale_set, 1).remove(0);
+        let stopwatch = Stopwatch::start(self.cluster, Some(&self.manager));
+        api.create(NODES, &objects::settled_node(&vm)).await?;
+        let load_balancer = LOAD_BALANCERS[0];
+        let pool = network_id("loadBalancers", &format!("{load_balancer}/backendAddressPools/{load_balancer}"));
+        let has_joined = async || Ok(!sim.is_busy(&pool) && sim.pool_members(&pool).contains(&vm.addresses[0]));
+        self.manager.outlives(within(MAX_WAIT, POLL_INTERVAL, "the Node is a member", has_joined)).await?;
+        let time = stopwatch.elapsed();
+        sleep(LAST_POLL_TIME).await;
+
+        let work = format!("One Node joins under {} Services", self.size.services);
+        let row = stopwatch.stop(work, Some(floor::one_node(self.options.speed)), Some(&self.manager));
+        self.report.add(Row { time, ..row });
         Ok(())
     }
 

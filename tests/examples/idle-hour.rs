@@ -1,4 +1,6 @@
 //! Requests to Microsoft.Compute in one idle hour, on a paused clock.
+//!
+//! This is an example only so that it can link the product, which the benchmark and the demo do not.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -10,9 +12,21 @@ use azure_ccm_autoscaler::{
     proto::{cloud_provider_server::CloudProvider, *},
 };
 use azure_ccm_disks::{Attachment, Disks};
+use azure_ccm_tests::manual::write_figures;
 use azure_ccm_vmset::{ProviderId, Registry, conformance};
+use clap::Parser;
 use tokio::time::sleep;
 use tonic::Request;
+
+const HEADING: &str = "| An idle hour | Requests | Of which list sets or VMs |\n|---|--:|--:|";
+
+/// Counts the requests of an idle hour
+#[derive(Parser)]
+struct Options {
+    /// Write the table into docs/performance.md
+    #[arg(long)]
+    write_docs: bool,
+}
 
 struct NoNodes;
 
@@ -29,25 +43,29 @@ fn registry(sim: &Sim) -> Registry {
     Registry::new(inventory.clone(), azure_ccm_connect::built_in_kinds(&Default::default(), &inventory))
 }
 
-fn print_compute_requests(what: &str, sim: &Sim) {
+fn table_row(work: &str, sim: &Sim) -> String {
     let mut calls = sim.take_calls();
     calls.retain(|call| call.path.contains("Microsoft.Compute"));
     let lists = calls
         .iter()
         .filter(|call| ["virtualmachines", "virtualmachinescalesets"].contains(&call.shape.as_str()))
         .count();
-    println!("{what}: {} requests in an hour, of which {lists} list sets or VMs", calls.len());
+    format!("| {work} | {} | {lists} |", calls.len())
 }
 
 #[tokio::main(flavor = "current_thread", start_paused = true)]
 async fn main() -> Result<()> {
-    autoscaler(20).await?;
-    autoscaler(100).await?;
-    disks().await
+    let options = Options::parse();
+    let table = [HEADING, &autoscaler(20).await?, &autoscaler(100).await?, &disks().await?].join("\n");
+    println!("{table}\n");
+    if options.write_docs {
+        write_figures("docs/performance.md", "idle hour", &table)?;
+    }
+    Ok(())
 }
 
 /// Asks what cluster-autoscaler's loop asks, every 10 s for an hour from a cold start.
-async fn autoscaler(sets: usize) -> Result<()> {
+async fn autoscaler(sets: usize) -> Result<String> {
     let sim = Sim::new();
     for index in 0..sets {
         sim.grow(&sim.add_scale_set(&format!("set{index}"), Mode::Uniform), 5);
@@ -76,12 +94,11 @@ async fn autoscaler(sets: usize) -> Result<()> {
         () = provider.watch() => {}
         outcome = autoscaler_loop => outcome?,
     }
-    print_compute_requests(&format!("the autoscaler on {sets} Uniform sets"), &sim);
-    Ok(())
+    Ok(table_row(&format!("The autoscaler's loop every 10 s, on {sets} Uniform sets"), &sim))
 }
 
 /// Attaches 100 disks, and then has a new process check each of them every minute for an hour.
-async fn disks() -> Result<()> {
+async fn disks() -> Result<String> {
     let sim = Sim::new();
     let attacher = Disks::new(registry(&sim));
     let mut attachments = Vec::new();
@@ -99,6 +116,5 @@ async fn disks() -> Result<()> {
         }
         sleep(Duration::from_mins(1)).await;
     }
-    print_compute_requests("100 disks on 100 nodes of 5 sets, each checked every minute", &sim);
-    Ok(())
+    Ok(table_row("100 disks on 100 Nodes of five sets, each checked every minute", &sim))
 }
