@@ -185,7 +185,7 @@ impl Demo {
 
     async fn show_plan(&self) -> Result<()> {
         let sim = &self.cluster.sim;
-        until("all is settled", async || Ok(self.cluster.run("plan", FLAGS).await?.0 == 0)).await?;
+        until("all is settled", async || Ok(self.cluster.run("plan", FLAGS).await?.1.contains("No changes."))).await?;
         println!(
             "\nSomeone changes a probe by hand, and deletes an NSG rule. `cloud-controller-manager plan` shows what will be repaired:\n"
         );
@@ -249,6 +249,28 @@ impl Demo {
         );
         println!("  export KUBECONFIG={}", self.cluster.kubeconfig("admin", self.cluster.port())?.display());
         println!("  kubectl get nodes,services\n  kubectl create service loadbalancer mine --tcp=80");
+        println!("  alias ccm='sh {}'", self.write_script()?.display());
+        println!("  ccm explain service shop/mistaken    # or plan, doctor, prune");
+        println!("\nThe simulated Azure is at {}.", self.cluster.azure_url());
         std::future::pending().await
+    }
+
+    /// Writes a shell script that runs a subcommand of the controller manager against this cluster.
+    fn write_script(&self) -> Result<PathBuf> {
+        let command = self.cluster.command(&self.cluster.binary, &[], "admin")?;
+        let command = command.as_std();
+        let mut words = Vec::new();
+        for (name, value) in command.get_envs() {
+            words.push(format!("{}={}", name.display(), value.unwrap_or_default().display()));
+        }
+        words.push(command.get_program().display().to_string());
+        words.extend(command.get_args().map(|argument| argument.display().to_string()));
+        words.extend(FLAGS.iter().map(ToString::to_string));
+        let quoted: Vec<_> = words.iter().map(|word| format!("'{}'", word.replace('\'', r"'\''"))).collect();
+
+        let path = self.cluster.folder().join("ccm");
+        // Without a subcommand, the script would start a second controller manager.
+        std::fs::write(&path, format!("exec env -i {} \"${{@:---help}}\"\n", quoted.join(" ")))?;
+        Ok(path)
     }
 }
