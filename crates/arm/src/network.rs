@@ -1,6 +1,6 @@
 //! Models of `Microsoft.Network`.
 
-use crate::{Child, Etag, Extensible, Name, ProvisioningState, Resource, SubResource};
+use crate::{Child, Etag, Extensible, Name, ProvisioningState, Resource, Sku, SubResource};
 
 /// A NIC.
 pub type Interface = Resource<InterfaceProperties>;
@@ -223,6 +223,12 @@ enums! {
         V6 = "IPv6",
     }
 
+    /// The SKU of a load balancer or a public IP.
+    NetworkSku {
+        Basic = "Basic",
+        Standard = "Standard",
+    }
+
     /// Whether an address is fixed, or chosen by Azure.
     Allocation {
         Static = "Static",
@@ -292,6 +298,19 @@ enums! {
         VnetLocal = "VnetLocal",
         Internet = "Internet",
         None = "None",
+    }
+}
+
+impl Sku {
+    /// Whether this is that SKU of a load balancer or a public IP.
+    pub fn is(&self, sku: NetworkSku) -> bool {
+        self.name == sku.as_str()
+    }
+}
+
+impl From<NetworkSku> for Sku {
+    fn from(sku: NetworkSku) -> Self {
+        Self::named(sku.as_str())
     }
 }
 

@@ -12,7 +12,7 @@ use crate::{
     Stage,
     actual::{AzureState, FrontendIp, LoadBalancerIndex},
     model::{FrontendAddress, ServiceModel},
-    settings::ConfigurationId,
+    settings::{ConfigurationId, LbId},
     spec::{IpTags, ParsedService},
 };
 
@@ -77,6 +77,15 @@ impl History {
             if public_ip.are_ip_tags_rewritten {
                 self.rewritten_ip_tags.clone_from(&model.public_ip_options.ip_tags);
             }
+        }
+    }
+
+    /// A Service that is moved off a load balancer is seen to give up its addresses there, published or not.
+    pub(crate) fn note_addresses_elsewhere(&mut self, azure: &AzureState, parsed: &ParsedService, own: LbId) {
+        let others = azure.load_balancers().iter().filter(|index| index.lb != own);
+        for frontend in others.flat_map(|index| index.frontends_used_by(&parsed.name_prefix)) {
+            self.recent.public_ips.extend(frontend.properties.public_ip.as_ref().map(|public_ip| public_ip.id.clone()));
+            self.recent.frontend_addresses.extend(azure.frontend_address(frontend));
         }
     }
 

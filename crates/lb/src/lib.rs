@@ -44,6 +44,7 @@ mod status;
 pub mod tags;
 #[cfg(test)]
 mod testing;
+mod traceability;
 mod warning;
 
 pub use crate::{

@@ -52,6 +52,10 @@ pub(crate) enum Problem {
     #[error("azure-additional-public-ips has {0}, which {1}; remove it from the annotation")]
     AdditionalAddressTaken(IpAddr, String),
     #[error(
+        "azure-additional-public-ips has the private address {0}, which may be any VM's; remove it, or set azure-disable-load-balancer-nsg-rule and write the NSG rules yourself"
+    )]
+    PrivateAdditionalAddress(IpAddr),
+    #[error(
         "{0} is outside subnet {1}; choose another address, or name its subnet in azure-load-balancer-internal-subnet"
     )]
     OutsideSubnet(IpAddr, Name),

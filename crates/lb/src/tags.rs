@@ -88,6 +88,7 @@ pub(crate) fn join_services(services: &[Name]) -> String {
 pub(crate) fn is_valid(key: &str, value: &str) -> bool {
     (1..=MAX_TAG_KEY_LENGTH).contains(&key.chars().count())
         && value.chars().count() <= MAX_TAG_VALUE_LENGTH
+        && !value.eq_ignore_ascii_case("null")
         && !key.contains(|c: char| c.is_control() || "<>%&\\?/".contains(c))
 }
 

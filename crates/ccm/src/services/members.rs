@@ -112,7 +112,7 @@ impl Members {
         node.addresses = view.internal_ips().collect();
         node.set_drain_record(view.admin_state_down.as_deref().unwrap_or_default());
         let mut ask_at = Some(Instant::now());
-        let provider_id = view.provider_id.as_deref().filter(|_| !view.has_foreign_provider_id());
+        let provider_id = if view.has_foreign_provider_id() { None } else { view.provider_id.as_deref() };
         match provider_id.map(str::parse) {
             Some(Ok(id)) => node.machine = Lookup::Found(id),
             None if !flags.is_unmanaged => {

@@ -1,10 +1,16 @@
 //! A load balancer, indexed by the names of its parts and by whose each part is.
 
-use std::{collections::HashMap, net::IpAddr, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    net::IpAddr,
+    sync::Arc,
+};
 
 use azure_ccm_arm::{
-    Child, Name, ResourceId, Sku, SubResource,
-    network::{Frontend, LoadBalancer, LoadBalancerProperties, Pool, PoolAddress, Probe, Rule, TransportProtocol},
+    Child, Name, ResourceId, SubResource,
+    network::{
+        Frontend, LoadBalancer, LoadBalancerProperties, NetworkSku, Pool, PoolAddress, Probe, Rule, TransportProtocol,
+    },
 };
 use serde::Serialize;
 
@@ -113,7 +119,7 @@ impl LoadBalancerIndex {
         presence: Option<Presence<LoadBalancer>>,
     ) -> Self {
         let document = presence.as_ref().and_then(Presence::document).cloned().unwrap_or_else(|| {
-            Arc::new(LoadBalancer { sku: Sku::named("Standard"), ..settings.new_resource(&reference.id) })
+            Arc::new(LoadBalancer { sku: NetworkSku::Standard.into(), ..settings.new_resource(&reference.id) })
         });
         let properties = &document.properties;
         let mut index = Self {
@@ -180,7 +186,16 @@ impl LoadBalancerIndex {
     }
 
     pub(crate) fn is_basic(&self) -> bool {
-        self.document.sku.name == "Basic"
+        self.document.sku.is(NetworkSku::Basic)
+    }
+
+    /// Whether the load balancer outlives its last Service. `own_pools` go with that Service.
+    pub(crate) fn must_stay(&self, settings: &Settings, own_pools: &HashSet<Name>) -> bool {
+        let is_foreign =
+            |pool: &Pool| settings.cluster_pool_family(&pool.name).is_none() && !own_pools.contains(&pool.name);
+        self.is_basic()
+            || settings.options.preconfigured_pools.covers(self.lb.internal)
+            || self.pools().iter().any(is_foreign)
     }
 
     pub(crate) fn frontend_id(&self, name: &Name) -> ResourceId {

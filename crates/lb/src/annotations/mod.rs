@@ -1,7 +1,6 @@
 //! The annotations of a Service. Each is declared once, here, and the user reference is made from the declaration.
 //!
 //! `docs/architecture.md` has the steps for adding one.
-//! its form in `admission`.
 
 mod admission;
 mod reader;
@@ -57,7 +56,7 @@ declare! {
     DnsLabel "azure-dns-label-name" "label" "The public IP's DNS label. An empty value removes the label; removing the annotation leaves it.";
     PublicIpTags "azure-pip-tags" "`key=value,…`" "More tags for a managed public IP. They override the config's.";
     IpTags "azure-pip-ip-tags" "`type=tag,…`" "A managed public IP's IP tags. **A change replaces the address**, once Azure has accepted a new one with these tags, unless `enableIPTagMutationForExistingPublicIP` is set.";
-    AdditionalAddresses "azure-additional-public-ips" "addresses, with commas" "Addresses that are added to the status and opened in the NSG, and nothing else. A Node's address, or one on which another Service has the same port, freezes the Service.";
+    AdditionalAddresses "azure-additional-public-ips" "addresses, with commas" "Addresses that are added to the status and opened in the NSG, and nothing else. A Node's address freezes the Service, and so does one on which another Service has the same port. A new private address does too, unless the Service writes no NSG rules.";
     Gateway "azure-load-balancer-gateway" "resource id" "Public only: the frontend IP configuration of a Gateway Load Balancer that all its traffic passes first. An empty value removes the chain; removing the annotation leaves it. See [Gateways](#gateways).";
     Mode "azure-load-balancer-mode" "name" "Nothing: it chooses among Basic load balancers.";
     Configurations "azure-load-balancer-configurations" "names, with commas" "The load balancers that may take it, if the config has several.";
@@ -65,11 +64,11 @@ declare! {
     NoTcpReset "azure-load-balancer-disable-tcp-reset" "`true`" "Drops idle connections without a TCP reset.";
     HaPorts "azure-load-balancer-enable-high-availability-ports" "`true`" "Internal only: one rule forwards every port and protocol.";
     NoFloatingIp "azure-disable-load-balancer-floating-ip" "`true`" "Sends traffic to the nodes' own addresses and node ports, and opens those in the NSG.";
-    AllowedRanges "azure-allowed-ip-ranges" "CIDRs, with commas" "The sources to admit. Use it or `spec.loadBalancerSourceRanges`, not both. A mistyped range admits nobody, and turns the deny rule on.";
+    AllowedRanges "azure-allowed-ip-ranges" "CIDRs, with commas" "The sources to admit. Use it or `spec.loadBalancerSourceRanges`, not both. A mistyped range is left out, and turns the deny rule on.";
     SourceRanges "load-balancer-source-ranges" "CIDRs, with commas" "The same; the two are joined.";
     AllowedTags "azure-allowed-service-tags" "tags, with commas" "Azure service tags to admit.";
     DenyOthers "azure-deny-all-except-load-balancer-source-ranges" "`true`" "With source ranges, also denies the rest of the virtual network. With floating IP off, it covers the Service's node ports alone.";
-    NoNsgRules "azure-disable-load-balancer-nsg-rule" "`true`" "Keeps it out of the NSG.";
+    NoNsgRules "azure-disable-load-balancer-nsg-rule" "`true`" "Writes no NSG rules for the Service.";
     ProbeProtocol "azure-load-balancer-health-probe-protocol" "`tcp`, `http`, `https`" "The protocol of its probes. A port's `appProtocol` overrides it. The default is `tcp`.";
     ProbePath "azure-load-balancer-health-probe-request-path" "path" "The path of HTTP and HTTPS probes. The default is `/`, with a Warning.";
     ProbeInterval "azure-load-balancer-health-probe-interval" "5 or more" "Seconds between probes. The default is 5.";
@@ -77,18 +76,18 @@ declare! {
     PortProbeProtocol "port_<port>_health-probe_protocol" "`tcp`, `http`, `https`" "The probe protocol of one port. It overrides `appProtocol`.";
     PortProbePath "port_<port>_health-probe_request-path" "path" "The probe path of one port.";
     PortProbeInterval "port_<port>_health-probe_interval" "5 or more" "The probe interval of one port. For a Local Service, `<port>` is its `healthCheckNodePort`.";
-    PortProbeCount "port_<port>_health-probe_num-of-probe" "2 or more" "The probe count of one port, keyed likewise.";
+    PortProbeCount "port_<port>_health-probe_num-of-probe" "2 or more" "The probe count of one port. For a Local Service, `<port>` is its `healthCheckNodePort`.";
     PortProbePort "port_<port>_health-probe_port" "name or number" "What to probe instead: the node port of another of its ports, or any other port of the node.";
     PortNoRule "port_<port>_no_lb_rule" "`true`" "Makes no rule or probe for the port. The NSG still opens it.";
     PortNoProbe "port_<port>_no_probe_rule" "`true`" "Makes the port's rule without a probe.";
-    PrivateLinkCreate "azure-pls-create" "`true`" "Makes a private link service. It needs NIC-based pools, IPv4, and an internal load balancer or floating IP off. Removing the annotation leaves the link.";
-    PrivateLinkName "azure-pls-name" "name" "The link's name, which cannot change. The default is `pls-<frontend>`.";
-    PrivateLinkGroup "azure-pls-resource-group" "name" "The link's resource group. The default is `privateLinkServiceResourceGroup`.";
+    PrivateLinkCreate "azure-pls-create" "`true`" "Makes a private link service. It needs NIC-based pools, IPv4, and an internal load balancer or floating IP off. Removing the annotation leaves the private link service.";
+    PrivateLinkName "azure-pls-name" "name" "The private link service's name, which cannot change. The default is `pls-<frontend>`.";
+    PrivateLinkGroup "azure-pls-resource-group" "name" "The private link service's resource group. The default is `privateLinkServiceResourceGroup`.";
     PrivateLinkSubnet "azure-pls-ip-configuration-subnet" "name" "The subnet of its NAT addresses. The default is the frontend's.";
     PrivateLinkAddressCount "azure-pls-ip-configuration-ip-address-count" "1 to 8" "How many NAT addresses it has. The default is 1.";
     PrivateLinkAddresses "azure-pls-ip-configuration-ip-address" "IPv4 addresses, with spaces" "Static NAT addresses. The first is the primary.";
-    PrivateLinkFqdns "azure-pls-fqdns" "names, with spaces" "The link's domain names.";
-    PrivateLinkVisibility "azure-pls-visibility" "subscriptions, with spaces" "Who may see the link; `*` is everyone.";
+    PrivateLinkFqdns "azure-pls-fqdns" "names, with spaces" "The private link service's domain names.";
+    PrivateLinkVisibility "azure-pls-visibility" "subscriptions, with spaces" "Who may see the private link service; `*` is everyone.";
     PrivateLinkAutoApproval "azure-pls-auto-approval" "subscriptions, with spaces" "Whose connections need no approval.";
     PrivateLinkProxyProtocol "azure-pls-proxy-protocol" "`true`" "Turns on the PROXY protocol. A Local Service is then probed on its node ports.";
 }

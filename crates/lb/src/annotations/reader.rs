@@ -121,7 +121,7 @@ fn is_name(text: &str) -> bool {
 
 fn unknown(full_key: &str) -> Option<Warning> {
     let key = full_key.strip_prefix(PREFIX)?;
-    if !key.starts_with("azure-") && !key.starts_with("port_") {
+    if !["azure-", "port_", "load-balancer-"].iter().any(|start| key.starts_with(start)) {
         return None;
     }
     let port = key.strip_prefix("port_").and_then(|rest| rest.split_once('_')).map(|(port, _)| port);

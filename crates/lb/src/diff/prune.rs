@@ -14,7 +14,6 @@ use azure_ccm_arm::{
     network::{LoadBalancer, Pool, SecurityRule},
 };
 
-use super::load_balancer::must_stay;
 use crate::{
     Orphan, OrphanKind,
     actual::{LoadBalancerIndex, NsgRule, Query, name_of, pools_of},
@@ -102,7 +101,7 @@ impl Pruner<'_> {
             return without_parts(index, orphans);
         }
         // Azure refuses a write that takes a load balancer's last frontend.
-        if must_stay(settings, index, &HashSet::new()) || self.wanted.contains(&index.lb) {
+        if index.must_stay(settings, &HashSet::new()) || self.wanted.contains(&index.lb) {
             orphans.pop();
             return without_parts(index, orphans);
         }

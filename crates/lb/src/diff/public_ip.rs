@@ -6,8 +6,8 @@ use std::{
 };
 
 use azure_ccm_arm::{
-    Name, ProvisioningState, ResourceId, Sku,
-    network::{Allocation, DnsSettings, Family, IpTag, PublicIp},
+    Name, ProvisioningState, ResourceId,
+    network::{Allocation, DnsSettings, Family, IpTag, NetworkSku, PublicIp},
 };
 
 use super::{Desired, DesiredState, Finding, Findings, load_balancer::are_rules_in_place, user_tags};
@@ -83,7 +83,7 @@ pub(super) fn is_usable(inputs: &Inputs<'_>, id: &ResourceId) -> bool {
     }
     let state = &actual.properties.provisioning_state;
     address_of(actual).is_some()
-        && actual.sku.name == "Standard"
+        && actual.sku.is(NetworkSku::Standard)
         && !state.is_in_progress()
         && *state != ProvisioningState::Failed
         && !inputs.writes.is_writing(&Query::PublicIp(id.clone()))
@@ -142,7 +142,9 @@ impl PublicIpDiff<'_> {
         if let Some(services) = &mut services {
             let remaining = self.remaining(services, &leaving, actual);
             let retaining = cleaning_up.iter().find(|left| left.parsed().refs.retains_public_ip);
-            if let Some(retaining) = retaining.filter(|_| remaining.iter().all(|key| self.needs_no_tag(key))) {
+            if let Some(retaining) = retaining
+                && remaining.iter().all(|key| self.needs_no_tag(key))
+            {
                 return self.retain(actual, retaining, &leaving);
             }
             if remaining.is_empty() {
@@ -166,7 +168,9 @@ impl PublicIpDiff<'_> {
             }
             requesters.push(Requester::new(holder.uid(), Pending::Cleanup));
         }
-        if let Some(services) = services.as_deref().filter(|_| !self.users.is_empty()) {
+        if let Some(services) = &services
+            && !self.users.is_empty()
+        {
             self.set_managed_settings(&mut body, services);
         }
         self.set_dns_label(&mut body, services.as_deref(), findings);
@@ -362,7 +366,7 @@ impl PublicIpDiff<'_> {
     }
 
     fn set_managed_settings(&self, body: &mut PublicIp, services: &[Name]) {
-        if body.sku.name != "Standard" {
+        if !body.sku.is(NetworkSku::Standard) {
             make_standard(body);
         }
         self.set_user_tags(body, services);
@@ -428,7 +432,7 @@ impl PublicIpDiff<'_> {
 }
 
 fn make_standard(body: &mut PublicIp) {
-    body.sku = Sku::named("Standard");
+    body.sku = NetworkSku::Standard.into();
     body.properties.allocation = Allocation::Static.into();
 }
 

@@ -240,6 +240,6 @@ fn sources(rules: &SourceRules) -> traffic::SourceRules {
         }
     }
     sources.deny_all = rules.denies_others;
-    sources.has_invalid_range = rules.denies_others && sources.ranges.is_empty();
+    sources.has_only_invalid_ranges = rules.denies_others && sources.ranges.is_empty();
     sources
 }

@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{Failure, FailureKind, diff::backend_pool::PoolsDiff};
 
-/// If no write at all has ended for this long, those that are left count as hanging.
+/// A change counts as hanging once neither it nor any that was started before it has ended for this long.
 const MAX_SILENCE: Duration = Duration::from_mins(2);
 
 #[derive(Default)]
@@ -32,7 +32,8 @@ pub(super) struct MemberSync {
     /// With the change that the attempts were at.
     attempts: HashMap<PoolTarget, (PoolChange, Attempts)>,
     outcomes: SelectAll<PoolOutcomes<'static>>,
-    last_outcome: Option<Instant>,
+    /// For the changes that were started at each time, when one of them last ended. Later ones may be queued behind them.
+    last_outcomes: BTreeMap<Instant, Instant>,
 }
 
 struct InFlight {
@@ -127,9 +128,9 @@ impl MemberSync {
     }
 
     pub(super) fn start(&mut self, azure: &Azure, changes: Vec<PoolChange>, call: Call) {
+        let began = Instant::now();
         for change in &changes {
-            let running =
-                InFlight { change: change.clone(), began: Instant::now(), is_hanging: false, is_outdated: false };
+            let running = InFlight { change: change.clone(), began, is_hanging: false, is_outdated: false };
             self.in_flight.insert(change.target.clone(), running);
         }
         self.outcomes.push(azure.registry.change_pools(changes, Write::new(call, azure.pace.clone())));
@@ -146,7 +147,7 @@ impl MemberSync {
     pub(super) async fn next(&mut self) -> Option<MemberOutcome> {
         let (target, outcome) = self.outcomes.next().await?;
         let InFlight { change, began, is_outdated, .. } = self.in_flight.remove(&target)?;
-        self.last_outcome = Some(Instant::now());
+        self.last_outcomes.insert(began, Instant::now());
         let before = self.attempts.remove(&target).map(|(_, attempts)| attempts);
         let mut warning = None;
         let attempts = match &outcome {
@@ -221,8 +222,10 @@ impl MemberSync {
     /// Gives the targets that have just come to count as hanging, each with what its Node is to be told.
     pub(super) fn note_hanging(&mut self, timers: &mut Timers) -> Vec<(PoolTarget, Failure)> {
         let mut newly_hanging = Vec::new();
+        self.last_outcomes.retain(|_, ended| ended.elapsed() <= MAX_SILENCE);
         for (target, running) in self.in_flight.iter_mut().filter(|(_, running)| !running.is_hanging) {
-            let silent_since = self.last_outcome.map_or(running.began, |last| last.max(running.began));
+            let earlier = self.last_outcomes.range(..=running.began).map(|(_, ended)| *ended);
+            let silent_since = earlier.fold(running.began, Instant::max);
             if timers.is_due(silent_since + MAX_SILENCE) {
                 running.is_hanging = true;
                 newly_hanging.push((target.clone(), hanging(target)));

@@ -96,7 +96,7 @@ impl Engine {
     /// For a pool that has no member, and that none is on its way to.
     fn watch_empty_pool(&mut self, key: &PoolKey, id: ResourceId, failures: &mut Failures) {
         let is_confirmed = self.member_sync.has_confirmed_join(&id);
-        if let Some(failure) = self.member_sync.failure_in(&id).filter(|_| !is_confirmed) {
+        if !is_confirmed && let Some(failure) = self.member_sync.failure_in(&id) {
             failures.add(self.planner.users_of(key), &failure);
             if self.pools.cleared_for_nics.remove(&id) {
                 tracing::error!(pool = %id, %failure, "No NIC can join the pool, so it gets its addresses back until the next start");

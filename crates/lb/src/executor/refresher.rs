@@ -180,13 +180,13 @@ impl Refresher {
         let is_written = self.written.remove(query);
         let observation = match (query.clone(), reading) {
             (Query::LoadBalancer(lb), Reading::LoadBalancer(presence)) => {
-                let before = azure.load_balancer(lb).presence().filter(|_| !is_written);
+                let before = if is_written { None } else { azure.load_balancer(lb).presence() };
                 let presence = self.confirm(query, before, presence, began);
                 self.load_balancer_read(inputs, lb, &presence);
                 Observation::LoadBalancer(lb, presence)
             }
             (Query::PublicIp(id), Reading::PublicIp(presence)) => {
-                let before = azure.public_ips.collection().presence(&id).filter(|_| !is_written);
+                let before = if is_written { None } else { azure.public_ips.collection().presence(&id) };
                 let presence = self.confirm(query, before, presence, began);
                 Observation::PublicIp(id, Some(presence))
             }

@@ -198,7 +198,8 @@ impl Engine {
         changed.extend(std::mem::replace(&mut self.reporter.failing, failing));
         changed.extend(failures.0.keys().chain(self.planner.rechecks().keys()).cloned());
         for uid in changed {
-            if let Some(status) = self.status(&uid, &identity, failures.0.get(&uid)).filter(|_| !self.is_released(&uid))
+            if let Some(status) = self.status(&uid, &identity, failures.0.get(&uid))
+                && !self.is_released(&uid)
             {
                 self.reporter.set(status);
             }

@@ -4,7 +4,7 @@
 use std::{collections::BTreeSet, net::IpAddr};
 
 use super::{Allocations, ServiceModel, SourceRules};
-use crate::{actual::is_forwarded_port, history::ServiceRecord, planner::Inputs, problem::Problem, tags};
+use crate::{actual::is_forwarded_port, history::ServiceRecord, planner::Inputs, problem::Problem, spec, tags};
 
 pub(super) fn check(
     inputs: &Inputs<'_>,
@@ -16,6 +16,12 @@ pub(super) fn check(
         let is_own = model.frontends.iter().any(|frontend| frontend.address == Some(*address));
         if !is_own && let Some(why) = conflict(inputs, record, model, allocations, *address) {
             return Err(Problem::AdditionalAddressTaken(*address, why));
+        }
+        let is_known = is_own || record.parsed.has_published(Some(*address));
+        let writes_nsg_rules = !model.nsg_rules.ports.is_empty();
+        let is_frontend = inputs.azure.frontend_with_address(*address).is_some();
+        if writes_nsg_rules && !is_known && !is_frontend && !spec::is_public(*address) {
+            return Err(Problem::PrivateAdditionalAddress(*address));
         }
     }
     Ok(())

@@ -7,12 +7,12 @@ use azure_ccm_arm::{Name, network::Rule};
 use super::{Allocations, Blocked, FrontendAddress, FrontendModel, ResolvedAddress, pool, zones};
 use crate::{
     actual::{FrontendIp, LoadBalancerIndex, Query, is_forwarded_port, pools_of, protocols_overlap},
-    diff::nsg::ties,
     history::ServiceRecord,
     names,
     planner::Inputs,
     problem::Problem,
     settings::LbId,
+    traceability,
 };
 
 pub(super) fn assign(
@@ -86,7 +86,8 @@ fn new_name(
         let is_wanted_by_others = index.frontend(name).and_then(FrontendIp::of).is_some_and(|ip| {
             inputs.services.pinning_ip(inputs.azure, &ip).any(|other| other.parsed.uid() != parsed.uid())
         });
-        let is_last_trace = index.frontend(name).is_some_and(|frontend| ties::is_last_trace(inputs, parsed, frontend));
+        let is_last_trace =
+            index.frontend(name).is_some_and(|frontend| traceability::is_last_trace(inputs, parsed, frontend));
         own_names.contains(name)
             || index.is_used_by_others(name, &parsed.name_prefix)
             || is_wanted_by_others

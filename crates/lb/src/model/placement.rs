@@ -9,7 +9,6 @@ use super::{Allocations, PoolMembers, ResolvedAddress, ServiceModel, allocations
 use crate::{
     Service, Settings,
     actual::LoadBalancerIndex,
-    diff::load_balancer::must_stay,
     history::ServiceRecord,
     limits::{
         MAX_BACKENDS, MAX_BACKENDS_PER_FRONTEND, MAX_FRONTENDS, MAX_POOL_MEMBERS, MAX_PRIVATE_LINKS, MAX_RULES_PER_NIC,
@@ -87,7 +86,7 @@ fn bound_to(
     // An address can be on one load balancer only, and Azure does not let go of a load balancer's last frontend.
     let has_last_frontend =
         || index.frontends().iter().all(|other| other.name == *frontend || parsed.is_owner_of(&other.name));
-    let is_stuck = || has_last_frontend() && must_stay(inputs.settings, index, &parsed.local_pool_names().collect());
+    let is_stuck = || has_last_frontend() && index.must_stay(inputs.settings, &parsed.local_pool_names().collect());
     (address.spec.ip_source.is_pinned() || is_shared || is_stuck()).then_some(*lb)
 }
 

@@ -2,7 +2,7 @@
 
 use azure_ccm_arm::{
     Name, ProvisioningState, ResourceId,
-    network::{Family, PublicIp},
+    network::{Family, NetworkSku, PublicIp},
 };
 
 use super::{
@@ -84,7 +84,7 @@ fn check_fit(inputs: &Inputs<'_>, public_ip: &PublicIp, family: Family, is_attac
     }
     // A managed public IP is mended by a write of ours, and a user's own never is.
     if !is_attached && managed_for(inputs.settings, public_ip).is_none() {
-        if public_ip.sku.name != "Standard" {
+        if !public_ip.sku.is(NetworkSku::Standard) {
             return unfit("is not of the Standard SKU");
         }
         if public_ip.properties.provisioning_state == ProvisioningState::Failed {

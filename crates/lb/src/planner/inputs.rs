@@ -97,7 +97,10 @@ impl<'a> Inputs<'a> {
         // A Service may have lost node ports while no process watched, as one does that becomes a ClusterIP Service.
         let may_have_lost_some = parsed.is_deleting()
             && (ports.has_stray_entries || (node_ports.peek().is_none() && ports.has_entries_on_nodes));
+        let denies_on_ipv6_nodes =
+            parsed.source_rules.as_ref().is_some_and(|rules| rules.denies_others && rules.on_ipv6_nodes.is_some());
         parsed.refs.may_target_nodes
+            || denies_on_ipv6_nodes
             || node_ports.any(|port| ports.all.contains(&port))
             || may_have_lost_some
             || history.recent.ports.iter().any(|port| ports.on_nodes.contains(port))

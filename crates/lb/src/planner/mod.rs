@@ -303,16 +303,7 @@ impl Planner {
         } else {
             history.note_model(model);
         }
-        // A Service that is moved off a load balancer is seen to give up its addresses there, published or not.
-        let azure = &self.state.azure;
-        let others = azure.load_balancers().iter().filter(|index| index.lb != model.lb);
-        for frontend in others.flat_map(|index| index.frontends_used_by(&parsed.name_prefix)) {
-            history
-                .recent
-                .public_ips
-                .extend(frontend.properties.public_ip.as_ref().map(|public_ip| public_ip.id.clone()));
-            history.recent.frontend_addresses.extend(azure.frontend_address(frontend));
-        }
+        history.note_addresses_elsewhere(&self.state.azure, parsed, model.lb);
         if asks_for_replacement {
             history.requested_ip_tags.clone_from(&model.public_ip_options.ip_tags);
         }

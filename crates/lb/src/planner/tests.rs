@@ -12,8 +12,9 @@ use serde_json::{Value, json};
 use super::Planner;
 use crate::{
     Node, NodeFlags, Pending, Port, Service, Settings, Stage,
-    actual::{Listing, Observation, Presence, Query},
+    actual::{AddressUse, Listing, Observation, Presence, Query, ip_members},
     operation::{Action, Operation, OperationKind, Request},
+    spec::sorted_texts,
 };
 
 const UID: &str = "11111111-2222-3333-4444-555555555555";
@@ -229,4 +230,72 @@ fn a_change_of_one_service_plans_only_those_that_share_with_it() {
     assert_eq!(fixture.planner.plan().changed.len(), 1);
     fixture.planner.apply_service(Arc::new(Service { client_ip_affinity: true, ..other(0, &pinned) }));
     assert_eq!(fixture.planner.plan().changed.len(), 2);
+}
+
+#[test]
+fn the_nsg_gets_the_rules_that_each_kind_of_restriction_needs() {
+    const RANGE: (&str, &str) = ("azure-allowed-ip-ranges", "203.0.113.0/24");
+    const DENY: (&str, &str) = ("azure-deny-all-except-load-balancer-source-ranges", "true");
+    const ON_NODES: (&str, &str) = ("azure-disable-load-balancer-floating-ip", "true");
+    let cases: [(&[(&str, &str)], &[&str]); 6] = [
+        (&[], &["Allow Internet 198.51.100.1 80"]),
+        (&[("azure-disable-load-balancer-nsg-rule", "true")], &[]),
+        (&[RANGE], &["Allow 203.0.113.0/24 198.51.100.1 80"]),
+        (&[RANGE, DENY], &["Allow 203.0.113.0/24 198.51.100.1 80", "Deny * 198.51.100.1 *"]),
+        (&[ON_NODES], &["Allow Internet 10.0.0.4 30080"]),
+        (
+            &[RANGE, DENY, ON_NODES],
+            &["Allow 203.0.113.0/24 10.0.0.4 30080", "Allow AzureLoadBalancer 10.0.0.4 30080", "Deny * 10.0.0.4 30080"],
+        ),
+    ];
+    for (annotations, expected) in cases {
+        let mut fixture = Fixture::new(service(annotations));
+        fixture.settle();
+        let mut lines = Vec::new();
+        for rule in fixture.planner.inputs().azure.nsg().unwrap().rules() {
+            let spec = rule.spec(Family::V4).unwrap();
+            let [sources, ports] = [sorted_texts(spec.sources.iter()).concat(), sorted_texts(&spec.ports).concat()];
+            lines.push(format!("{} {sources} {} {ports}", spec.access, rule.destinations[0]));
+        }
+        lines.sort();
+        assert_eq!(lines, expected, "{annotations:?}");
+    }
+}
+
+#[test]
+fn a_member_leaves_an_ip_based_pool_only_on_evidence() {
+    fn second(settings: &Settings, flags: NodeFlags) -> Node {
+        let mut node = Node::new(settings, "second".into(), "second-uid".into(), flags, |_| None);
+        node.addresses = vec![[10, 0, 0, 5].into()];
+        node
+    }
+    let cases: [(&str, fn(&mut Fixture), bool); 4] = [
+        ("its Node is deleted", |fixture| drop(fixture.planner.remove_node("second", true)), false),
+        ("its Node is merely not listed", |fixture| drop(fixture.planner.remove_node("second", false)), true),
+        (
+            "its Node is excluded",
+            |fixture| {
+                let flags = NodeFlags { is_excluded: true, ..NodeFlags::default() };
+                fixture.planner.apply_node(second(&fixture.settings, flags));
+            },
+            false,
+        ),
+        (
+            "no VM has its address",
+            |fixture| {
+                fixture.planner.remove_node("second", false);
+                fixture.planner.observe(Observation::AddressUse([([10, 0, 0, 5].into(), AddressUse::Vacant)].into()));
+            },
+            false,
+        ),
+    ];
+    for (case, change, stays) in cases {
+        let mut fixture = Fixture::new(service(&[]));
+        fixture.planner.apply_node(second(&fixture.settings, NodeFlags::default()));
+        fixture.settle();
+        change(&mut fixture);
+        fixture.settle();
+        let pool = &fixture.planner.inputs().azure.load_balancers()[0].pools()[0];
+        assert_eq!(ip_members(pool).count(), if stays { 2 } else { 1 }, "{case}");
+    }
 }

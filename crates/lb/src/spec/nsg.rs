@@ -41,6 +41,10 @@ pub struct SourceRules {
     /// The ports that the rules are for.
     #[serde(skip)]
     pub(crate) ports: NsgPorts,
+    /// The same sources on the node ports, for a restricted Service with an internal IPv6 address. Azure has no floating IP
+    /// there, so the NSG sees that traffic arrive at the Nodes.
+    #[serde(skip)]
+    pub(crate) on_ipv6_nodes: Option<Arc<SourceRules>>,
 }
 
 /// Ports by protocol.
@@ -117,7 +121,15 @@ impl SourceRules {
         // A mistyped range fails closed.
         let denies_others =
             ranges.has_invalid || (!ranges.valid.is_empty() && annotations.switch(Annotation::DenyOthers)?);
-        let mut rules = Self { allow: Vec::new(), denies_others, targets_nodes, internal, is_restricted, ports };
+        let mut rules = Self {
+            allow: Vec::new(),
+            denies_others,
+            targets_nodes,
+            internal,
+            is_restricted,
+            ports,
+            on_ipv6_nodes: None,
+        };
         // An additional address may be of a family that the Service lacks, so both families get their rules.
         for family in [Family::V4, Family::V6] {
             for tag in &tags {
@@ -130,6 +142,16 @@ impl SourceRules {
                 let for_ranges = rules.on_own_ports(family, Access::Allow, sources);
                 rules.allow.extend(for_ranges);
             }
+        }
+        let has_internal_ipv6 = internal && service.ip_families().contains(&Family::V6);
+        if has_internal_ipv6 && is_restricted && !targets_nodes && annotations.switch(Annotation::HaPorts) != Ok(true) {
+            let mut node_ports = NsgPorts::new();
+            for port in &service.ports {
+                if let Some(number) = port.node_port {
+                    node_ports.entry(port.protocol.in_nsg()).or_default().insert(number);
+                }
+            }
+            rules.on_ipv6_nodes = Some(Arc::new(Self { targets_nodes: true, ..rules.with_ports(node_ports) }));
         }
         Ok(rules)
     }
@@ -146,7 +168,7 @@ impl SourceRules {
 
     /// The same sources, for other ports.
     pub(crate) fn with_ports(&self, ports: NsgPorts) -> Self {
-        let mut rules = Self { allow: Vec::new(), ports, ..*self };
+        let mut rules = Self { allow: Vec::new(), ports, on_ipv6_nodes: None, ..*self };
         let first_protocol = self.ports.keys().next();
         for rule in self.allow.iter().filter(|rule| Some(&rule.protocol) == first_protocol) {
             let for_ports = rules.on_own_ports(rule.family, Access::Allow, Arc::clone(&rule.sources));
@@ -287,6 +309,11 @@ pub(crate) fn sorted_texts<T: ToString>(items: impl IntoIterator<Item = T>) -> V
 impl NsgSource {
     pub(crate) fn any() -> Self {
         Self::Tag("*".into())
+    }
+
+    /// The source of Azure's health probes.
+    pub(crate) fn load_balancer() -> Self {
+        Self::Tag("AzureLoadBalancer".into())
     }
 
     pub(crate) fn virtual_network() -> Self {

@@ -14,6 +14,9 @@ use serde_json::{Value, json};
 
 use crate::world::name_prefix;
 
+/// Where Azure's health probes come from.
+pub const PROBE_SOURCE: &str = "168.63.129.16";
+
 pub fn load_balancer_id(name: &str) -> String {
     network_id("loadBalancers", name)
 }
@@ -53,7 +56,11 @@ pub fn sides(rule: &Value) -> [Vec<String>; 3] {
 
 /// The NSG's verdict on a connection. By default it admits the virtual network alone.
 pub fn admits(sim: &Sim, source: &str, destination: IpAddr, port: u16) -> bool {
-    let is_inside = source.starts_with("10.");
+    let tag = match source {
+        PROBE_SOURCE => "AzureLoadBalancer",
+        _ if source.starts_with("10.") || source.starts_with("fd00:") => "VirtualNetwork",
+        _ => "Internet",
+    };
     let covers = |prefix: &String, address: IpAddr| {
         prefix == "*"
             || *prefix == address.to_string()
@@ -63,12 +70,11 @@ pub fn admits(sim: &Sim, source: &str, destination: IpAddr, port: u16) -> bool {
     rules.sort_by_key(|rule| rule["properties"]["priority"].as_u64());
     let applies = |rule: &&Value| {
         let [sources, destinations, ports] = sides(rule);
-        sources.iter().any(|prefix| {
-            covers(prefix, source.parse().unwrap()) || prefix == if is_inside { "VirtualNetwork" } else { "Internet" }
-        }) && destinations.iter().any(|prefix| covers(prefix, destination))
+        sources.iter().any(|prefix| covers(prefix, source.parse().unwrap()) || prefix == tag)
+            && destinations.iter().any(|prefix| covers(prefix, destination))
             && ports.iter().any(|range| range == "*" || *range == port.to_string())
     };
-    rules.iter().find(applies).map_or(is_inside, |rule| rule["properties"]["access"] == "Allow")
+    rules.iter().find(applies).map_or(tag != "Internet", |rule| rule["properties"]["access"] == "Allow")
 }
 
 fn frontend_address(sim: &Sim, frontend: &Value) -> Option<IpAddr> {

@@ -32,6 +32,8 @@ async fn each_mistake_freezes_its_service() {
         (&[("azure-load-balancer-resource-group", "missing")], "resource group missing does not exist"),
         (&[("azure-load-balancer-resource-group", "forbidden")], "give the cluster's identity a role"),
         (&[("azure-additional-public-ips", "1.2.3")], "IP addresses with commas"),
+        (&[("azure-additional-public-ips", "10.0.0.4")], "is the address of Node"),
+        (&[("azure-additional-public-ips", "10.0.7.50")], "may be any VM's"),
         (&[("azure-load-balancer-internal", "True")], "it has a public frontend"),
         (&[INTERNAL, ("azure-load-balancer-internal-subnet", "missing")], "subnets/missing does not exist"),
         (&[INTERNAL, ("azure-load-balancer-ipv4", "10.9.0.1")], "outside subnet nodes"),
@@ -145,4 +147,14 @@ async fn no_service_is_let_go_while_azure_cannot_be_read() {
         world.run(300).await;
         world.assert_clears().await;
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reserved_tag_and_a_misspelt_key_are_warned_of_and_stop_nothing() {
+    let mut world = World::new(by_ip());
+    world.add(service("web", &[80], &[("azure-pip-tags", "a=null"), ("load-balancer-source-range", "10.0.0.0/8")]));
+    world.settle().await;
+    world.assert_served(&["web"]);
+    let warnings = world.warnings("web").join("\n");
+    assert!(warnings.contains("a=null") && warnings.contains("load-balancer-source-ranges?"), "{warnings}");
 }

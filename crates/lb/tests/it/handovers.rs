@@ -63,7 +63,8 @@ async fn a_namesake_that_is_held_up_does_not_keep_an_address_from_being_deleted(
     world.add(service("web", &[80], &[]));
     world.settle().await;
     let mut namesake = service("again", &[80], &[]);
-    (namesake.name, namesake.stage) = ("web".into(), Stage::NeedsFinalizer);
+    namesake.name = "web".into();
+    namesake.stage = Stage::NeedsFinalizer;
     world.add(namesake);
     world.settle().await;
     assert!(world.sim.get(&address_id("web")).is_null(), "{}", world.state());

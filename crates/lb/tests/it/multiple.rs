@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::{
     azure::{members, nsg_id},
-    world::{World, annotate, service},
+    world::{INTERNAL, World, annotate, service},
 };
 
 const ON: &str = "azure-load-balancer-configurations";
@@ -157,4 +157,16 @@ async fn a_local_service_has_a_pool_that_follows_its_endpoints_in_batches() {
     world.settle().await;
     assert!(!world.state().contains("default-web"));
     world.assert_clears().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_turns_internal_stays_with_its_configuration() {
+    let mut world = cluster(json!({}));
+    world.add(service("web", &[80], &[(ON, "blue")]));
+    world.settle().await;
+    world.get("web").annotations.clear();
+    annotate(world.get("web"), INTERNAL.0, INTERNAL.1);
+    world.restart();
+    world.settle().await;
+    assert_eq!(home(&world, "web"), ["blue-internal"]);
 }

@@ -216,3 +216,17 @@ async fn a_switch_of_policy_does_not_wait_for_a_thousand_joins() {
     world.run(200).await;
     assert_eq!(pool(&world).len(), 1000);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_model_that_was_refused_joins_later_although_its_machines_are_in() {
+    let mut world = World::empty(json!({}));
+    let set = world.add_set("flex", Mode::Flexible, 1);
+    world.sim.refuse_updates(&set, 400, "BadRequest");
+    world.add(service("web", &[80], &[]));
+    world.settle().await;
+    world.assert_served(&["web"]);
+    assert!(!model_names_a_pool(&world.sim, &set));
+    world.sim.restore_updates(&set);
+    world.run(120).await;
+    assert!(model_names_a_pool(&world.sim, &set));
+}

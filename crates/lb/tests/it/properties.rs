@@ -124,6 +124,8 @@ fn assert_all_served(world: &World) {
 }
 
 fn on_a_paused_clock(test: impl Future<Output = ()>) {
+    // The jitter of every backoff.
+    fastrand::seed(7);
     tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap().block_on(test);
 }
 
@@ -200,7 +202,8 @@ proptest! {
             for (step, (wish, life, crashes)) in changes.iter().enumerate() {
                 let mut changed = wish.service(step % cluster.wishes.len(), cluster.layout);
                 let service = world.get(&changed.name.clone());
-                (changed.created, changed.published) = (service.created, service.published.clone());
+                changed.created = service.created;
+changed.published.clone_from(&service.published);
                 *service = changed;
                 world.run_until(Duration::from_millis(*life), |_| false).await;
                 if *crashes {

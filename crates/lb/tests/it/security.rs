@@ -1,9 +1,11 @@
 //! The NSG admits exactly what each Service asks for.
 
+use azure_ccm_arm::network::Family;
+use azure_ccm_arm_sim::Mode;
 use serde_json::json;
 
 use crate::{
-    azure::{admits, children, nsg_id, push},
+    azure::{PROBE_SOURCE, admits, children, nsg_id, push},
     world::{INTERNAL, World, annotate, by_ip, service},
 };
 
@@ -124,5 +126,39 @@ async fn a_service_that_would_overfill_the_group_holds_up_no_other() {
     world.assert_fails("greedy", "limit of 4000 source addresses");
     world.assert_served(&["web"]);
     assert!(world.services["greedy"].published.is_empty());
+    world.assert_clears().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_deny_rule_on_node_ports_lets_health_probes_through() {
+    let mut world = World::new(by_ip());
+    world.add(service("web", &[80], &[RANGE, DENY, ("azure-disable-load-balancer-floating-ip", "true")]));
+    world.settle().await;
+    let node = world.machines[0].vm.addresses[0];
+    let port = world.services["web"].ports[0].node_port.unwrap();
+    assert!(admits(&world.sim, PROBE_SOURCE, node, port));
+    assert!(!admits(&world.sim, "10.0.9.9", node, port));
+    world.assert_clears().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_internal_ipv6_service_is_guarded_at_the_nodes_where_its_traffic_arrives() {
+    let mut world = World::empty(by_ip());
+    world.sim.configure(|knobs| knobs.dual_stack = true);
+    world.add_set("set", Mode::Uniform, 2);
+    let mut web = service("web", &[80], &[INTERNAL, DENY, ("azure-allowed-ip-ranges", "fd00::aa:0/112")]);
+    web.families = vec![Family::V6];
+    let port = web.ports[0].node_port.unwrap();
+    world.add(web);
+    world.settle().await;
+    let node = world.machines[0].vm.addresses[1];
+    let verdicts = |world: &World| ["fd00::aa:9", "fd00::bb:9"].map(|source| admits(&world.sim, source, node, port));
+    assert_eq!(verdicts(&world), [true, false]);
+    assert!(admits(&world.sim, "fd00::bb:9", node, 10250));
+    world.assert_quiet().await;
+
+    annotate(world.get("web"), DENY.0, "false");
+    world.settle().await;
+    assert_eq!(verdicts(&world), [true, true]);
     world.assert_clears().await;
 }

@@ -6,7 +6,7 @@ use azure_ccm_arm_sim::{Mode, network_id};
 use serde_json::json;
 
 use crate::{
-    azure::{members, owners_address},
+    azure::{children, members, nsg_id, owners_address, sides},
     world::{INTERNAL, World, annotate, by_ip, service},
 };
 
@@ -99,4 +99,34 @@ async fn any_change_of_an_annotation_has_the_services_resources_read_again() {
     world.get("web").annotations_hash += 1;
     world.run(5).await;
     world.assert_served(&["web"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hanging_vm_is_warned_of_while_others_keep_joining() {
+    let mut world = World::empty(json!({}));
+    world.add_set("set", Mode::Uniform, 2);
+    world.sim.hang_updates(&world.machines[0].vm.id, Duration::from_hours(1));
+    world.add(service("web", &[80], &[]));
+    for number in 0..4 {
+        world.run(60).await;
+        let name = format!("alone-{number}");
+        world.register(world.sim.add_vm(&name, &name), None);
+    }
+    let warned: Vec<_> = world.node_failures.iter().map(|(node, _)| &**node).collect();
+    assert_eq!(warned, [&world.machines[0].vm.node_name]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn thousands_of_ranges_on_many_ports_and_nodes_make_one_rule() {
+    let mut world = World::empty(by_ip());
+    world.add_set("set", Mode::Uniform, 150);
+    let ports: Vec<_> = (1..=20).collect();
+    let mut web = service("web", &ports, &[("azure-disable-load-balancer-floating-ip", "true")]);
+    web.source_ranges = (0..3000).map(|n| format!("11.{}.{}.0/24", n / 100, n % 100 * 2)).collect();
+    world.add(web);
+    world.settle().await;
+    world.assert_served(&["web"]);
+    let nsg = world.sim.get(&nsg_id());
+    let sizes: Vec<_> = children(&nsg, "securityRules").iter().map(|rule| sides(rule).map(|side| side.len())).collect();
+    assert_eq!(sizes, [[3000, 150, 20]]);
 }

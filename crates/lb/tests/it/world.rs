@@ -70,11 +70,14 @@ pub fn service(name: &str, ports: &[u16], annotations: &[(&str, &str)]) -> Servi
         .bytes()
         .fold(0xcbf2_9ce4_8422_2325_u64, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3));
     let mut service = Service::default();
-    (service.namespace, service.name, service.stage) = ("default".into(), name.into(), Stage::Active);
+    service.namespace = "default".into();
+    service.name = name.into();
+    service.stage = Stage::Active;
     service.uid = format!("{hash:016x}-{:016x}", !hash).as_str().into();
     let port = |number: &u16| {
         let mut port = Port::default();
-        (port.name, port.port) = (format!("p{number}"), *number);
+        port.name = format!("p{number}");
+        port.port = *number;
         port.node_port = Some(10_000 + (hash % 40_000) as u16 + number % 10_000);
         port
     };

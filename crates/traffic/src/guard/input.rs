@@ -140,8 +140,8 @@ pub struct SourceRules {
     pub ranges: Vec<IpNet>,
     /// `azure-allowed-service-tags`.
     pub service_tags: Vec<Name>,
-    /// Whether it gave a range that is not valid. That fails closed, as if it asked for the deny rule.
-    pub has_invalid_range: bool,
+    /// Whether it gave ranges, and none is valid. That fails closed, as if it asked for the deny rule.
+    pub has_only_invalid_ranges: bool,
     /// `azure-deny-all-except-load-balancer-source-ranges`, which counts only beside ranges.
     pub deny_all: bool,
     /// `azure-disable-load-balancer-nsg-rule`.
@@ -201,10 +201,10 @@ impl Service {
 
 impl SourceRules {
     pub(super) fn is_restricted(&self) -> bool {
-        !self.ranges.is_empty() || !self.service_tags.is_empty() || self.has_invalid_range
+        !self.ranges.is_empty() || !self.service_tags.is_empty() || self.has_only_invalid_ranges
     }
 
     pub(super) fn denies_others(&self) -> bool {
-        !self.no_nsg_rule && (self.has_invalid_range || (self.deny_all && !self.ranges.is_empty()))
+        !self.no_nsg_rule && (self.has_only_invalid_ranges || (self.deny_all && !self.ranges.is_empty()))
     }
 }

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use azure_ccm_arm::{
     Child, Name, ResourceId,
-    network::{Family, LoadBalancer, Rule},
+    network::{Family, LoadBalancer, NetworkSku, Rule},
 };
 
 use super::{
@@ -43,7 +43,7 @@ pub(super) fn check_delete(guard: &Guard<'_>, id: &ResourceId) -> Result<(), Ref
     let Some(before) = guard.load_balancer(id) else {
         return Err(Violation::LacksEvidence.because(format!("load balancer {} has not been read", id.name())));
     };
-    if before.document.sku.name == "Basic" {
+    if before.document.sku.is(NetworkSku::Basic) {
         return Err(Violation::NotOurs.because(format!("load balancer {} is of the Basic SKU", id.name())));
     }
     let absent = LoadBalancer::default();

@@ -34,7 +34,7 @@ fn a_service_keeps_the_sources_that_it_asks_for() {
             world.web().sources = Some(ranges(&[OFFICE, "198.51.100.0/24"]));
         }, Some(CutsService)),
         ("a mistyped range fails closed", |world, rules| {
-            world.web().sources = Some(SourceRules { has_invalid_range: true, ..SourceRules::default() });
+            world.web().sources = Some(SourceRules { has_only_invalid_ranges: true, ..SourceRules::default() });
             rules[0] = deny(4094, &[WEB], &["*"]);
         }, None),
         ("it asks for no NSG rule", |world, rules| {

@@ -160,7 +160,6 @@ impl ModelWriter {
 
     async fn serve(self, set: ResourceId) {
         while let Some(request) = self.take_next(&set) {
-            // A request whose callers have all gone is still carried out: their machines may have joined already.
             let outcome = self.carry_out(&set, &request).await;
             if let Err(error) = &outcome {
                 tracing::warn!(%set, %error, "Cannot change the backend pools in the model of a scale set");
@@ -211,6 +210,11 @@ impl ModelWriter {
                 return Ok(Sent::nothing(PoolOutcome::Skipped(Skip::Deleting)));
             }
             let mut change = request.change.clone();
+            // Once its callers have all gone, as at a reload of the config, a request still joins, since their machines may
+            // have joined already. It leaves nothing: the pool may be needed again, and the model found in it.
+            if request.outcome.is_closed() {
+                change.leave.clear();
+            }
             if !supports_ipv6(&set) {
                 change.join.retain(|pool| pool.family == Family::V4);
             }

@@ -133,7 +133,9 @@ impl<'a> Differ<'a> {
                 continue;
             }
             self.own(&name, &member);
-            if let Some(node) = member.node.filter(|_| member.is_down()) {
+            if let Some(node) = member.node
+                && member.is_down()
+            {
                 self.diff.drain.of(node).down.insert(name.clone());
             }
         }

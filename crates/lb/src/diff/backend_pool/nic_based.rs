@@ -31,21 +31,24 @@ impl Differ<'_> {
     fn join_nodes(&mut self, actual: ActualPool<'_>, except: &BTreeSet<PoolTarget>) {
         let pool = vmset::Pool { id: actual.id(), family: actual.key.spec.family };
         let listed = listed_members(actual.pool);
-        for machine in self.inputs.nodes.members().filter_map(|node| node.machine.found()) {
-            let mut target = PoolTarget::Machine(machine.clone());
+        let mut targets = BTreeSet::new();
+        for node in self.inputs.nodes.members() {
+            let Some(machine) = node.machine.found() else { continue };
+            let target = PoolTarget::Machine(machine.clone());
             // Only the instances of a Uniform set are listed as machines. For those, only the model is left to check.
-            if listed.contains(&target)
-                && let Some(set) = machine.vm().parent()
+            match machine.vm().parent() {
+                Some(set) if listed.contains(&target) => targets.insert(PoolTarget::Model(set)),
+                _ => targets.insert(target),
+            };
+            // A machine takes its model along, and joins even if that write fails. The model then has to be tried again.
+            if actual.has_nics
+                && let Some(set) = node.set.found().filter(|set| set.has_model)
             {
-                target = PoolTarget::Model(set);
+                targets.insert(PoolTarget::Model(set.id.clone()));
             }
-            if except.contains(&target) {
-                continue;
-            }
-            let joins = &mut self.change_of(target).join;
-            if !joins.contains(&pool) {
-                joins.push(pool.clone());
-            }
+        }
+        for target in targets.difference(except) {
+            self.change_of(target.clone()).join.push(pool.clone());
         }
     }
 

@@ -38,15 +38,6 @@ pub(crate) struct LoadBalancerOperations {
     pub(crate) deletion: Option<Operation>,
 }
 
-/// Whether a load balancer outlives its last Service. `own_pools` go with that Service.
-pub(crate) fn must_stay(settings: &Settings, index: &LoadBalancerIndex, own_pools: &HashSet<Name>) -> bool {
-    let is_foreign =
-        |pool: &Pool| settings.cluster_pool_family(&pool.name).is_none() && !own_pools.contains(&pool.name);
-    index.is_basic()
-        || settings.options.preconfigured_pools.covers(index.lb.internal)
-        || index.pools().iter().any(is_foreign)
-}
-
 /// `placed` are the Services whose model has this load balancer.
 pub(crate) fn operations<'a>(
     inputs: &Inputs<'_>,
@@ -82,7 +73,7 @@ fn would_be_deleted(settings: &Settings, index: &LoadBalancerIndex, removing: &[
     }
     let removed = removed_by(index.document(), removing);
     index.frontends().iter().all(|frontend| removed.frontends.contains(&frontend.name))
-        && !must_stay(settings, index, &removed.pools)
+        && !index.must_stay(settings, &removed.pools)
 }
 
 fn write<'a>(

@@ -11,10 +11,10 @@ use azure_ccm_arm::{
 };
 
 pub(crate) use self::{
-    batch::{LoadBalancerBatch, must_stay, operations},
+    batch::{LoadBalancerBatch, operations},
     rules::are_rules_in_place,
 };
-use super::{Desired, DesiredState, Finding, Findings, nsg::ties, public_ip};
+use super::{Desired, DesiredState, Finding, Findings, public_ip};
 use crate::{
     Pending, Uid,
     actual::{FrontendIp, LoadBalancerIndex, Query, frontends_of, name_of, pools_of},
@@ -23,6 +23,7 @@ use crate::{
     operation::{Fingerprint, Requester},
     planner::Inputs,
     settings::LbId,
+    traceability,
 };
 
 /// One Service's change of one load balancer. Any choice of such changes makes a valid document.
@@ -179,7 +180,7 @@ impl ServiceDiff<'_> {
     fn needs_frontends_first(&self, model: &ServiceModel) -> bool {
         let rules = &model.nsg_rules;
         let lacks_entries = |frontend: &FrontendModel| match frontend.address {
-            Some(_) => !ties::is_traceable(self.desired.parsed(), frontend),
+            Some(_) => !traceability::is_traceable(self.desired.parsed(), frontend),
             // Without a deny rule, entries change nothing on a private address.
             None => !frontend.exists && rules.denies_others,
         };
@@ -273,7 +274,7 @@ impl ServiceDiff<'_> {
                 && !is_shared
                 && index
                     .frontend(name)
-                    .is_some_and(|frontend| ties::is_last_trace(self.inputs, &record.parsed, frontend))
+                    .is_some_and(|frontend| traceability::is_last_trace(self.inputs, &record.parsed, frontend))
         };
         change.released.frontends.extend(frontends.into_iter().filter(|name| !outlasts_entries(name)));
 
@@ -400,7 +401,7 @@ impl LoadBalancerChange {
         let released = &self.released;
         let is_unused = |name: &&Name| index.frontend(name).is_some() && !index.is_frontend_used(name);
         let unused_frontends = released.frontends.iter().filter(is_unused).count();
-        let is_stuck = index.frontends().len() == 1 && must_stay(inputs.settings, index, &released.pools);
+        let is_stuck = index.frontends().len() == 1 && index.must_stay(inputs.settings, &released.pools);
         (unused_frontends > 0 && !is_stuck)
             || released.probes.iter().any(|name| index.probe(name).is_some() && index.rules_using_probe(name) == 0)
             || released.pools.iter().any(|name| index.rules_using_pool(name) == 0)

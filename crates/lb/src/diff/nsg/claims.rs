@@ -12,23 +12,21 @@ use std::{
 
 use azure_ccm_arm::{
     Name,
-    network::{Family, Rule, SecurityRuleProtocol, TransportProtocol},
+    network::{Family, Rule, TransportProtocol},
 };
 
-use super::ties;
+use super::forwarding::{LivePorts, Target, in_rule, live_ports, port_number, rule_ports};
 use crate::{
     Pending, Stage, Uid,
-    actual::{
-        AddressUse, NsgIndex, Query, address_of, frontends_of, ip_members, is_forwarded_port, pools_of,
-        protocols_overlap,
-    },
+    actual::{AddressUse, NsgIndex, Query, address_of, ip_members, is_forwarded_port, pools_of, protocols_overlap},
     diff::{Desired, DesiredState, Finding, Findings, load_balancer::are_rules_in_place},
     evidence::{self, NsgTie, StaleNamedRule},
-    model::{Blocked, FrontendAddress, ServiceModel},
+    model::{Blocked, FrontendAddress, FrontendModel, ServiceModel},
     names,
     node::Membership,
     planner::Inputs,
     spec::{self, NsgPort, NsgPorts, NsgSource, SourceRules},
+    traceability,
 };
 
 #[derive(Debug, Default)]
@@ -72,20 +70,6 @@ impl Claim {
     }
 }
 
-/// What the NSG sees as the destination of a load-balancing rule's traffic.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Target {
-    Frontend(IpAddr),
-    Nodes(Family),
-}
-
-/// The ports that a Service's rules in Azure forward to one target.
-#[derive(Debug, Default)]
-struct LivePorts {
-    ports: NsgPorts,
-    is_internal: bool,
-}
-
 pub(super) fn of_group(
     inputs: &Inputs<'_>,
     nsg: &NsgIndex,
@@ -125,7 +109,7 @@ struct ClaimsBuilder<'a> {
 impl ClaimsBuilder<'_> {
     /// Gives whether the Service's stale rules under upstream's older names may be deleted now.
     fn build(&mut self) -> bool {
-        let live = self.live_ports();
+        let live = live_ports(self.inputs, self.desired.record);
         match &self.desired.state {
             DesiredState::Model(model) => self.for_model(model, &live),
             // A deny rule outlasts the load-balancing rules that it guards. Other entries need not wait for those to go.
@@ -169,15 +153,17 @@ impl ClaimsBuilder<'_> {
             return false;
         }
 
-        let mut admitted = BTreeSet::new();
+        let mut admitted = BTreeMap::new();
         for frontend in &model.frontends {
-            if rules.targets_nodes {
-                admitted.insert(Target::Nodes(frontend.family));
-                self.admit_on_nodes(model, frontend);
-            } else if let Some(address) =
-                frontend.address.filter(|_| ties::is_traceable(self.desired.parsed(), frontend))
+            if let Some(on_nodes) = self.rules_on_nodes(rules, frontend.family) {
+                admitted.insert(Target::Nodes(frontend.family), on_nodes);
+                self.admit_on_nodes(model, frontend, on_nodes);
+            }
+            if !rules.targets_nodes
+                && let Some(address) = frontend.address
+                && traceability::is_traceable(self.desired.parsed(), frontend)
             {
-                admitted.insert(Target::Frontend(address));
+                admitted.insert(Target::Frontend(address), rules);
                 self.admit_on_address(model, address, DestinationKind::Exclusive);
             }
         }
@@ -192,7 +178,7 @@ impl ClaimsBuilder<'_> {
         // Rules that are still to go, or to change, keep their ports open until they have.
         for (target, live) in live {
             let mut ports = live.ports.clone();
-            if admitted.contains(target) {
+            if let Some(rules) = admitted.get(target) {
                 for (protocol, ports) in &mut ports {
                     ports.retain(|port| !rules.ports.get(protocol).is_some_and(|own| own.contains(port)));
                 }
@@ -207,6 +193,18 @@ impl ClaimsBuilder<'_> {
         }
         self.release(is_in_place);
         is_in_place
+    }
+
+    /// The rules that a Service needs on the Nodes' addresses of one family.
+    fn rules_on_nodes<'r>(&self, rules: &'r Arc<SourceRules>, family: Family) -> Option<&'r Arc<SourceRules>> {
+        if rules.targets_nodes {
+            return Some(rules);
+        }
+        let (Some(on_nodes), Family::V6) = (&rules.on_ipv6_nodes, family) else { return None };
+        // Without a deny rule, Azure's default admits the virtual network, so no entry is made. Those that exist stay right.
+        let addresses = || self.addresses_of(Target::Nodes(family));
+        let has_entries = || addresses().iter().any(|address| self.has_entry_for(*address, &on_nodes.ports));
+        (on_nodes.denies_others || has_entries()).then_some(on_nodes)
     }
 
     fn has_unwanted_rules(&self, model: &ServiceModel) -> bool {
@@ -248,7 +246,7 @@ impl ClaimsBuilder<'_> {
         self.claims.push(Claim::Admit { destinations: Arc::new([address]), rules, kind });
     }
 
-    fn admit_on_nodes(&mut self, model: &ServiceModel, frontend: &crate::model::FrontendModel) {
+    fn admit_on_nodes(&mut self, model: &ServiceModel, frontend: &FrontendModel, rules: &Arc<SourceRules>) {
         let Inputs { settings, azure, nodes, .. } = self.inputs;
         let is_of_family = |address: &IpAddr| Family::of(*address) == frontend.family;
         let pools = [&frontend.pool].into_iter().chain(&frontend.next_pool);
@@ -267,10 +265,10 @@ impl ClaimsBuilder<'_> {
         }
         // Whether a Node that we leave alone is in the pool is not ours to say, but it admits no more than the others.
         let untouched = nodes.all().filter(|node| node.membership == Membership::Untouched);
-        let has_entries = |address: &IpAddr| self.has_entry_for(*address, &model.nsg_rules.ports);
+        let has_entries = |address: &IpAddr| self.has_entry_for(*address, &rules.ports);
         members.extend(untouched.flat_map(|node| &node.addresses).copied().filter(is_of_family).filter(has_entries));
         members.extend(unknown.into_iter().filter(has_entries));
-        let rules = Arc::clone(&model.nsg_rules);
+        let rules = Arc::clone(rules);
         self.claims.push(Claim::Admit {
             destinations: members.into_iter().collect(),
             rules,
@@ -323,9 +321,10 @@ impl ClaimsBuilder<'_> {
         }
         // A Node, or an address that has never been ours to guard, gets no new entry this way.
         if kind == DestinationKind::Nodes {
-            destinations.retain(|address| {
-                self.has_entry_for(*address, &live.ports) || asked.denies_others && asked.targets_nodes
-            });
+            let is_on_nodes =
+                asked.targets_nodes || (asked.on_ipv6_nodes.is_some() && target == Target::Nodes(Family::V6));
+            destinations
+                .retain(|address| self.has_entry_for(*address, &live.ports) || asked.denies_others && is_on_nodes);
         } else if asked.targets_nodes {
             destinations.retain(|address| self.has_entry_for(*address, &live.ports));
         }
@@ -426,36 +425,6 @@ impl ClaimsBuilder<'_> {
         indexes.flat_map(|index| index.rules_of(&self.desired.parsed().name_prefix).map(move |rule| (index, rule)))
     }
 
-    fn live_ports(&self) -> BTreeMap<Target, LivePorts> {
-        let parsed = self.desired.parsed();
-        let mut live = BTreeMap::<Target, LivePorts>::new();
-        for (index, rule) in self.own_rules() {
-            let frontend = frontends_of(rule).next().and_then(|name| index.frontend(&name));
-            let Some(address) = frontend.and_then(|frontend| self.inputs.azure.frontend_address(frontend)) else {
-                continue;
-            };
-            let properties = &rule.properties;
-            let is_ha_ports = properties.frontend_port == Some(0);
-            // HA ports and internal IPv6 have floating IP as Azure needs it, and NSG entries as the annotation has it.
-            let follows_annotation = is_ha_ports || (index.lb.internal && address.is_ipv6());
-            let targets_nodes =
-                if follows_annotation { parsed.refs.may_target_nodes } else { properties.floating_ip != Some(true) };
-            let target = if targets_nodes { Target::Nodes(Family::of(address)) } else { Target::Frontend(address) };
-            let entry = live.entry(target).or_default();
-            entry.is_internal = index.lb.internal;
-            if is_ha_ports {
-                for port in &parsed.service.ports {
-                    let number = if targets_nodes { port.node_port } else { Some(port.port) };
-                    entry.ports.entry(port.protocol.in_nsg()).or_default().extend(number);
-                }
-            } else {
-                let number = if targets_nodes { properties.backend_port } else { properties.frontend_port };
-                entry.ports.entry(in_nsg(rule)).or_default().extend(port_number(number));
-            }
-        }
-        live
-    }
-
     fn addresses_of(&self, target: Target) -> Arc<[IpAddr]> {
         match target {
             Target::Frontend(address) => Arc::new([address]),
@@ -500,28 +469,4 @@ fn of_other_rules(inputs: &Inputs<'_>, services: &[ServiceClaims]) -> ServiceCla
         claims.push(Claim::Keep { destinations: nodes.into(), ports, keeps_deny_all: false });
     }
     ServiceClaims { claims, ..ServiceClaims::default() }
-}
-
-fn port_number(port: Option<i32>) -> Option<u16> {
-    u16::try_from(port?).ok()
-}
-
-fn rule_ports(rule: &Rule) -> impl Iterator<Item = u16> {
-    [rule.properties.frontend_port, rule.properties.backend_port].into_iter().filter_map(port_number)
-}
-
-fn in_nsg(rule: &Rule) -> SecurityRuleProtocol {
-    match rule.properties.protocol.known() {
-        Some(TransportProtocol::Tcp) => SecurityRuleProtocol::Tcp,
-        Some(TransportProtocol::Udp) => SecurityRuleProtocol::Udp,
-        Some(TransportProtocol::All) | None => SecurityRuleProtocol::Any,
-    }
-}
-
-fn in_rule(protocol: SecurityRuleProtocol) -> TransportProtocol {
-    match protocol {
-        SecurityRuleProtocol::Tcp => TransportProtocol::Tcp,
-        SecurityRuleProtocol::Udp => TransportProtocol::Udp,
-        _ => TransportProtocol::All,
-    }
 }

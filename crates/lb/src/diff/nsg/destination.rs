@@ -144,7 +144,7 @@ impl<'a> Destination<'a> {
         if has_deny_all {
             rules.push(Arc::new(SecurityRuleSpec::deny_all(self.family)));
         }
-        for Admission { rules: own, .. } in &self.admissions {
+        for Admission { rules: own, kind, .. } in &self.admissions {
             rules.extend(own.allow.iter().filter(|rule| rule.family == self.family).cloned());
             if has_deny_all && own.needs_virtual_network() {
                 rules.extend(own.on_own_ports(
@@ -155,6 +155,12 @@ impl<'a> Destination<'a> {
             }
             if !has_deny_all && own.denies_others {
                 rules.extend(own.on_own_ports(self.family, Access::Deny, BTreeSet::from([NsgSource::any()])));
+                // The health probe goes to the node port too, and a Node that fails it gets no traffic at all.
+                if *kind == DestinationKind::Nodes {
+                    let probes =
+                        own.on_own_ports(self.family, Access::Allow, BTreeSet::from([NsgSource::load_balancer()]));
+                    rules.extend(probes.into_iter().filter(|rule| rule.protocol != SecurityRuleProtocol::Udp));
+                }
             }
         }
         rules.into_iter().map(|rule| (rule.name.clone(), rule)).collect()

@@ -10,7 +10,7 @@
 mod claims;
 mod destination;
 mod document;
-pub(crate) mod ties;
+mod forwarding;
 
 use std::{
     collections::{BTreeMap, HashSet},

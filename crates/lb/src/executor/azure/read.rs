@@ -14,7 +14,10 @@ use azure_ccm_arm::{
 use azure_ccm_vmset::{
     self as vmset, Condition, Detail, Freshness, PoolTarget, PowerStatus, ProviderId, Read, VmAddress,
 };
-use serde::{Deserialize, de::DeserializeOwned};
+use serde::{
+    Deserialize,
+    de::{DeserializeOwned, IgnoredAny},
+};
 use tokio::time::{Instant, sleep};
 
 use super::{Azure, path_of};
@@ -184,20 +187,24 @@ impl Azure {
         call: &Call,
     ) -> Result<Presence<Resource<P>>, Error> {
         let presence = self.resource(id, is_expected, call).await?;
-        if checks_list
-            && presence.document().is_none()
-            && let Some((group, kind)) = id.group().zip(id.kind())
-        {
-            let is_it = |listed: Resource<P>| (listed.id == *id).then_some(());
-            let (_, listed) = self.list(&group.collection(kind), call, is_it).await?;
-            if !listed.is_empty() {
-                return Err(Error::Unavailable(format!("it lists {}, and answers 404 for it", id.name()).into()));
-            }
+        if checks_list && presence.document().is_none() {
+            self.require_unlisted(id, call).await?;
         }
         Ok(presence)
     }
 
-    pub(super) async fn list<P: DeserializeOwned + Default, T>(
+    /// For a resource that answers 404: fails if the list of its group has it.
+    pub(super) async fn require_unlisted(&self, id: &ResourceId, call: &Call) -> Result<(), Error> {
+        let Some((group, kind)) = id.group().zip(id.kind()) else { return Ok(()) };
+        let is_it = |listed: Resource<IgnoredAny>| (listed.id == *id).then_some(());
+        let (_, listed) = self.list(&group.collection(kind), call, is_it).await?;
+        if listed.is_empty() {
+            return Ok(());
+        }
+        Err(Error::Unavailable(format!("it lists {}, and answers 404 for it", id.name()).into()))
+    }
+
+    async fn list<P: DeserializeOwned + Default, T>(
         &self,
         path: &ResourceId,
         call: &Call,

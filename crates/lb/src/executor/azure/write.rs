@@ -6,7 +6,7 @@
 use std::{sync::Arc, time::Duration};
 
 use azure_ccm_arm::{
-    Call, Error, Kind, Missing, Name, Operation, Precondition, Resource, ResourceId,
+    Call, Error, Missing, Name, Operation, Precondition, Resource, ResourceId,
     network::{LoadBalancer, LoadBalancerProperties, Pool, PrivateLinkService, PublicIp, SecurityGroup, Subnet},
 };
 use serde::{Serialize, de::DeserializeOwned};
@@ -112,22 +112,12 @@ impl Azure {
         call: &Call,
     ) -> Result<Written, Error> {
         let id = &body.id;
-        let collection = self.settings.load_balancer_group.collection(Kind::LoadBalancer);
-        let is_listed = async {
-            if options.was_deleted {
-                return Ok(false);
-            }
-            let is_it = |listed: LoadBalancer| (listed.id == *id).then_some(());
-            Ok::<_, Error>(!self.list(&collection, call, is_it).await?.1.is_empty())
-        };
-        let (presence, is_listed) =
-            tokio::try_join!(self.resource::<LoadBalancerProperties>(id, false, call), is_listed)?;
-        if presence.document().is_some() {
+        let unlisted = async { if options.was_deleted { Ok(()) } else { self.require_unlisted(id, call).await } };
+        let (presence, unlisted) = tokio::join!(self.resource::<LoadBalancerProperties>(id, false, call), unlisted);
+        if presence?.document().is_some() {
             return Ok(Written::Outdated);
         }
-        if is_listed {
-            return Err(Error::Unavailable(format!("it lists {}, and answers 404 for it", id.name()).into()));
-        }
+        unlisted?;
         finish(self.put(None, body, call).await?, id, options, load_balancer_reading).await
     }
 
