@@ -1,14 +1,15 @@
-//! Deterministic simulation: two replicas of the real controller manager, a simulated Azure and an in-memory Kubernetes, in
-//! one thread on a paused clock. One seed decides the cluster, every change, every fault and every delay.
+//! Deterministic simulation: the real controller manager and node manager, a simulated Azure and an in-memory Kubernetes,
+//! in one thread on a paused clock. One seed decides the cluster, every change, every fault and every delay.
 //!
 //! It judges by what Azure and Kubernetes hold, and knows nothing of the controllers' plans or caches. It opens no socket.
 //!
 //! ```text
 //! batch        many seeds, each in a process of its own
 //!  scenario    one seed: faults, then none, then the deletion of every Service
-//!   actors     what VMs, users, other clusters and Azure's other clients do
+//!   layout     the kind of cluster, and how its Azure behaves
+//!   actors     what VMs, users, cluster-autoscaler, other clusters and Azure's other clients do
 //!   faults     how Azure, the API server and the connections to them fail
-//!   replica    a controller manager, and its connections to both servers
+//!   process    the programs, and their connections to both servers
 //!   checks     the five promises, at every write; convergence and leaks, once the faults stop
 //! ```
 
@@ -18,7 +19,8 @@ mod checks;
 mod determinism;
 mod faults;
 mod kubernetes;
-mod replica;
+mod layout;
+mod process;
 mod scenario;
 mod world;
 

@@ -3,14 +3,15 @@
 use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, advance, sleep};
 
 use crate::{
     HEAP,
+    actors::{EVICTION_NOTICE, autoscale},
     determinism::elapsed,
     faults::{FaultRates, one_in, pick, random_duration},
     kubernetes::{Kind, name},
-    replica::Replica,
+    process::{NodeManagers, Replica},
     world::{CLUSTER_NAME, Outcome, SharedWorld, World},
 };
 
@@ -24,6 +25,9 @@ const IDLE_PHASE: Duration = Duration::from_secs(320);
 const MAX_IDLE_READS: u32 = 200;
 /// After this, no request of a process that has crashed is still on its way.
 const MAX_REQUEST_TIME: Duration = Duration::from_secs(15);
+const MAX_PAUSE: Duration = Duration::from_secs(30);
+const LEASE_DURATION: Duration = Duration::from_secs(15);
+const MAX_TAINT_DELAY: Duration = Duration::from_secs(3);
 /// How long controllers run against load balancers that are not theirs.
 const WRONG_CLUSTER_PHASE: Duration = Duration::from_secs(90);
 
@@ -41,9 +45,12 @@ enum Event {
     AllVmsAreLost,
     OtherClusterChanges,
     ServicesAreRestored,
+    EventIsScheduled,
+    AutoscalerActs,
+    ProcessesArePaused,
 }
 
-const EVENT_WEIGHTS: [(Event, usize); 11] = [
+const EVENT_WEIGHTS: [(Event, usize); 14] = [
     (Event::FaultRatesChange, 3),
     (Event::MachineChanges, 18),
     (Event::ServiceChanges, 24),
@@ -55,6 +62,9 @@ const EVENT_WEIGHTS: [(Event, usize); 11] = [
     (Event::AllVmsAreLost, 3),
     (Event::OtherClusterChanges, 3),
     (Event::ServicesAreRestored, 1),
+    (Event::EventIsScheduled, 8),
+    (Event::AutoscalerActs, 8),
+    (Event::ProcessesArePaused, 1),
 ];
 
 /// A check has failed. The outcome says which.
@@ -65,6 +75,7 @@ type Step = Result<(), Violated>;
 struct Scenario {
     world: SharedWorld,
     replicas: Vec<Replica>,
+    node_managers: NodeManagers,
     /// One process lives through the whole run, so that its memory can be measured.
     is_long_run: bool,
 }
@@ -73,12 +84,13 @@ struct Scenario {
 pub(crate) async fn run(seed: u64, days: Option<u16>) -> Outcome {
     let mut world = World::new(seed);
     world.add_first_machines();
+    world.add_first_services();
     world.add_owners_public_ip();
     let world = Arc::new(Mutex::new(world));
     let is_long_run = days.is_some();
     let replica_count = if is_long_run { 1 } else { 2 };
     let replicas = (0..replica_count).map(|_| Replica::new(&world, !is_long_run)).collect();
-    let mut scenario = Scenario { world, replicas, is_long_run };
+    let mut scenario = Scenario { world, replicas, node_managers: NodeManagers::default(), is_long_run };
 
     let length = days.map_or(FAULT_PHASE, |days| Duration::from_hours(24) * days.into());
     let (Ok(()) | Err(Violated)) = scenario.run_phases(length).await;
@@ -91,6 +103,7 @@ impl Scenario {
         self.inject_faults(fault_phase).await?;
         self.settle("it converges once the faults stop").await?;
         self.idle().await?;
+        self.evict_a_vm().await?;
         if !self.is_long_run && self.world.lock().has_a_served_service() {
             let choice = self.world.lock().rng.u8(..4);
             match choice {
@@ -116,6 +129,7 @@ impl Scenario {
     async fn tick(&mut self, time: Duration) -> Step {
         self.replicas.iter_mut().for_each(Replica::keep_running);
         self.world.lock().tick_machines();
+        self.node_managers.follow_machines(&self.world);
         sleep(time).await;
         self.verdict()
     }
@@ -130,11 +144,16 @@ impl Scenario {
 
     /// Each seed leaves some kinds of event out, which lets the others build up states that those would undo.
     fn choose_events(&self) -> Vec<Event> {
-        let rng = &mut self.world.lock().rng;
+        let World { rng, layout, .. } = &mut *self.world.lock();
         let mut events = [Event::FaultRatesChange, Event::MachineChanges, Event::ServiceChanges].repeat(3);
         for (event, weight) in EVENT_WEIGHTS {
-            let needs_restart = matches!(event, Event::LeaderIsDisturbed | Event::ServicesAreRestored);
-            if !(needs_restart && self.is_long_run) {
+            let is_possible = match event {
+                Event::LeaderIsDisturbed | Event::ServicesAreRestored | Event::ProcessesArePaused => !self.is_long_run,
+                Event::EventIsScheduled => layout.has_node_managers,
+                Event::AutoscalerActs => layout.has_autoscaler,
+                _ => true,
+            };
+            if is_possible {
                 events.extend(std::iter::repeat_n(event, weight * pick(rng, [0, 1, 2, 2])));
             }
         }
@@ -176,6 +195,9 @@ impl Scenario {
             Event::WatchesBreak => self.break_the_watches(),
             Event::AllVmsAreLost => self.world.lock().lose_all_vms(),
             Event::OtherClusterChanges => self.world.lock().change_the_other_cluster(),
+            Event::EventIsScheduled => self.world.lock().schedule_an_event(),
+            Event::AutoscalerActs => autoscale(&self.world),
+            Event::ProcessesArePaused => self.pause_processes().await,
             Event::ServicesAreRestored => {
                 self.stop_replicas().await;
                 self.world.lock().restore_services();
@@ -186,6 +208,32 @@ impl Scenario {
     async fn stop_replicas(&mut self) {
         self.replicas.iter_mut().for_each(Replica::crash);
         sleep(MAX_REQUEST_TIME).await;
+    }
+
+    /// No task runs for a while, as when a VM is frozen, and the world goes on. The processes then find every timer due,
+    /// and get the answers that were on their way.
+    async fn pause_processes(&mut self) {
+        // A request that has been sent arrives during the pause at the latest, and not after it.
+        let deadline = Instant::now() + MAX_REQUEST_TIME;
+        while self.world.lock().requests_on_their_way > 0 {
+            if Instant::now() > deadline {
+                return;
+            }
+            sleep(Duration::from_millis(1)).await;
+        }
+        let time = {
+            let mut world = self.world.lock();
+            world.record_fault("leader: is paused");
+            world.change_a_machine();
+            world.change_a_service();
+            let time = random_duration(&mut world.rng, MAX_PAUSE);
+            if time > LEASE_DURATION && world.rng.bool() {
+                world.take_the_lease();
+            }
+            time
+        };
+        self.node_managers.follow_machines(&self.world);
+        advance(time).await;
     }
 
     fn disturb_the_leader(&mut self) {
@@ -260,6 +308,16 @@ impl Scenario {
         let verdict = if reads <= MAX_IDLE_READS { Ok(()) } else { Err(format!("{reads} reads")) };
         self.world.lock().check("a settled cluster reads little", verdict);
         self.verdict()
+    }
+
+    /// With no fault in the way, a Node is drained within the notice of its eviction.
+    async fn evict_a_vm(&mut self) -> Step {
+        let Some(node) = self.world.lock().announce_an_eviction() else { return Ok(()) };
+        self.tick(MAX_TAINT_DELAY).await?;
+        self.world.lock().check_is_tainted(&node);
+        self.tick(EVICTION_NOTICE - MAX_TAINT_DELAY).await?;
+        self.world.lock().check_is_down(&node);
+        self.settle("it converges after an eviction").await
     }
 
     /// An operator changes `--cluster-name` by mistake, and users go on changing Services.

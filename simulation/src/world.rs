@@ -5,10 +5,9 @@ use std::{
     hash::{DefaultHasher, Hash, Hasher},
     net::IpAddr,
     sync::Arc,
-    time::Duration,
 };
 
-use azure_ccm_arm_sim::{GROUP, LOCATION, Mode, ParentPut, SUBSCRIPTION, Sim, URL, json::merge};
+use azure_ccm_arm_sim::{GROUP, LOCATION, Mode, SUBSCRIPTION, Sim, URL, json::merge};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use fastrand::Rng;
 use parking_lot::Mutex;
@@ -16,37 +15,22 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::{
-    actors::{ForeignPart, GRACE, Machine, ServiceSpec},
+    actors::{AutoscalerState, ForeignPart, GRACE, Machine, ServiceSpec},
     checks::CheckState,
     determinism::elapsed,
-    faults::{False404s, FaultRates, one_in, pick, random_duration},
+    faults::{False404s, FaultRates},
     kubernetes::{Kind, Store},
+    layout::{Layout, PoolType},
 };
 
 pub(crate) const CLUSTER_NAME: &str = "kubernetes";
 pub(crate) const CONFIG_SECRET: &str = "config";
+pub(crate) const SET_NAMES: [&str; 3] = ["uniform", "second", "available"];
+/// Among several load balancers, each has the set at the same position as its primary one.
+pub(crate) const LOAD_BALANCER_NAMES: [&str; 3] = [CLUSTER_NAME, "blue", "green"];
 
 /// There is one thread, so the lock is never waited for.
 pub(crate) type SharedWorld = Arc<Mutex<World>>;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum PoolType {
-    Nic,
-    Ip,
-    IpOnTwoLoadBalancers,
-}
-
-/// What a seed chooses once.
-#[derive(Debug)]
-pub(crate) struct Layout {
-    pub(crate) pool_type: PoolType,
-    pub(crate) is_dual_stack: bool,
-    /// Azure Stack Hub, which has NIC-based pools, and no Flexible sets, IPv6 or private links.
-    pub(crate) is_azure_stack: bool,
-    pub(crate) parent_put: ParentPut,
-    /// False 404s of VMs come for all VMs together, and not for one at a time.
-    pub(crate) loses_all_vms: bool,
-}
 
 /// What one seed came to.
 #[derive(Debug, Default, Deserialize, Serialize)]
@@ -73,8 +57,8 @@ pub(crate) struct World {
     pub(crate) false_404s: False404s,
     /// The `--cluster-name` of the next process that starts.
     pub(crate) cluster_name: &'static str,
-    /// Whether the next process that starts allocates pod ranges and writes routes.
-    pub(crate) manages_routes: bool,
+    /// Whether the next process that starts allocates pod ranges, writes routes and serves cluster-autoscaler.
+    pub(crate) runs_every_controller: bool,
     /// A Uniform set, a Flexible one where the cloud has those, and an availability set.
     pub(crate) sets: [String; 3],
     /// Those that exist, and those that still have a Node.
@@ -84,6 +68,11 @@ pub(crate) struct World {
     pub(crate) foreign_parts: Vec<ForeignPart>,
     /// The addresses that a cluster of another name has in the NSG.
     pub(crate) other_cluster_addresses: Vec<IpAddr>,
+    /// No more machines are added once there are this many.
+    pub(crate) max_machines: usize,
+    pub(crate) autoscaler: AutoscalerState,
+    /// Requests that have been sent, and have not arrived.
+    pub(crate) requests_on_their_way: usize,
     pub(crate) checks: CheckState,
     pub(crate) outcome: Outcome,
 }
@@ -92,36 +81,14 @@ impl World {
     pub(crate) fn new(seed: u64) -> Self {
         let mut rng = Rng::with_seed(seed);
         let azure = Sim::new();
-        azure.configure(|knobs| {
-            knobs.randomize(|count| rng.usize(..count));
-            knobs.dual_stack = one_in(&mut rng, 3);
-            knobs.older_windows = rng.bool();
-            knobs.vm_zones = rng.bool();
-            knobs.retry_after = !one_in(&mut rng, 4);
-            knobs.recorded_speed = one_in(&mut rng, 5);
-            knobs.operation_time = Duration::from_millis(200) + random_duration(&mut rng, Duration::from_secs(6));
-            knobs.page_size = pick(&mut rng, [3, 100]);
-            if one_in(&mut rng, 10) {
-                knobs.use_azure_stack();
-            }
-            if rng.bool() {
-                knobs.list_lag = random_duration(&mut rng, Duration::from_secs(20));
-            }
-        });
-        let knobs = azure.knobs();
-        let pool_type = pick(&mut rng, [PoolType::Nic, PoolType::Ip, PoolType::IpOnTwoLoadBalancers]);
-        let layout = Layout {
-            pool_type: if knobs.azure_stack { PoolType::Nic } else { pool_type },
-            is_azure_stack: knobs.azure_stack,
-            is_dual_stack: knobs.dual_stack,
-            parent_put: knobs.parent_put,
-            loses_all_vms: one_in(&mut rng, 3),
-        };
+        let mut knobs = azure.knobs();
+        let layout = Layout::random(seed, &mut rng, &mut knobs);
+        azure.configure(|held| *held = knobs.clone());
         tracing::info!(?layout, ?knobs);
         let sets = [
-            azure.add_scale_set("uniform", Mode::Uniform),
-            azure.add_scale_set("second", if layout.is_azure_stack { Mode::Uniform } else { Mode::Flexible }),
-            azure.add_availability_set("available"),
+            azure.add_scale_set(SET_NAMES[0], Mode::Uniform),
+            azure.add_scale_set(SET_NAMES[1], if layout.is_azure_stack { Mode::Uniform } else { Mode::Flexible }),
+            azure.add_availability_set(SET_NAMES[2]),
         ];
         let mut world = Self {
             rng,
@@ -131,12 +98,15 @@ impl World {
             fault_rates: FaultRates::default(),
             false_404s: False404s::default(),
             cluster_name: CLUSTER_NAME,
-            manages_routes: true,
+            runs_every_controller: true,
             sets,
             machines: Vec::new(),
             specs: BTreeMap::new(),
             foreign_parts: Vec::new(),
             other_cluster_addresses: Vec::new(),
+            max_machines: 0,
+            autoscaler: AutoscalerState::default(),
+            requests_on_their_way: 0,
             checks: CheckState::default(),
             outcome: Outcome::default(),
         };
@@ -163,11 +133,13 @@ impl World {
         if self.layout.pool_type != PoolType::Nic {
             config["loadBalancerBackendPoolConfigurationType"] = json!("nodeIP");
         }
-        if self.layout.pool_type == PoolType::IpOnTwoLoadBalancers {
-            config["multipleStandardLoadBalancerConfigurations"] = json!([
-                {"name": self.cluster_name, "primaryVMSet": "uniform"},
-                {"name": "blue", "primaryVMSet": "second"},
-            ]);
+        if self.layout.pool_type == PoolType::IpOnSeveralLoadBalancers {
+            let names = [self.cluster_name, LOAD_BALANCER_NAMES[1], LOAD_BALANCER_NAMES[2]];
+            let entries = names.iter().zip(SET_NAMES).map(|(name, set)| json!({"name": name, "primaryVMSet": set}));
+            config["multipleStandardLoadBalancerConfigurations"] = entries.take(self.layout.configurations).collect();
+        }
+        if self.layout.drains_by_admin_state {
+            config["enableAdminStateDrain"] = true.into();
         }
         if self.kubernetes.get(Kind::Secrets, CONFIG_SECRET).is_none() {
             self.kubernetes.create(Kind::Secrets, json!({"metadata": {"name": CONFIG_SECRET}}));

@@ -1,14 +1,21 @@
 //! The instance metadata service, as one VM sees it.
 
 use bytes::Bytes;
-use http::Request;
+use http::{Request, Response};
 use serde_json::{Value, json};
 
 use crate::{
-    Call, Fault, State, Vm,
+    Call, Fault, Sim, State, Vm,
     answer::Answer,
     json::{items, lower_id, text},
 };
+
+impl Sim {
+    /// Answers at once as one VM's metadata service, for a caller that opens no socket.
+    pub fn answer_metadata_now(&self, vm: &Vm, request: &Request<Bytes>) -> Response<Bytes> {
+        self.state.lock().answer_metadata(vm, request).into_response()
+    }
+}
 
 impl State {
     /// An injector sees these calls with the policy `Metadata`, and may answer with [`Fault::Raw`].

@@ -50,5 +50,10 @@ pub(crate) async fn run(
     settings.fast_delete = config.autoscaler.fast_delete;
     let nodes = Arc::new(Nodes { index, expected_deletions });
     let autoscaler = Autoscaler::new(settings, context.machines.registry.clone(), nodes);
+    #[cfg(feature = "simulation")]
+    if let Some(callers) = &context.flags.autoscaler.callers_in_process {
+        callers.send_replace(Some(autoscaler.clone()));
+        return autoscaler.watch().await;
+    }
     tokio::join!(autoscaler.watch(), listener.serve(&autoscaler));
 }

@@ -40,6 +40,8 @@ pub struct Client {
     endpoint: Endpoint,
     next_request_at: Mutex<Instant>,
     has_polled_events: AtomicBool,
+    #[cfg(feature = "simulation")]
+    stand_in: Option<crate::simulation::StandIn>,
 }
 
 impl Client {
@@ -63,7 +65,15 @@ impl Client {
             endpoint,
             next_request_at: Mutex::new(Instant::now()),
             has_polled_events: AtomicBool::new(false),
+            #[cfg(feature = "simulation")]
+            stand_in: None,
         })
+    }
+
+    /// Has `stand_in` answer every request, in place of the network.
+    #[cfg(feature = "simulation")]
+    pub fn answered_by(self, stand_in: crate::simulation::StandIn) -> Self {
+        Self { stand_in: Some(stand_in), ..self }
     }
 
     /// Reads the instance, retrying each of its two documents for as long as `retry_for`.
@@ -126,7 +136,7 @@ impl Client {
 
     async fn send(&self, request: RequestBuilder) -> Result<Vec<u8>, Error> {
         self.wait_for_rate_limit().await;
-        let mut response = request.header("Metadata", "true").send().await.map_err(Error::Unreachable)?;
+        let mut response = self.execute(request.header("Metadata", "true")).await.map_err(Error::Unreachable)?;
         if response.status() != StatusCode::OK {
             let seconds = response.headers().get(header::RETRY_AFTER).and_then(|text| text.to_str().ok()?.parse().ok());
             let retry_after = seconds.map(Duration::from_secs);
@@ -140,6 +150,14 @@ impl Client {
             body.extend_from_slice(&chunk);
         }
         Ok(body)
+    }
+
+    async fn execute(&self, request: RequestBuilder) -> reqwest::Result<reqwest::Response> {
+        #[cfg(feature = "simulation")]
+        if let Some(stand_in) = &self.stand_in {
+            return Ok(stand_in.answer(request.build()?));
+        }
+        request.send().await
     }
 
     async fn wait_for_rate_limit(&self) {

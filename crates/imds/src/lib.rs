@@ -9,6 +9,9 @@ mod error;
 mod instance;
 mod retry;
 mod scheduled_events;
+#[cfg(feature = "simulation")]
+#[doc(hidden)]
+pub mod simulation;
 
 pub use client::Client;
 pub use endpoint::{Endpoint, EndpointError};

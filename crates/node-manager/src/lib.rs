@@ -8,12 +8,15 @@ mod health_probe;
 mod initialiser;
 mod own_node;
 mod scheduled_events;
+#[cfg(feature = "simulation")]
+#[doc(hidden)]
+pub mod simulation;
 mod source;
 
 use std::{future::pending, process::ExitCode};
 
 use azure_ccm_component::{
-    clients::ConnectError,
+    clients::{Clients, ConnectError},
     fence::Fence,
     flags::parse,
     health::Health,
@@ -63,7 +66,19 @@ pub fn command() -> clap::Command {
 async fn run(flags: Flags) -> Result<(), StartError> {
     flags.check()?;
     let source = Source::new(&flags)?;
+    // A client of its own, so that no poll queues behind the retries of initialisation.
+    let events_client = azure_ccm_imds::Client::new(flags.instance_metadata_endpoint.clone())?;
     let clients = flags.kube.connect(Fence::new(false), false).await?;
+    look_after_node(flags, source, events_client, clients, process::termination()).await
+}
+
+async fn look_after_node(
+    flags: Flags,
+    source: Source,
+    events_client: azure_ccm_imds::Client,
+    clients: Clients,
+    termination: impl Future<Output = ()>,
+) -> Result<(), StartError> {
     let health = Health::default();
     let configz =
         serde_json::json!({"nodeName": flags.node_name(), "useInstanceMetadata": flags.use_instance_metadata});
@@ -73,7 +88,7 @@ async fn run(flags: Flags) -> Result<(), StartError> {
 
     let own_node = OwnNode::watch(flags.node_name(), clients.unfenced());
     let nodes = Nodes::new(clients.own());
-    let poller = if flags.scheduled_events { Some(Poller::new(&flags, own_node.clone())?) } else { None };
+    let poller = flags.scheduled_events.then(|| Poller::new(&flags, events_client, own_node.clone()));
     let first_notice = if flags.scheduled_events { None } else { Some(Notice::default()) };
     let (notice_sender, notices) = watch::channel(first_notice);
 
@@ -86,10 +101,10 @@ async fn run(flags: Flags) -> Result<(), StartError> {
     };
     let until_termination = async {
         if flags.health_probe_port == 0 {
-            process::termination().await;
+            termination.await;
             return Ok(());
         }
-        health_probe::run(&flags, own_node.clone(), notices.clone(), process::termination()).await
+        health_probe::run(&flags, own_node.clone(), notices.clone(), termination).await
     };
     tokio::select! {
         outcome = until_termination => outcome?,

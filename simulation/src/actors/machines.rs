@@ -9,6 +9,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
+use super::evictions::Notice;
 use crate::{
     faults::{one_in, random_duration},
     kubernetes::{Kind, condition},
@@ -18,7 +19,8 @@ use crate::{
 pub(crate) const GRACE: Duration = Duration::from_mins(1);
 pub(crate) const EXCLUDED: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
 pub(crate) const UNINITIALIZED: &str = "node.cloudprovider.kubernetes.io/uninitialized";
-const MAX_MACHINES: usize = 12;
+/// How many machines a cluster may have beyond those that it starts with.
+const ROOM: usize = 7;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Power {
@@ -45,7 +47,9 @@ pub(crate) struct Machine {
     /// Its kubelet has posted the Node's status, so the Node is this VM's and no longer an earlier one's of that name.
     pub(crate) has_registered: bool,
     /// Nothing happens to it, so that every load balancer has a member.
-    is_permanent: bool,
+    pub(super) is_permanent: bool,
+    pub(crate) has_node_manager: bool,
+    pub(crate) notice: Option<Notice>,
 }
 
 impl Machine {
@@ -62,11 +66,18 @@ impl Machine {
 
 impl World {
     pub(crate) fn add_first_machines(&mut self) {
-        for set in 0..2 {
+        for set in 0..self.layout.configurations.max(2) {
             self.add_machine(Some(set));
             self.machines[set].is_permanent = true;
         }
-        (0..self.rng.u8(..6)).for_each(|_| self.scale_out());
+        // A route table holds 400 routes, and a Node has one for each family.
+        let count = match (self.layout.is_large, self.layout.is_dual_stack) {
+            (false, _) => self.rng.usize(..6),
+            (true, false) => self.rng.usize(200..350),
+            (true, true) => self.rng.usize(100..170),
+        };
+        self.max_machines = self.machines.len() + count + ROOM;
+        (0..count).for_each(|_| self.scale_out());
     }
 
     pub(crate) fn machine(&self, node: &str) -> Option<&Machine> {
@@ -102,8 +113,12 @@ impl World {
         self.machines[index].silent_until = Instant::now() + random_duration(&mut self.rng, Duration::from_secs(200));
     }
 
+    pub(super) fn has_room_for_a_machine(&self) -> bool {
+        self.machines.len() < self.max_machines
+    }
+
     fn scale_out(&mut self) {
-        if self.machines.len() < MAX_MACHINES {
+        if self.has_room_for_a_machine() {
             let set = if self.rng.u8(..5) < 2 { None } else { Some(self.rng.usize(..self.sets.len())) };
             self.add_machine(set);
         }
@@ -111,14 +126,20 @@ impl World {
 
     /// With no `set`, the VM stands alone.
     pub(super) fn add_machine(&mut self, set: Option<usize>) {
-        let name = format!("alone-{}", self.kubernetes.version() * 100 + self.rng.u64(..100));
+        let name = format!("alone-{}", self.kubernetes.version() * 1000 + self.rng.u64(..1000));
         let vm = match set {
             Some(set) => self.azure.grow(&self.sets[set], 1).remove(0),
             None if self.machine(&name).is_some() => return,
             None => self.azure.add_vm(&name, &name),
         };
+        self.add_new_vm(vm, set);
+    }
+
+    pub(crate) fn add_new_vm(&mut self, vm: Vm, set: Option<usize>) {
         self.record_change("VM made", &vm.node_name);
         let mut machine = self.boot(vm, set);
+        let rarity = if self.layout.is_large { 20 } else { 2 };
+        machine.has_node_manager = self.layout.has_node_managers && one_in(&mut self.rng, rarity);
         if one_in(&mut self.rng, 4) {
             machine.visible_from += random_duration(&mut self.rng, GRACE - Duration::from_secs(1));
         }
@@ -138,6 +159,8 @@ impl World {
             silent_until: now + random_duration(&mut self.rng, Duration::from_secs(20)),
             has_registered: false,
             is_permanent: false,
+            has_node_manager: false,
+            notice: None,
         }
     }
 
@@ -145,7 +168,8 @@ impl World {
     fn make_anew(&mut self, index: usize) {
         let name = self.machines[index].vm.node_name.clone();
         self.record_change("VM made anew under its name", &name);
-        self.machines[index] = self.boot(self.azure.add_vm(&name, &name), None);
+        let has_node_manager = self.machines[index].has_node_manager;
+        self.machines[index] = Machine { has_node_manager, ..self.boot(self.azure.add_vm(&name, &name), None) };
     }
 
     fn delete_machine(&mut self, index: usize) {
@@ -154,7 +178,15 @@ impl World {
         self.machines[index].set_power(Power::Deleting);
     }
 
-    fn switch_power(&mut self, index: usize, power: Power) {
+    /// The VM is gone, with its NIC.
+    pub(crate) fn remove_vm(&mut self, index: usize) {
+        let machine = &mut self.machines[index];
+        self.azure.delete_vm(&machine.vm);
+        self.foreign_parts.retain(|part| part.resource != machine.vm.nic);
+        machine.set_power(Power::Gone);
+    }
+
+    pub(super) fn switch_power(&mut self, index: usize, power: Power) {
         let is_started = power == Power::Running;
         self.record_change(
             if is_started { "VM started" } else { "VM stopped" },
@@ -166,13 +198,12 @@ impl World {
 
     /// Finishes deletions of VMs, and lets each kubelet report or be missed.
     pub(crate) fn tick_machines(&mut self) {
+        self.end_scheduled_events();
         for index in 0..self.machines.len() {
-            let machine = &mut self.machines[index];
-            if machine.power == Power::Deleting && self.rng.bool() {
-                self.azure.delete_vm(&machine.vm);
-                self.foreign_parts.retain(|part| part.resource != machine.vm.nic);
-                machine.set_power(Power::Gone);
+            if self.machines[index].power == Power::Deleting && self.rng.bool() {
+                self.remove_vm(index);
             }
+            let machine = &self.machines[index];
             let name = machine.vm.node_name.clone();
             if machine.power == Power::Running && machine.silent_until <= Instant::now() {
                 self.post_status(index, &name);
@@ -198,6 +229,8 @@ impl World {
                 node["spec"]["providerID"] = machine.vm.provider_id().into();
             }
             self.kubernetes.create(Kind::Nodes, node);
+        } else if is_first && machine.has_node_manager {
+            machine.changed_at = Instant::now();
         } else if is_first {
             // The node manager's part, on a VM that has taken an old Node over.
             machine.changed_at = Instant::now();

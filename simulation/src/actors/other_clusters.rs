@@ -81,7 +81,7 @@ impl World {
             specs: std::mem::take(&mut self.specs),
         };
         self.checks.is_wrong_cluster = true;
-        self.manages_routes = false;
+        self.runs_every_controller = false;
         self.write_config();
         while self.machines.len() < 2 {
             self.add_machine(None);
@@ -98,6 +98,6 @@ impl World {
         self.machines = ours.machines;
         self.specs = ours.specs;
         self.checks.is_wrong_cluster = false;
-        self.manages_routes = true;
+        self.runs_every_controller = true;
     }
 }

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use super::OWNERS_PUBLIC_IP;
 use crate::{
     faults::{one_in, pick},
-    world::{Layout, PoolType},
+    layout::{Layout, PoolType},
 };
 
 pub(crate) const ALLOWED_SOURCE: [u8; 4] = [203, 0, 113, 99];
@@ -42,6 +42,8 @@ pub(crate) enum Borrowed {
 
 #[derive(Clone, Debug)]
 pub(crate) struct ServiceSpec {
+    /// The number in its name, from which its ports follow.
+    pub(crate) slot: u16,
     /// They differ between Services, so that those that share an address do not clash.
     pub(crate) ports: Vec<Port>,
     pub(crate) is_udp: bool,
@@ -94,8 +96,9 @@ impl Typo {
 impl ServiceSpec {
     /// A public Service with one port, which differs for each `slot`.
     pub(super) fn plain(slot: u16) -> Self {
-        let port = 100 * (slot + 1);
+        let port = first_port(slot);
         Self {
+            slot,
             ports: vec![Port { port, node_port: 30_000 + port }],
             is_udp: false,
             is_internal: false,
@@ -119,13 +122,12 @@ impl ServiceSpec {
     }
 
     pub(super) fn random(rng: &mut Rng, slot: u16, layout: &Layout) -> Self {
-        let first_port = 100 * (slot + 1) + rng.u16(..2);
+        let first_port = first_port(slot) + rng.u16(..2);
         let ports = (0..rng.u16(1..=2)).map(|index| first_port + 10 * index);
-        let has_two_load_balancers = layout.pool_type == PoolType::IpOnTwoLoadBalancers;
+        let has_several_load_balancers = layout.pool_type == PoolType::IpOnSeveralLoadBalancers;
         let has_private_links = layout.pool_type == PoolType::Nic && !layout.is_azure_stack;
         let is_internal = one_in(rng, 3);
-        // Among several load balancers, a Service cannot move off an address that it shares.
-        let is_shared = !has_two_load_balancers && one_in(rng, 4);
+        let is_shared = one_in(rng, 4);
         let is_restricted = one_in(rng, 3);
         let has_own_private_address = is_internal && !is_shared;
         let has_own_public_ip = !is_internal && !is_shared;
@@ -136,15 +138,27 @@ impl ServiceSpec {
             is_shared,
             is_restricted,
             denies_others: is_restricted && rng.bool(),
-            disables_floating_ip: one_in(rng, 5),
+            // An NSG has room for 4,000 destinations, and each such Service needs up to three for every Node.
+            disables_floating_ip: one_in(rng, 5) && (!layout.is_large || slot == 0),
             is_dual_stack: layout.is_dual_stack && !is_shared && rng.bool(),
             health_check_port: one_in(rng, 3).then_some(health_check_port(slot)),
             is_on_ingress_subnet: has_own_private_address && !layout.is_dual_stack && one_in(rng, 3),
-            is_on_blue: has_two_load_balancers && rng.bool(),
+            // A Service may name an address or a load balancer, and not both.
+            is_on_blue: has_several_load_balancers && !is_shared && rng.bool(),
             has_private_link: has_own_private_address && has_private_links && one_in(rng, 3),
             has_ip_tags: has_own_public_ip && one_in(rng, 5),
             dns_label: (has_own_public_ip && !layout.is_dual_stack && one_in(rng, 3)).then(|| format!("shop-{slot}")),
             typo: one_in(rng, 12).then(|| Typo::random(rng, first_port)),
+            ..Self::plain(slot)
+        }
+    }
+
+    /// One of the many Services of a large cluster, which has one rule, since a Node can be behind only 300.
+    pub(super) fn ordinary(rng: &mut Rng, slot: u16) -> Self {
+        Self {
+            is_internal: one_in(rng, 10),
+            is_restricted: one_in(rng, 4),
+            health_check_port: one_in(rng, 20).then_some(health_check_port(slot)),
             ..Self::plain(slot)
         }
     }
@@ -233,6 +247,10 @@ impl ServiceSpec {
     }
 }
 
+fn first_port(slot: u16) -> u16 {
+    100 + 20 * slot
+}
+
 pub(super) fn health_check_port(slot: u16) -> u16 {
-    32_000 + slot
+    40_000 + slot
 }

@@ -1,6 +1,9 @@
 //! Users make, change, mistype, restore and delete Services.
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::{
+    net::{IpAddr, Ipv4Addr},
+    ops::Range,
+};
 
 use azure_ccm_arm_sim::json::{children, merge, retain, text};
 use serde_json::{Value, json};
@@ -16,15 +19,28 @@ use crate::{
 
 /// An additional address that is nobody else's.
 pub(crate) const FREE_ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 200));
-const MAX_SERVICES: u16 = 6;
+/// The slots that most changes are to. The next is for a Service that is added later, and the rest for a large cluster's.
+const BUSY_SLOTS: u16 = 6;
+const LARGE_CLUSTER_SLOTS: Range<u16> = BUSY_SLOTS + 1..210;
 
 fn service_name(slot: u16) -> String {
     format!("web-{slot}")
 }
 
 impl World {
+    pub(crate) fn add_first_services(&mut self) {
+        if !self.layout.is_large {
+            return;
+        }
+        for slot in LARGE_CLUSTER_SLOTS.take(self.rng.usize(150..=200)) {
+            let spec = ServiceSpec::ordinary(&mut self.rng, slot);
+            self.create_service("Service made", &service_name(slot), spec);
+        }
+    }
+
     pub(crate) fn change_a_service(&mut self) {
-        let slot = self.rng.u16(..MAX_SERVICES);
+        let slots = if self.layout.is_large && self.rng.bool() { LARGE_CLUSTER_SLOTS } else { 0..BUSY_SLOTS };
+        let slot = self.rng.u16(slots);
         let name = service_name(slot);
         let random = ServiceSpec::random(&mut self.rng, slot, &self.layout);
         let Some(service) = self.kubernetes.get(Kind::Services, &name) else {
@@ -62,7 +78,7 @@ impl World {
 
     /// One that has a name and ports of its own.
     pub(crate) fn add_a_plain_service(&mut self) {
-        self.create_service("Service made", &service_name(MAX_SERVICES), ServiceSpec::plain(MAX_SERVICES));
+        self.create_service("Service made", &service_name(BUSY_SLOTS), ServiceSpec::plain(BUSY_SLOTS));
     }
 
     fn create_service(&mut self, change: &str, name: &str, spec: ServiceSpec) {
@@ -120,11 +136,10 @@ impl World {
     /// A Service that has been given a port on the address that it borrowed holds that port rightly, and may be in the
     /// way of the Service that had it. One that was refused stays, and must be in nobody's way.
     pub(crate) fn give_back_borrowed_addresses(&mut self) {
-        for slot in 0..MAX_SERVICES {
+        let borrowers = self.specs.values().filter_map(|spec| Some((spec.slot, spec.borrowed?)));
+        for (slot, borrowed) in borrowers.collect::<Vec<_>>() {
+            let Borrowed::Pinned(address) = borrowed else { continue };
             let name = service_name(slot);
-            let Some(Borrowed::Pinned(address)) = self.specs.get(&name).and_then(|spec| spec.borrowed) else {
-                continue;
-            };
             let prefix = self.kubernetes.get(Kind::Services, &name).map(name_prefix).unwrap_or_default();
             if Network::read(&self.azure).has_rule_of(&prefix, address) {
                 self.update_service("another's address given back", &name, ServiceSpec::plain(slot));

@@ -1,11 +1,14 @@
 //! What must hold. The checks read Azure's JSON themselves, and share no code with the product's own guard.
 
 mod budget;
+mod draining;
 mod guard;
 mod history;
 mod leaks;
 mod network;
 mod safety;
+mod scaling;
+mod security_rule;
 mod settled;
 mod writes;
 
@@ -44,11 +47,8 @@ pub(crate) struct CheckState {
 
 impl CheckState {
     /// Gives the number of a new process.
-    pub(crate) fn register_process(&mut self, uses_lease: bool) -> u32 {
+    pub(crate) fn register_process(&mut self) -> u32 {
         self.process_count += 1;
-        if !uses_lease {
-            self.leader = Some(self.process_count);
-        }
         self.process_count
     }
 }

@@ -1,16 +1,18 @@
 //! Azure's network as a packet would meet it.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+};
 
 use azure_ccm_arm_sim::{
     Sim,
-    json::{address, child, children, either, items, linked_name, text},
+    json::{address, child, children, items, linked_name, text},
     network_id,
 };
-use ipnet::IpNet;
 use serde_json::Value;
 
-use super::require;
+use super::{require, security_rule::SecurityRule};
 use crate::{
     actors::{ALLOWED_SOURCE, OWNERS_PUBLIC_IP, SHARED_PRIVATE_ADDRESS, ServiceSpec},
     kubernetes::uid,
@@ -21,6 +23,18 @@ pub(crate) struct Network {
     pub(super) public_ips: Vec<Value>,
     pub(super) nsg: Value,
     pub(super) route_table: Value,
+    /// Positions in `public_ips`.
+    public_ips_by_name: BTreeMap<String, usize>,
+    listeners: BTreeMap<IpAddr, Vec<ListenerPosition>>,
+    /// The NSG's rules, in the order in which they are applied.
+    security_rules: Vec<SecurityRule>,
+}
+
+/// Where a [`Listener`]'s parts are in the documents.
+struct ListenerPosition {
+    load_balancer: usize,
+    frontend: usize,
+    rule: usize,
 }
 
 /// A load-balancing rule, with what it refers to.
@@ -41,6 +55,8 @@ pub(super) enum Client {
     Office,
     /// A VM in the virtual network, which no Service lists either.
     Neighbour,
+    /// Azure's health probe.
+    Probe,
 }
 
 /// What the names of a Service's parts begin with.
@@ -55,6 +71,7 @@ pub(crate) fn published(service: &Value) -> Vec<IpAddr> {
 impl Client {
     fn address(self, destination: IpAddr) -> IpAddr {
         match (self, destination) {
+            (Self::Probe, _) => Ipv4Addr::new(168, 63, 129, 16).into(),
             (Self::Office, _) => ALLOWED_SOURCE.into(),
             (Self::Stranger, IpAddr::V4(_)) => Ipv4Addr::new(198, 51, 100, 9).into(),
             (Self::Stranger, IpAddr::V6(_)) => Ipv6Addr::new(0x2001, 0xdb9, 0, 0, 0, 0, 0, 9).into(),
@@ -64,7 +81,11 @@ impl Client {
     }
 
     fn service_tag(self) -> &'static str {
-        if self == Self::Neighbour { "VirtualNetwork" } else { "Internet" }
+        match self {
+            Self::Neighbour => "VirtualNetwork",
+            Self::Probe => "AzureLoadBalancer",
+            Self::Stranger | Self::Office => "Internet",
+        }
     }
 }
 
@@ -113,17 +134,40 @@ impl Listener<'_> {
 
 impl Network {
     pub(crate) fn read(azure: &Sim) -> Self {
-        Self {
+        let public_ips = azure.all("publicIPAddresses");
+        let names = public_ips.iter().map(|public_ip| text(&public_ip["name"]).to_owned());
+        let nsg = azure.get(&network_id("networkSecurityGroups", "nsg"));
+        let mut network = Self {
             load_balancers: azure.all("loadBalancers"),
-            public_ips: azure.all("publicIPAddresses"),
-            nsg: azure.get(&network_id("networkSecurityGroups", "nsg")),
+            public_ips_by_name: names.zip(0..).collect(),
+            public_ips,
+            security_rules: SecurityRule::all_of(&nsg),
+            nsg,
             route_table: azure.get(&network_id("routeTables", "routes")),
+            listeners: BTreeMap::new(),
+        };
+        network.listeners = network.find_listeners();
+        network
+    }
+
+    fn find_listeners(&self) -> BTreeMap<IpAddr, Vec<ListenerPosition>> {
+        let mut listeners = BTreeMap::<_, Vec<_>>::new();
+        for (load_balancer, document) in self.load_balancers.iter().enumerate() {
+            let frontends = children(document, "frontendIPConfigurations");
+            let by_name: BTreeMap<_, _> = frontends.iter().map(|frontend| text(&frontend["name"])).zip(0..).collect();
+            for (rule, part) in children(document, "loadBalancingRules").iter().enumerate() {
+                let name = linked_name(&part["properties"]["frontendIPConfiguration"]);
+                let Some(&frontend) = by_name.get(name) else { continue };
+                let Some(address) = self.frontend_address(&frontends[frontend]) else { continue };
+                listeners.entry(address).or_default().push(ListenerPosition { load_balancer, frontend, rule });
+            }
         }
+        listeners
     }
 
     pub(super) fn public_ip_of(&self, frontend: &Value) -> Option<&Value> {
         let name = linked_name(&frontend["properties"]["publicIPAddress"]);
-        self.public_ips.iter().find(|public_ip| public_ip["name"] == name)
+        self.public_ips_by_name.get(name).map(|position| &self.public_ips[*position])
     }
 
     pub(crate) fn frontend_address(&self, frontend: &Value) -> Option<IpAddr> {
@@ -138,47 +182,38 @@ impl Network {
     }
 
     pub(super) fn listeners(&self) -> impl Iterator<Item = Listener<'_>> {
-        self.load_balancers.iter().flat_map(move |load_balancer| {
-            children(load_balancer, "loadBalancingRules").iter().filter_map(move |rule| {
-                let name = linked_name(&rule["properties"]["frontendIPConfiguration"]);
-                let frontend = child(load_balancer, "frontendIPConfigurations", name)?;
-                Some(Listener { load_balancer, frontend, rule, address: self.frontend_address(frontend)? })
-            })
+        self.listeners.keys().flat_map(|address| self.listeners_at(*address))
+    }
+
+    fn listeners_at(&self, address: IpAddr) -> impl Iterator<Item = Listener<'_>> {
+        self.listeners.get(&address).into_iter().flatten().map(move |position| {
+            let load_balancer = &self.load_balancers[position.load_balancer];
+            let frontend = &children(load_balancer, "frontendIPConfigurations")[position.frontend];
+            let rule = &children(load_balancer, "loadBalancingRules")[position.rule];
+            Listener { load_balancer, frontend, rule, address }
         })
     }
 
     pub(super) fn listener(&self, address: IpAddr, spec: &ServiceSpec, port: u16) -> Option<Listener<'_>> {
-        self.listeners().find(|listener| {
-            listener.address == address
-                && listener.port("frontendPort") == port
-                && listener.protocol() == protocol(spec)
-        })
+        let mut listeners = self.listeners_at(address);
+        listeners.find(|listener| listener.port("frontendPort") == port && listener.protocol() == protocol(spec))
     }
 
     pub(crate) fn has_rule_of(&self, prefix: &str, address: IpAddr) -> bool {
-        self.listeners().any(|listener| listener.address == address && listener.name().starts_with(prefix))
+        self.listeners_at(address).any(|listener| listener.name().starts_with(prefix))
     }
 
-    /// The NSG's verdict. By default it admits the virtual network alone.
+    /// The NSG's verdict. By default it admits the virtual network and health probes alone.
     pub(super) fn admits(&self, client: Client, destination: IpAddr, protocol: &str, port: u16) -> bool {
-        let covers = |prefix: &str, address: IpAddr| {
-            prefix == "*"
-                || prefix.parse() == Ok(address)
-                || prefix.parse::<IpNet>().is_ok_and(|range| range.contains(&address))
+        let source = client.address(destination);
+        let applies = |rule: &&SecurityRule| {
+            rule.takes(protocol, port)
+                && rule.destinations.has_address(destination)
+                && (rule.sources.has_tag(client.service_tag()) || rule.sources.has_address(source))
         };
-        let applies = |rule: &&Value| {
-            let mut ports = either(rule, "destinationPortRange", "destinationPortRanges");
-            let mut sources = either(rule, "sourceAddressPrefix", "sourceAddressPrefixes");
-            let mut destinations = either(rule, "destinationAddressPrefix", "destinationAddressPrefixes");
-            ports.any(|range| range == "*" || range.parse() == Ok(port))
-                && ["*", protocol].contains(&text(&rule["properties"]["protocol"]))
-                && sources.any(|prefix| prefix == client.service_tag() || covers(prefix, client.address(destination)))
-                && destinations.any(|prefix| covers(prefix, destination))
-        };
-        let rules = children(&self.nsg, "securityRules").iter().filter(applies);
-        match rules.min_by_key(|rule| rule["properties"]["priority"].as_u64()) {
-            Some(rule) => rule["properties"]["access"] == "Allow",
-            None => client == Client::Neighbour,
+        match self.security_rules.iter().find(applies) {
+            Some(rule) => rule.is_allow,
+            None => matches!(client, Client::Neighbour | Client::Probe),
         }
     }
 
@@ -211,13 +246,12 @@ impl Network {
     /// As [`Self::serves`], with the settings of the public IP, which carry no traffic.
     pub(super) fn provides(&self, service: &Value, spec: &ServiceSpec) -> Result<(), String> {
         self.serves(service, spec)?;
-        let addresses = published(service);
-        for properties in self.public_ips.iter().map(|public_ip| &public_ip["properties"]) {
-            if address(&properties["ipAddress"]).is_some_and(|address| addresses.contains(&address)) {
-                let label = text(&properties["dnsSettings"]["domainNameLabel"]);
-                require!(spec.dns_label.as_ref().is_none_or(|asked| asked == label), "its DNS label is {label:?}")?;
-                require!(!spec.has_ip_tags || !items(&properties["ipTags"]).is_empty(), "it lacks its IP tags")?;
-            }
+        let listeners = published(service).into_iter().filter_map(|address| self.listeners_at(address).next());
+        for public_ip in listeners.filter_map(|listener| self.public_ip_of(listener.frontend)) {
+            let properties = &public_ip["properties"];
+            let label = text(&properties["dnsSettings"]["domainNameLabel"]);
+            require!(spec.dns_label.as_ref().is_none_or(|asked| asked == label), "its DNS label is {label:?}")?;
+            require!(!spec.has_ip_tags || !items(&properties["ipTags"]).is_empty(), "it lacks its IP tags")?;
         }
         Ok(())
     }

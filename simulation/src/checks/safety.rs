@@ -32,7 +32,7 @@ pub(super) struct Exposure {
 }
 
 impl World {
-    pub(super) fn exposures(&self, network: &Network) -> BTreeSet<Exposure> {
+    pub(super) fn exposures(&self, network: &Network, steady: &BTreeSet<IpAddr>) -> BTreeSet<Exposure> {
         let mut exposures = BTreeSet::new();
         for listener in network.listeners() {
             let client = if listener.is_internal() { Client::Neighbour } else { Client::Stranger };
@@ -51,15 +51,11 @@ impl World {
                 }
                 continue;
             }
-            // Azure has no floating IP for internal IPv6, and upstream's NSG entries for it stay at the frontend.
-            if listener.is_internal() && listener.address.is_ipv6() {
-                continue;
-            }
             for member in self.azure.pool_members(listener.pool_id()) {
                 if client == Client::Stranger && admits(Client::Stranger, member) {
                     exposures.insert(exposure(Client::Stranger, None));
                 }
-                if self.is_steady_member(member) && admits(Client::Neighbour, member) {
+                if steady.contains(&member) && admits(Client::Neighbour, member) {
                     exposures.insert(exposure(Client::Neighbour, Some(member)));
                 }
             }
@@ -80,7 +76,7 @@ impl World {
             match exposure.client {
                 Client::Neighbour if may_lack_deny_rule || (exposure.member.is_some() && !writes_nsg) => false,
                 Client::Neighbour => !specs.any(|spec| spec.admits_the_virtual_network()),
-                Client::Stranger | Client::Office => !specs.any(|spec| spec.admits_the_internet()),
+                Client::Stranger | Client::Office | Client::Probe => !specs.any(|spec| spec.admits_the_internet()),
             }
         };
         let unasked = after.difference(before).find(is_unasked);

@@ -6,14 +6,15 @@ use azure_ccm_arm_sim::json::{address, items, text};
 use serde_json::Value;
 
 use super::{
-    network::{Listener, Network, name_prefix, published},
+    network::{Client, Listener, Network, name_prefix, published},
     require,
     writes::SHUTDOWN,
 };
 use crate::{
     actors::{EXCLUDED, Machine, Power, ServiceSpec, UNINITIALIZED},
     kubernetes::{Kind, condition, has_taint, name},
-    world::{PoolType, World},
+    layout::PoolType,
+    world::{LOAD_BALANCER_NAMES, World},
 };
 
 impl World {
@@ -26,6 +27,7 @@ impl World {
         for service in self.kubernetes.all(Kind::Services) {
             self.service_is_settled(&network, service).map_err(|why| format!("{}: {why}", name(service)))?;
         }
+        self.autoscaler_is_settled()?;
         self.nothing_is_left_over(&network)
     }
 
@@ -48,6 +50,7 @@ impl World {
             machine.power,
             node["spec"]["taints"]
         )?;
+        self.drain_is_over(network, machine, node)?;
         if !machine.has_registered {
             return Ok(());
         }
@@ -73,9 +76,13 @@ impl World {
         for listener in listeners {
             require!(!has_failed(listener.load_balancer), "its load balancer is in state Failed")?;
             let members = self.pool_is_settled(spec, &listener)?;
-            if spec.disables_floating_ip {
+            // Azure has no floating IP for internal IPv6, so that traffic arrives at the Nodes too.
+            if spec.disables_floating_ip || (spec.denies_others && !listener.has_floating_ip()) {
                 for member in members {
-                    network.admits_as_asked(spec, member, listener.port("backendPort"))?;
+                    let port = listener.port("backendPort");
+                    network.admits_as_asked(spec, member, port)?;
+                    let is_probed = spec.is_udp || network.admits(Client::Probe, member, "Tcp", port);
+                    require!(is_probed, "the NSG keeps health probes from {member}")?;
                 }
             }
         }
@@ -93,7 +100,7 @@ impl World {
             known.extend(machine.vm.addresses.iter().copied());
             let addresses = match self.layout.pool_type {
                 PoolType::Nic => machine.vm.addresses.clone(),
-                PoolType::Ip | PoolType::IpOnTwoLoadBalancers => node.map(internal_addresses).unwrap_or_default(),
+                PoolType::Ip | PoolType::IpOnSeveralLoadBalancers => node.map(internal_addresses).unwrap_or_default(),
             };
             let of_family = addresses.into_iter().find(|address| address.is_ipv4() == listener.address.is_ipv4());
             let Some(member) = of_family else { continue };
@@ -129,12 +136,13 @@ impl World {
                 let is_locked = machine.power == Power::Stopped || has_failed(&self.azure.get(&machine.vm.nic));
                 (!is_locked).then_some(true)
             }
-            PoolType::IpOnTwoLoadBalancers if spec.health_check_port.is_some() => {
+            PoolType::IpOnSeveralLoadBalancers if spec.health_check_port.is_some() => {
                 Some(spec.endpoint_nodes.contains(&machine.vm.node_name))
             }
-            PoolType::IpOnTwoLoadBalancers => {
-                let primary_set = usize::from(text(&listener.load_balancer["name"]).starts_with("blue"));
-                (machine.set == Some(primary_set)).then_some(true)
+            PoolType::IpOnSeveralLoadBalancers => {
+                let name = text(&listener.load_balancer["name"]);
+                let primary_set = LOAD_BALANCER_NAMES.iter().position(|configured| name.starts_with(configured));
+                (machine.set == primary_set).then_some(true)
             }
         }
     }

@@ -18,22 +18,29 @@ use super::{
 use crate::{
     actors::{EXCLUDED, ForeignPart, Machine, Power},
     kubernetes::{Kind, Written, condition, has_taint, name},
-    world::{PoolType, World},
+    layout::PoolType,
+    world::World,
 };
 
 pub(super) const SHUTDOWN: &str = "node.cloudprovider.kubernetes.io/shutdown";
 /// What was true this long ago may still be acted on: the life of a proof or a reading, and the slowest connection.
 const STALENESS: Duration = Duration::from_secs(15);
 
+/// The truth just before a write arrives.
+pub(crate) struct Before {
+    /// Whether the resource was there.
+    existed: bool,
+    snapshot: Option<Snapshot>,
+}
+
 /// What works at one moment and has no reason to stop, and who gets in.
-pub(crate) struct Snapshot {
+struct Snapshot {
     network: Network,
     served_services: BTreeSet<String>,
     routed_nodes: BTreeSet<String>,
     /// Each pool that a steady Service uses, with an address of a steady Node.
     members: BTreeSet<(String, IpAddr)>,
     exposures: BTreeSet<Exposure>,
-    scale_set_sizes: Vec<Value>,
 }
 
 fn contains(whole: &Value, fields: &Value) -> bool {
@@ -64,6 +71,16 @@ impl World {
             _ => self.check_service_write(before, after),
         }
         self.check_not_idle(&format!("{kind:?} {}", name(before)));
+    }
+
+    /// A replica on another machine takes the Lease while this one is paused, and then goes.
+    pub(crate) fn take_the_lease(&mut self) {
+        const LEASE: &str = "cloud-controller-manager";
+        self.kubernetes.edit(Kind::Leases, LEASE, |lease| lease["spec"]["holderIdentity"] = "elsewhere".into());
+        let process = self.checks.register_process();
+        if let Some(lease) = self.kubernetes.get(Kind::Leases, LEASE).cloned() {
+            self.follow_lease(process, &lease);
+        }
     }
 
     fn follow_lease(&mut self, process: u32, lease: &Value) {
@@ -127,14 +144,24 @@ impl World {
         steady.filter_map(|machine| Some((machine, self.kubernetes.get(Kind::Nodes, &machine.vm.node_name)?)))
     }
 
-    pub(super) fn is_steady_member(&self, address: IpAddr) -> bool {
-        self.steady_nodes().any(|(machine, node)| {
-            machine.vm.addresses.contains(&address) && node["metadata"]["labels"][EXCLUDED].is_null()
-        })
+    /// The addresses of the steady Nodes that belong in pools.
+    fn steady_members(&self) -> BTreeSet<IpAddr> {
+        let members = self.steady_nodes().filter(|(machine, node)| {
+            node["metadata"]["labels"][EXCLUDED].is_null() && !self.autoscaler.leaving.contains(&machine.vm.node_name)
+        });
+        members.flat_map(|(machine, _)| machine.vm.addresses.iter().copied()).collect()
     }
 
-    pub(crate) fn snapshot(&self) -> Snapshot {
+    pub(crate) fn snapshot_before(&self, path: &str) -> Before {
+        let existed = !self.azure.get(path).is_null();
+        // A request for a token is no write, and a new public IP can neither break nor open anything.
+        let is_harmless = !path.starts_with("/subscriptions/") || (!existed && path.contains("/publicIPAddresses/"));
+        Before { existed, snapshot: (!is_harmless).then(|| self.snapshot()) }
+    }
+
+    fn snapshot(&self) -> Snapshot {
         let network = Network::read(&self.azure);
+        let steady_members = self.steady_members();
         let mut served_services = BTreeSet::new();
         let mut pools = BTreeSet::new();
         for (name, spec) in self.specs.iter().filter(|(_, spec)| spec.changed_at.elapsed() > STEADY) {
@@ -150,12 +177,13 @@ impl World {
             // An Azure that empties the pools at each write of their load balancer leaves no way to keep members.
             PoolType::Ip => self.layout.parent_put != ParentPut::Clears,
             // Nodes move between load balancers.
-            PoolType::IpOnTwoLoadBalancers => false,
+            PoolType::IpOnSeveralLoadBalancers => false,
         };
         let mut members = BTreeSet::new();
         if keeps_members {
             for pool in pools {
-                let steady = self.azure.pool_members(&pool).into_iter().filter(|member| self.is_steady_member(*member));
+                let steady =
+                    self.azure.pool_members(&pool).into_iter().filter(|member| steady_members.contains(member));
                 members.extend(steady.map(|member| (pool.clone(), member)));
             }
         }
@@ -164,14 +192,12 @@ impl World {
             served_services,
             routed_nodes: routed.map(|(machine, _)| machine.vm.node_name.clone()).collect(),
             members,
-            exposures: self.exposures(&network),
-            scale_set_sizes: self.sets.iter().map(|set| self.azure.get(set)["sku"].take()).collect(),
+            exposures: self.exposures(&network, &steady_members),
             network,
         }
     }
 
-    /// `existed` says whether the resource was there before the write.
-    pub(crate) fn check_azure_write(&mut self, call: &Call, existed: bool, before: &Snapshot) {
+    pub(crate) fn check_azure_write(&mut self, call: &Call, before: &Before) {
         let write = format!("{} {}", call.method, call.path);
         self.check_not_idle(&write);
         if self.checks.is_wrong_cluster {
@@ -180,13 +206,19 @@ impl World {
         }
         let lacks_etag = self.layout.is_azure_stack && call.path.contains("/Microsoft.Compute/");
         // Azure may ignore `If-None-Match`, so no precondition protects the write that makes a resource.
-        let seems_new = call.method == Method::PUT && (!existed || self.had_false_404(&call.path));
+        let seems_new = call.method == Method::PUT && (!before.existed || self.had_false_404(&call.path));
+        // A deletion of VMs names them, and depends on nothing else that was read.
+        let deletes_vms = call.method == Method::POST && call.path.contains("/virtualMachineScaleSets/");
         self.check(
             "every change is conditional",
-            require!(seems_new || lacks_etag || call.headers.contains_key("if-match"), "{write}"),
+            require!(seems_new || deletes_vms || lacks_etag || call.headers.contains_key("if-match"), "{write}"),
         );
+        let Some(before) = &before.snapshot else { return };
         if call.status >= 400 {
             return;
+        }
+        if call.path.contains("/Microsoft.Compute/") {
+            self.check_scale_sets(&write);
         }
         let after = self.snapshot();
         self.check_nothing_breaks(&write, before, &after);
@@ -194,8 +226,7 @@ impl World {
         self.check_nothing_is_lost(call, &after.network);
         self.hold_served_addresses(&after.network);
         self.check_foreign_parts(call, &write);
-        let keeps_sizes = before.scale_set_sizes == after.scale_set_sizes;
-        self.check("what is not ours is not touched", require!(keeps_sizes, "{write} resizes a set"));
+        self.check_a_member_stays_up(&write, &before.network, &after.network);
     }
 
     fn check_nothing_breaks(&mut self, write: &str, before: &Snapshot, after: &Snapshot) {

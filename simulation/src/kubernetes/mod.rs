@@ -7,7 +7,7 @@ use azure_ccm_arm_sim::json::{items, text};
 
 pub(crate) use self::{
     requests::{Reply, Request, Written},
-    store::{Kind, Store},
+    store::{Kind, Selection, Store},
 };
 
 /// The namespace of every Service.

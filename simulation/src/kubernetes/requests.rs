@@ -15,6 +15,8 @@ pub(crate) struct Request {
     /// `None` for events, which are not kept.
     pub(crate) kind: Option<Kind>,
     pub(crate) name: String,
+    /// The one object that a list or a watch is for.
+    pub(crate) selected_name: Option<String>,
     /// The version that a watch starts after.
     pub(crate) watch: Option<u64>,
     /// When the server is to end a watch.
@@ -55,6 +57,8 @@ impl Request {
             method: head.method.clone(),
             kind,
             name: segments.next().unwrap_or_else(|| name(&body)).into(),
+            selected_name: parameter("fieldSelector")
+                .and_then(|text| Some(text.strip_prefix("metadata.name=")?.into())),
             watch: parameter("watch").and_then(|_| parameter("resourceVersion")?.parse().ok()),
             timeout: parameter("timeoutSeconds").and_then(|seconds| seconds.parse().ok()).map(Duration::from_secs),
             limit: parameter("limit").and_then(|limit| limit.parse().ok()),
@@ -95,7 +99,9 @@ impl Store {
     pub(crate) fn serve(&mut self, request: &Request) -> (Reply, Option<Written>) {
         let Some(kind) = request.kind else { return (Reply::ok(json!({"metadata": {}, "involvedObject": {}})), None) };
         if request.name.is_empty() {
-            let items: Value = self.all(kind).take(request.limit.unwrap_or(usize::MAX)).cloned().collect();
+            let is_selected = |object: &&Value| request.selected_name.as_ref().is_none_or(|only| only == name(object));
+            let items: Value =
+                self.all(kind).filter(is_selected).take(request.limit.unwrap_or(usize::MAX)).cloned().collect();
             return (
                 Reply::ok(json!({"metadata": {"resourceVersion": self.version().to_string()}, "items": items})),
                 None,

@@ -20,11 +20,20 @@ pub(crate) enum Kind {
     Secrets,
 }
 
+/// What a watch is for.
+#[derive(Clone)]
+pub(crate) struct Selection {
+    pub(crate) kind: Kind,
+    /// `None` is every object of the kind.
+    pub(crate) name: Option<String>,
+}
+
 /// One line of a watch.
 #[derive(Clone)]
 pub(crate) struct Event {
     pub(crate) version: u64,
     kind: Kind,
+    name: String,
     pub(crate) at: Instant,
     pub(crate) line: Bytes,
 }
@@ -94,9 +103,10 @@ impl Store {
     fn commit(&mut self, kind: Kind, verb: &str, mut object: Value) {
         self.version += 1;
         object["metadata"]["resourceVersion"] = self.version.to_string().into();
+        let name = super::name(&object).to_owned();
         if kind != Kind::Leases {
             let line = format!("{{\"type\":\"{verb}\",\"object\":{object}}}\n").into();
-            self.history.push_back(Event { version: self.version, kind, at: Instant::now(), line });
+            self.history.push_back(Event { version: self.version, kind, name: name.clone(), at: Instant::now(), line });
             if self.history.len() > MAX_HISTORY
                 && let Some(oldest) = self.history.pop_front()
             {
@@ -104,7 +114,6 @@ impl Store {
             }
             self.breaks.send_modify(|_| {});
         }
-        let name = super::name(&object).to_owned();
         let objects = self.objects.entry(kind).or_default();
         if verb == "DELETED" {
             objects.remove(&name);
@@ -114,12 +123,15 @@ impl Store {
     }
 
     /// The first event after `version`.
-    pub(crate) fn next_event(&self, kind: Kind, version: u64) -> Result<Option<Event>, Expired> {
+    pub(crate) fn next_event(&self, selection: &Selection, version: u64) -> Result<Option<Event>, Expired> {
         if version < self.compacted_to {
             return Err(Expired);
         }
         let later = self.history.range(self.history.partition_point(|event| event.version <= version)..);
-        Ok(later.into_iter().find(|event| event.kind == kind).cloned())
+        let is_selected = |event: &&Event| {
+            event.kind == selection.kind && selection.name.as_ref().is_none_or(|name| *name == event.name)
+        };
+        Ok(later.into_iter().find(is_selected).cloned())
     }
 
     pub(crate) fn compact_history(&mut self) {

@@ -20,6 +20,7 @@ impl Process {
         if request.method() != Method::GET {
             self.world.lock().check_leadership(self.number);
         }
+        self.world.lock().requests_on_their_way += 1;
         // What has been sent arrives, whatever becomes of its sender.
         let exchange = tokio::spawn(Arc::clone(&self).exchange(request));
         let (call, answer) = exchange.await.map_err(|_| ConnectionLost)?;
@@ -42,8 +43,8 @@ impl Process {
         sleep(request_time).await;
         let answer = {
             let mut world = self.world.lock();
-            let before = (request.method() != Method::GET).then(|| world.snapshot());
-            let existed = before.is_some() && !world.azure.get(request.uri().path()).is_null();
+            world.requests_on_their_way -= 1;
+            let before = (request.method() != Method::GET).then(|| world.snapshot_before(request.uri().path()));
             let (call, answer) = world.azure.clone().answer_now(&request, |call| world.choose_fault(call));
             if let Some(call) = &call {
                 tracing::debug!(
@@ -59,7 +60,7 @@ impl Process {
                 world.add_to_digest((call.method.as_str(), &call.path, request.body(), call.status));
                 world.check_budget(&closed, call);
                 if let Some(before) = before {
-                    world.check_azure_write(call, existed, &before);
+                    world.check_azure_write(call, &before);
                 }
             }
             (call, answer)

@@ -14,7 +14,7 @@ use tower::BoxError;
 use super::Process;
 use crate::{
     faults::{pick, random_duration},
-    kubernetes::{Kind, Reply, Request},
+    kubernetes::{Kind, Reply, Request, Selection},
     world::World,
 };
 
@@ -66,11 +66,13 @@ impl Process {
             return Err("no route to host".into());
         }
         if let Some((kind, version)) = request.kind.zip(request.watch) {
-            return Ok(Response::new(self.watch(kind, version, request.timeout.unwrap_or(WATCH_TIME))));
+            let time = request.timeout.unwrap_or(WATCH_TIME);
+            return Ok(Response::new(self.watch(Selection { kind, name: request.selected_name }, version, time)));
         }
-        if request.is_write() && request.kind != Some(Kind::Leases) {
+        if self.needs_lease && request.is_write() && request.kind != Some(Kind::Leases) {
             self.world.lock().check_leadership(self.number);
         }
+        self.world.lock().requests_on_their_way += 1;
         let reply = tokio::spawn(self.exchange_with_kubernetes(request)).await?.ok_or("connection reset")?;
         Ok(Response::builder().status(reply.status).body(Full::from(reply.body.to_string()).boxed_unsync())?)
     }
@@ -83,6 +85,7 @@ impl Process {
     async fn exchange_with_kubernetes(self: Arc<Self>, request: Request) -> Option<Reply> {
         let delivery = Delivery::random(&mut self.world.lock(), &request);
         sleep(delivery.request_time).await;
+        self.world.lock().requests_on_their_way -= 1;
         let reply = match delivery.fault {
             Some(Fault::ServerError) => {
                 self.world.lock().record_fault("Kubernetes: 5xx");
@@ -124,16 +127,18 @@ impl Process {
         reply
     }
 
-    fn watch(self: Arc<Self>, kind: Kind, version: u64, time: Duration) -> Body {
+    fn watch(self: Arc<Self>, selection: Selection, version: u64, time: Duration) -> Body {
         let breaks = *self.world.lock().kubernetes.breaks.borrow();
         let ends = Instant::now() + time;
         let lines = stream::unfold(Some(version), move |version| {
             let process = Arc::clone(&self);
+            let selection = selection.clone();
             async move {
                 let version = version?;
-                let (next_version, line) = match timeout_at(ends, process.next_line(kind, version, breaks)).await {
+                let (next_version, line) = match timeout_at(ends, process.next_line(&selection, version, breaks)).await
+                {
                     Ok(next) => next?,
-                    Err(_) => (None, process.bookmark(kind, version)?),
+                    Err(_) => (None, process.bookmark(&selection, version)?),
                 };
                 Some((Ok(Frame::data(line)), next_version))
             }
@@ -142,9 +147,9 @@ impl Process {
     }
 
     /// A watch that has had every event ends with the current version.
-    fn bookmark(&self, kind: Kind, version: u64) -> Option<Bytes> {
+    fn bookmark(&self, selection: &Selection, version: u64) -> Option<Bytes> {
         let store = &self.world.lock().kubernetes;
-        if self.is_cut_off() || !matches!(store.next_event(kind, version), Ok(None)) {
+        if self.is_cut_off() || !matches!(store.next_event(selection, version), Ok(None)) {
             return None;
         }
         let object =
@@ -153,10 +158,10 @@ impl Process {
     }
 
     /// Gives a line with the version to go on from, which is `None` after the last line.
-    async fn next_line(&self, kind: Kind, version: u64, breaks: u64) -> Option<(Option<u64>, Bytes)> {
+    async fn next_line(&self, selection: &Selection, version: u64, breaks: u64) -> Option<(Option<u64>, Bytes)> {
         let mut changes = self.world.lock().kubernetes.breaks.subscribe();
         while *changes.borrow_and_update() == breaks {
-            let next = self.world.lock().kubernetes.next_event(kind, version);
+            let next = self.world.lock().kubernetes.next_event(selection, version);
             let lag = self.world.lock().fault_rates.watch_lag;
             match next {
                 Ok(None) => changes.changed().await.ok()?,

@@ -1,33 +1,19 @@
 //! One replica of the controller manager, which starts again whenever it ends.
 
-mod azure;
-mod kubernetes;
-
 use std::{sync::Arc, time::Duration};
 
 use azure_ccm::simulation::{Ending, Surroundings};
 use azure_ccm_arm::Transport;
-use parking_lot::Mutex;
-use tokio::{task::JoinHandle, time::Instant};
+use tokio::{sync::watch, task::JoinHandle, time::Instant};
 use tokio_util::sync::CancellationToken;
 use tower::service_fn;
 
+use super::Process;
 use crate::{
-    checks::Throttles,
+    actors::NODE_GROUPS,
     faults::random_duration,
-    world::{CONFIG_SECRET, SharedWorld},
+    world::{CONFIG_SECRET, SET_NAMES, SharedWorld},
 };
-
-/// One run of a replica, from its start to its end.
-pub(crate) struct Process {
-    world: SharedWorld,
-    pub(crate) number: u32,
-    /// Tasks that the process spawned outlive it here, and must reach neither server.
-    ended: CancellationToken,
-    /// Until then, the API server hears nothing from it.
-    cut_off_until: Mutex<Instant>,
-    throttles: Mutex<Throttles>,
-}
 
 struct Running {
     process: Arc<Process>,
@@ -82,32 +68,40 @@ impl Replica {
 
     fn start(&mut self) {
         let mut world = self.world.lock();
-        let number = world.checks.register_process(self.uses_lease);
-        let process = Arc::new(Process {
-            world: Arc::clone(&self.world),
-            number,
-            ended: CancellationToken::new(),
-            cut_off_until: Mutex::new(Instant::now()),
-            throttles: Mutex::default(),
-        });
-        let ranges = if world.layout.is_dual_stack { "10.244.0.0/19,fd44::/59" } else { "10.244.0.0/19" };
+        let number = world.checks.register_process();
+        if !self.uses_lease {
+            world.checks.leader = Some(number);
+        }
+        let process = Process::new(&self.world, number, true);
+        // A small cluster soon has to use a range again.
+        let ranges = match (world.layout.is_large, world.layout.is_dual_stack) {
+            (false, false) => "10.244.0.0/19",
+            (false, true) => "10.244.0.0/19,fd44::/59",
+            (true, false) => "10.244.0.0/15",
+            (true, true) => "10.244.0.0/15,fd44::/55",
+        };
         let mut flags = format!(
             "--enable-dynamic-reloading --cloud-config-secret-name={CONFIG_SECRET} --secure-port=0 --leader-elect={} \
              --instance-metadata-endpoint=http://metadata.invalid --cluster-name={}",
             self.uses_lease, world.cluster_name
         );
-        if world.manages_routes {
+        if world.runs_every_controller {
             flags += &format!(" --allocate-node-cidrs --cluster-cidr={ranges}");
         } else {
             flags += " --configure-cloud-routes=false";
         }
-        let [to_azure, to_kubernetes, own] = [(); 3].map(|()| Arc::clone(&process));
+        let (autoscaler, provider) = watch::channel(None);
+        world.autoscaler.providers.retain(|_, provider| provider.has_changed().is_ok());
+        if world.runs_every_controller && world.layout.has_autoscaler {
+            flags += " --autoscaler-address=localhost:8086";
+            flags.extend(SET_NAMES[..NODE_GROUPS].iter().map(|name| format!(" --autoscaler-nodes=1:1000:{name}")));
+            world.autoscaler.providers.insert(number, provider);
+        }
+        let [to_azure, own] = [(); 2].map(|()| Arc::clone(&process));
         let surroundings = Surroundings {
             azure: Transport::from_service(service_fn(move |request| Arc::clone(&to_azure).call_azure(request))),
-            kubernetes: kube::Client::new(
-                service_fn(move |request| Arc::clone(&to_kubernetes).call_kubernetes(request)),
-                "default",
-            ),
+            kubernetes: process.kubernetes_client(),
+            autoscaler,
         };
         let sigterm = CancellationToken::new();
         let received = sigterm.clone();

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::{
     GROUP, SUBSCRIPTION, Sim, State,
-    json::{children_mut, items, retain, text},
+    json::{address, children, children_mut, items, retain, text},
     network::{JOINED_POOLS, fill_defaults},
     network_id,
     store::{last_segment, parent_id},
@@ -114,6 +114,22 @@ impl Sim {
         let vms = (0..count).map(|_| state.add_member(parent)).collect();
         state.add_to_capacity(parent, count as i64);
         vms
+    }
+
+    /// The VM with this id, such as one that a write of a scale set's capacity has made.
+    pub fn vm(&self, id: &str) -> Option<Vm> {
+        let state = self.state.lock();
+        let document = state.store.get(id)?;
+        let properties = &document["properties"];
+        let nic = text(&properties["networkProfile"]["networkInterfaces"][0]["id"]);
+        let configurations = children(state.store.get(nic)?, "ipConfigurations").iter();
+        Some(Vm {
+            id: text(&document["id"]).into(),
+            nic: nic.into(),
+            node_name: text(&properties["osProfile"]["computerName"]).to_lowercase(),
+            addresses: configurations.filter_map(|found| address(&found["properties"]["privateIPAddress"])).collect(),
+            zone: text(&document["zones"][0]).parse().ok(),
+        })
     }
 
     /// Deletes a VM and its NIC.

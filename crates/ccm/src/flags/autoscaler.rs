@@ -26,6 +26,10 @@ pub(crate) struct AutoscalerFlags {
     /// The CAs of client certificates. Whoever holds one of their certificates can delete VMs
     #[arg(long, value_name = "FILE", requires = "autoscaler_tls_cert_file")]
     autoscaler_client_ca_file: Option<PathBuf>,
+    /// The simulation opens no socket, and is handed the provider instead.
+    #[cfg(feature = "simulation")]
+    #[arg(skip)]
+    pub(crate) callers_in_process: Option<tokio::sync::watch::Sender<Option<azure_ccm_autoscaler::Autoscaler>>>,
 }
 
 impl AutoscalerFlags {

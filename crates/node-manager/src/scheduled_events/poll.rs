@@ -29,10 +29,9 @@ pub(crate) struct Poller {
 }
 
 impl Poller {
-    pub(crate) fn new(flags: &Flags, own_node: OwnNode) -> Result<Self, Error> {
-        Ok(Self {
-            // A client of its own, so that no poll queues behind the retries of initialisation.
-            metadata: Client::new(flags.instance_metadata_endpoint.clone())?,
+    pub(crate) fn new(flags: &Flags, metadata: Client, own_node: OwnNode) -> Self {
+        Self {
+            metadata,
             policy: Policy {
                 drain_time: flags.scheduled_events_drain_time,
                 acknowledges: flags.acknowledge_scheduled_events,
@@ -43,7 +42,7 @@ impl Poller {
             is_failing: false,
             tainted_since: None,
             acknowledged_ids: HashSet::new(),
-        })
+        }
     }
 
     /// Polls for ever.
