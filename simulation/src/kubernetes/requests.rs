@@ -144,7 +144,8 @@ impl Store {
     }
 }
 
-/// The merge patch that does what a strategic one would. Finalizers merge by value, and conditions by type.
+/// The merge patch that does what a strategic one would. Finalizers merge by value, and conditions by type. Addresses
+/// are only ever replaced.
 fn as_merge_patch(strategic: &Value, before: &Value) -> Value {
     let mut patch = strategic.clone();
     let added = items(&strategic["metadata"]["finalizers"]);
@@ -160,6 +161,9 @@ fn as_merge_patch(strategic: &Value, before: &Value) -> Value {
         let kept = items(&before["status"]["conditions"]).iter().filter(is_untouched);
         let set = given.iter().filter(|new| new["$patch"] != "delete");
         patch["status"]["conditions"] = kept.chain(set).cloned().collect();
+    }
+    if let Some(given) = strategic["status"]["addresses"].as_array() {
+        patch["status"]["addresses"] = given.iter().filter(|new| new["$patch"] != "replace").cloned().collect();
     }
     patch
 }
