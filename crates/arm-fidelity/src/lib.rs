@@ -3,7 +3,6 @@
 //! - [`replay`] compares both with [recordings](recording) of real traffic.
 //! - [`verify`] asks a real subscription what no recording shows, and saves the answers as recordings.
 
-mod arm_path;
 pub mod recording;
 pub mod replay;
 mod simulator_token;

@@ -7,6 +7,8 @@ use http::{HeaderMap, Method, Request};
 use serde_json::Value;
 use tokio::time::Instant;
 
+use crate::path::shape;
+
 /// One call to a subscription.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -103,14 +105,6 @@ impl Call {
     fn prefix(&self, count: usize) -> String {
         self.path.split('/').take(count + 1).collect::<Vec<_>>().join("/")
     }
-}
-
-/// See [`Call::shape`].
-pub(crate) fn shape(path: &str) -> String {
-    let path = path.to_lowercase();
-    let after_provider = path.split_once("/providers/").map_or("", |(_, tail)| tail).split('/').skip(1);
-    let segments = after_provider.enumerate().map(|(index, segment)| if index % 2 == 0 { segment } else { "*" });
-    segments.collect::<Vec<_>>().join("/")
 }
 
 pub(crate) fn parse_form(text: &[u8]) -> HashMap<String, String> {

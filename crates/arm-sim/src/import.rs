@@ -6,7 +6,7 @@ use crate::{
     Sim,
     json::{children_mut, remove_field, retain, text},
     network::{BACKEND_ADDRESSES, POOLS, is_nic_member},
-    store::last_segment,
+    path::last_segment,
 };
 
 impl Sim {

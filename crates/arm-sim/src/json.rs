@@ -50,7 +50,7 @@ pub fn lower_id(value: &Value) -> String {
 
 /// The last segment of a reference's id.
 pub fn linked_name(reference: &Value) -> &str {
-    crate::store::last_segment(text(&reference["id"]))
+    crate::path::last_segment(text(&reference["id"]))
 }
 
 /// The values of a security rule's field, whether the field is written in the singular or in the plural.

@@ -21,6 +21,7 @@ mod knobs;
 mod names_and_tags;
 mod network;
 mod operations;
+pub mod path;
 mod rate_limits;
 mod reads;
 mod registry;
@@ -46,7 +47,7 @@ pub use crate::{
     faults::{ConnectionLost, Fault},
     identity::SignIn,
     knobs::{Collision, IfNoneMatch, ImmediateSuccess, Knobs, ParentPut, ResourceState, ScaleSetPatch},
-    network::{ProbeAnswer, ProbeRequest},
+    network::{ProbeAnswer, ProbeRequest, users_field},
     registry::{Exchange, RegistryKnobs},
     scheduled_events::EventSource,
     server::Server,

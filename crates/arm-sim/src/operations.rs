@@ -9,8 +9,7 @@ use tokio::time::Instant;
 use crate::{
     Call, Collision, Fault, LOCATION, ResourceState, Sim, State,
     answer::{Answer, Outcome},
-    call::shape,
-    store::{is_network, last_segment, parent_id, top_level_id},
+    path::{is_network, last_segment, parent_id, shape, top_level_id},
     timing::Timing,
 };
 

@@ -7,7 +7,7 @@ use crate::{
     answer::{Answer, Outcome},
     compute,
     json::{child, children, text},
-    store::{embedded_collection, last_segment, parent_id, top_level_id},
+    path::{embedded_collection, last_segment, parent_id, top_level_id},
 };
 
 impl State {
@@ -62,12 +62,10 @@ impl State {
         shown
     }
 
-    /// As [`State::show`], with the users of a subnet, and the provisioning state that [`ResourceState`] makes a client see.
+    /// As [`State::show`], with the users of a subnet or a route table, and the provisioning state that [`ResourceState`] makes a client see.
     fn show_in_answer(&self, document: &Value, with_instance_view: bool) -> Value {
         let mut shown = self.show(document, with_instance_view);
-        if text(&document["id"]).contains("/subnets/") {
-            self.show_subnet_users(&mut shown);
-        }
+        self.show_users(&mut shown);
         let state = match (self.knobs.resource_state, text(&document["properties"]["provisioningState"])) {
             (ResourceState::Early, "Updating") => "Succeeded",
             (ResourceState::Late(_), "Succeeded") if self.operations.still_shows_updating(text(&document["id"])) => {

@@ -12,6 +12,7 @@ use crate::{
     LOCATION,
     json::{children_mut, set_default, text},
     network::BACKEND_ADDRESSES,
+    path::{is_network, last_segment},
 };
 
 /// The arrays of a network resource whose items have ids of their own, and their parent's ETag and provisioning state.
@@ -39,32 +40,6 @@ pub(crate) struct Store {
 struct Entry {
     document: Value,
     created_at: Instant,
-}
-
-pub(crate) fn last_segment(id: &str) -> &str {
-    id.rsplit('/').next().unwrap_or_default()
-}
-
-/// The id without its last type and name.
-pub(crate) fn parent_id(id: &str) -> &str {
-    id.rsplitn(3, '/').last().unwrap_or_default()
-}
-
-/// The id of the resource that lies directly in the group, and is or holds the resource `id`.
-pub(crate) fn top_level_id(id: &str) -> &str {
-    id.match_indices('/').nth(8).map_or(id, |(end, _)| &id[..end])
-}
-
-pub(crate) fn is_network(id: &str) -> bool {
-    id.split('/').nth(6).is_some_and(|provider| provider.eq_ignore_ascii_case("Microsoft.Network"))
-}
-
-/// For the [shape](crate::Call::shape) of a child that is stored within its parent's document, or of a list of such
-/// children: the name of their array.
-pub(crate) fn embedded_collection(shape: &str) -> Option<&'static str> {
-    let (_, below_parent) = shape.split_once("/*/")?;
-    let name = below_parent.trim_end_matches("/*");
-    CHILD_COLLECTIONS.into_iter().chain(["privateEndpointConnections"]).find(|known| known.eq_ignore_ascii_case(name))
 }
 
 impl Store {

@@ -11,7 +11,7 @@ use crate::{
     json::{child, text},
     names_and_tags::{apply_tag_policies, check_tags},
     operations::AcceptedWrite,
-    store::{embedded_collection, last_segment},
+    path::{embedded_collection, last_segment},
 };
 
 impl State {
@@ -101,6 +101,7 @@ impl State {
             return Answer::empty(status);
         }
         let mut shown = self.show(document, false);
+        self.show_users(&mut shown);
         crate::storage::show_detaching_disks(old, &mut shown);
         Answer::json(status, target_in(call, &shown))
     }

@@ -1,4 +1,4 @@
-//! Compares two documents in the fields that a model reads.
+//! Compares two documents in the fields that the product reads.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
@@ -30,6 +30,10 @@ const NEWER_FIELDS: [(&str, &str); 17] = [
     ("subnets", "privateLinkServiceNetworkPolicies"),
     ("virtualmachinescalesets", "orchestrationMode"),
 ];
+
+/// Properties that the route controller reads without a model, each after the collection whose items have the property.
+const READ_WITHOUT_MODEL: [(&str, &str); 3] =
+    [("routetables", "subnets"), ("subnets", "ipConfigurations"), ("subnets", "routeTable")];
 
 /// A step from a value to one of its parts.
 #[derive(Clone)]
@@ -106,7 +110,7 @@ impl Comparison<'_> {
                 self.compare(path, recorded, simulated, differences);
                 path.pop();
             }
-        } else if !self.are_equivalent(path, recorded, simulated) && self.model_reads(path) {
+        } else if !self.are_equivalent(path, recorded, simulated) && self.product_reads(path) {
             differences.push(format!("{}: Azure {}, arm-sim {}", show_path(path), brief(recorded), brief(simulated)));
         }
     }
@@ -134,6 +138,16 @@ impl Comparison<'_> {
         });
         let collection = enclosing_array.unwrap_or(self.collection).to_lowercase();
         NEWER_FIELDS.contains(&(&collection, field)) && !self.shown.0.contains(&(collection, field.to_lowercase()))
+    }
+
+    fn product_reads(&self, path: &[Step]) -> bool {
+        if let [Step::Field(outer), Step::Field(property), ..] = path
+            && outer == "properties"
+            && READ_WITHOUT_MODEL.contains(&(self.collection, property))
+        {
+            return true;
+        }
+        self.model_reads(path)
     }
 
     /// A model keeps any value in a field that it does not know, and refuses a value of the wrong type in a field that it

@@ -1,15 +1,12 @@
 //! The kinds of request that are replayed, and the client's model for the answer to each.
 
 use azure_ccm_arm::{compute, disks, network};
-use azure_ccm_arm_sim::json::items;
+use azure_ccm_arm_sim::{json::items, path::shape};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 use url::Url;
 
-use crate::{
-    arm_path::shape,
-    recording::{Exchange, on_simulator},
-};
+use crate::recording::{Exchange, on_simulator};
 
 /// One of the client's models.
 #[derive(Clone, Copy)]

@@ -9,10 +9,10 @@ use std::collections::{HashMap, HashSet};
 use azure_ccm_arm_sim::{
     Sim,
     json::{child, children, children_mut, items, lower_id, push, retain, text},
+    path::{document_id, embedded_collection, group, last_segment, parent_id, shape, top_level_id},
+    users_field,
 };
 use serde_json::{Value, json};
-
-use crate::arm_path::{document_of, embedded_collection, name, parent, shape, top_level};
 
 const JOINED_POOLS: &str = "loadBalancerBackendAddressPools";
 /// Some recorders replace every GUID with this one, so that an ETag with it tells nothing.
@@ -47,16 +47,16 @@ impl Mirror {
 
     /// The simulator's resource or embedded child, or null.
     pub(super) fn get(&self, id: &str) -> Value {
-        let document = self.sim.get(document_of(id));
-        match embedded_collection(id) {
-            Some(collection) => child(&document, collection, name(id)).cloned().unwrap_or_default(),
+        let document = self.sim.get(document_id(id));
+        match embedded_collection(&shape(id)) {
+            Some(collection) => child(&document, collection, last_segment(id)).cloned().unwrap_or_default(),
             None => document,
         }
     }
 
     /// Whether the simulator's copy, or its lack of one, comes from the recording.
     pub(super) fn knows(&self, id: &str) -> bool {
-        let shown = self.shown.get(&document_of(id).to_lowercase());
+        let shown = self.shown.get(&document_id(id).to_lowercase());
         shown.is_some_and(|shown| shown.is_whole || shown.children.contains(&id.to_lowercase()))
     }
 
@@ -66,7 +66,7 @@ impl Mirror {
 
     /// Whether a replayed write has changed the resource since the recording last showed it.
     pub(super) fn has_unread_change(&self, id: &str) -> bool {
-        let document = document_of(id);
+        let document = document_id(id);
         let shown = self.shown.get(&document.to_lowercase());
         let is_changed = shown.is_some_and(|shown| shown.etag != self.sim.get(document)["etag"]);
         self.knows(id) && (is_changed || self.sim.is_busy(id))
@@ -74,7 +74,7 @@ impl Mirror {
 
     /// Whether a recorded ETag is the one with which the resource was last shown.
     pub(super) fn has_etag(&self, id: &str, etag: &Value) -> bool {
-        let shown = self.shown.get(&document_of(id).to_lowercase());
+        let shown = self.shown.get(&document_id(id).to_lowercase());
         etag.is_string() && !text(etag).contains(MASKED_GUID) && shown.is_some_and(|shown| shown.etag == *etag)
     }
 
@@ -100,8 +100,8 @@ impl Mirror {
         let has_new_etag = !self.has_etag(id, &recorded["etag"]) && !self.has_unread_change(id);
         self.store(id, recorded.clone());
         self.absent.remove(&id.to_lowercase());
-        let shown = self.shown.entry(document_of(id).to_lowercase()).or_default();
-        if embedded_collection(id).is_none() {
+        let shown = self.shown.entry(document_id(id).to_lowercase()).or_default();
+        if embedded_collection(&shape(id)).is_none() {
             shown.is_whole = true;
         } else {
             if is_outside_change && has_new_etag {
@@ -113,11 +113,11 @@ impl Mirror {
     }
 
     fn store(&mut self, id: &str, resource: Value) {
-        if top_level(id) != id {
-            self.ensure_exists(top_level(id), json!({}));
+        if top_level_id(id) != id {
+            self.ensure_exists(top_level_id(id), json!({}));
         }
-        let Some(collection) = embedded_collection(id) else { return self.sim.import(resource) };
-        let mut document = self.sim.get(document_of(id));
+        let Some(collection) = embedded_collection(&shape(id)) else { return self.sim.import(resource) };
+        let mut document = self.sim.get(document_id(id));
         document["etag"] = resource["etag"].clone();
         retain(&mut document["properties"][collection], |other| lower_id(other) != id.to_lowercase());
         push(&mut document["properties"][collection], resource);
@@ -130,24 +130,24 @@ impl Mirror {
             return;
         }
         placeholder["id"] = id.into();
-        placeholder["name"] = name(id).into();
+        placeholder["name"] = last_segment(id).into();
         placeholder["etag"] = "placeholder".into();
         placeholder["properties"]["provisioningState"] = "Succeeded".into();
         self.store(id, placeholder);
-        self.shown.remove(&document_of(id).to_lowercase());
+        self.shown.remove(&document_id(id).to_lowercase());
         self.absent.remove(&id.to_lowercase());
     }
 
     /// Removes what the recording shows to be missing.
     pub(super) fn remove(&mut self, id: &str) {
         self.sim.finish_operations_on(id);
-        match embedded_collection(id) {
+        match embedded_collection(&shape(id)) {
             Some(_) if self.get(id).is_null() => {}
             Some(collection) => {
-                let mut document = self.sim.get(document_of(id));
+                let mut document = self.sim.get(document_id(id));
                 retain(&mut document["properties"][collection], |other| lower_id(other) != id.to_lowercase());
                 self.sim.import(document);
-                self.forget(document_of(id));
+                self.forget(document_id(id));
             }
             None => {
                 self.sim.remove(id);
@@ -175,21 +175,50 @@ impl Mirror {
             let wanted: HashSet<_> = nic_members(pool).collect();
             let present: HashSet<_> = nic_members(&self.get(text(&pool["id"]))).collect();
             for member in wanted.symmetric_difference(&present) {
-                if overrides_known_nics || !self.knows(parent(member)) {
+                if overrides_known_nics || !self.knows(parent_id(member)) {
                     self.set_membership(member, &pool["id"], wanted.contains(member));
                 }
             }
         }
     }
 
+    /// Has a subnet or a route table list those of its recorded users that the recording has not shown. The others are
+    /// left to the simulator.
+    pub(super) fn adopt_unseen_users(&mut self, recorded: &Value) {
+        let id = text(&recorded["id"]);
+        let Some(field) = users_field(id) else { return };
+        let mut document = self.sim.get(id);
+        if document.is_null() {
+            return;
+        }
+        let unseen = children(recorded, field).iter().filter(|user| !self.knows(text(&user["id"])));
+        document["properties"][field] = unseen.cloned().collect();
+        self.sim.import(document);
+    }
+
+    /// Recorders replace the name of the resource group, but miss it where Azure has put it in capitals, as in a subnet's
+    /// list of users. Such a user is moved to the group of the document, if the recording has shown the user there.
+    pub(super) fn restore_groups_of_users(&self, recorded: &mut Value) {
+        let id = text(&recorded["id"]).to_owned();
+        let (Some(field), Some(own_group)) = (users_field(&id), group(&id)) else { return };
+        for user in children_mut(recorded, field) {
+            let user_id = text(&user["id"]);
+            let Some(user_group) = group(user_id).filter(|name| *name == name.to_uppercase()) else { continue };
+            let moved = user_id.replacen(&format!("/{user_group}/"), &format!("/{own_group}/"), 1);
+            if !self.knows(user_id) && self.knows(&moved) {
+                user["id"] = moved.into();
+            }
+        }
+    }
+
     fn set_membership(&mut self, configuration_id: &str, pool_id: &Value, is_member: bool) {
-        let nic_id = parent(configuration_id);
+        let nic_id = parent_id(configuration_id);
         let mut nic = self.sim.get(nic_id);
         if nic.is_null() {
             nic = json!({"id": nic_id, "properties": {"provisioningState": "Succeeded"}});
         }
-        if child(&nic, "ipConfigurations", name(configuration_id)).is_none() {
-            let configuration = json!({"id": configuration_id, "name": name(configuration_id)});
+        if child(&nic, "ipConfigurations", last_segment(configuration_id)).is_none() {
+            let configuration = json!({"id": configuration_id, "name": last_segment(configuration_id)});
             push(&mut nic["properties"]["ipConfigurations"], configuration);
         }
         for configuration in children_mut(&mut nic, "ipConfigurations") {

@@ -8,14 +8,12 @@ use std::{collections::BTreeMap, time::Duration};
 use azure_ccm_arm_sim::{
     Collision, ImmediateSuccess,
     json::{items, remove_field, text},
+    path::{document_id, last_segment, parent_id, shape, top_level_id, without_last_segment},
 };
 use serde_json::{Value, json};
 
 use super::mirror::{Mirror, is_transient, nic_members, pools_in};
-use crate::{
-    arm_path::{document_of, name, parent, shape, top_level, without_name},
-    recording::{Exchange, on_simulator},
-};
+use crate::recording::{Exchange, on_simulator};
 
 /// Longer than any replay takes, so that an operation ends only when the recording says that it has.
 pub(super) const UNTIL_TOLD: Duration = Duration::from_hours(24 * 365);
@@ -28,9 +26,9 @@ impl Mirror {
     pub(super) fn seed_absence(&mut self, id: &str, exchange: &Exchange) -> bool {
         let is_provider_404 = exchange.error_code() == "NotFound";
         // ARM's own 404s are about the resource directly in the group, and a provider's about the resource itself.
-        let missing = if is_provider_404 { id } else { top_level(id) };
-        if missing != top_level(id) {
-            self.ensure_exists(top_level(id), json!({}));
+        let missing = if is_provider_404 { id } else { top_level_id(id) };
+        if missing != top_level_id(id) {
+            self.ensure_exists(top_level_id(id), json!({}));
         }
         let exists = !self.get(missing).is_null();
         if exists && self.has_unread_change(missing) && exchange.method == "GET" && !self.sim.is_busy(missing) {
@@ -60,6 +58,7 @@ impl Mirror {
             self.adopt(recorded, true);
         }
         self.adopt_nic_members(recorded, !is_predicted);
+        self.adopt_unseen_users(recorded);
         !is_predicted
     }
 
@@ -72,7 +71,7 @@ impl Mirror {
         let zones: Vec<_> = items(&stub["zones"]).iter().filter(|zone| zone.is_string()).collect();
         let properties = json!({"virtualMachineScaleSet": {"id": set_id}});
         let vm = json!({"location": stub["location"], "zones": zones, "properties": properties});
-        self.ensure_exists(&format!("{}/virtualMachines/{}", parent(set_id), text(&stub["name"])), vm);
+        self.ensure_exists(&format!("{}/virtualMachines/{}", parent_id(set_id), text(&stub["name"])), vm);
     }
 
     /// For a write of the resource `id` that Azure accepted.
@@ -85,14 +84,14 @@ impl Mirror {
         // Clients send back the ETag that they read, which shows whether they have seen something that we have not.
         let sent_etag = &exchange.request["etag"];
         if sent_etag.is_string() && !self.has_etag(id, sent_etag) && !self.has_unread_change(id) {
-            self.forget(document_of(id));
+            self.forget(document_id(id));
         }
         self.sim.finish_operations_on(id);
         for reference in self.references(id, exchange) {
             self.seed_reference(&reference, exchange);
         }
-        if top_level(id) != id {
-            self.ensure_exists(top_level(id), json!({}));
+        if top_level_id(id) != id {
+            self.ensure_exists(top_level_id(id), json!({}));
         }
         self.seed_named_instances(id, exchange);
         if exchange.method == "DELETE" {
@@ -103,12 +102,13 @@ impl Mirror {
         if pools_in(&exchange.response).iter().any(|pool| nic_members(pool).next().is_some()) {
             self.adopt_nic_members(&exchange.response, is_seeded);
         }
+        self.adopt_unseen_users(&exchange.response);
         is_seeded
     }
 
     /// Has the resource of an accepted write exist or not, as the status shows, unless the recording has shown otherwise.
     fn seed_target(&mut self, id: &str, exchange: &Exchange) -> bool {
-        if self.knows(id) && document_of(id) == id && !self.get(id).is_null() {
+        if self.knows(id) && document_id(id) == id && !self.get(id).is_null() {
             return false;
         }
         // The PUT of a disk gets 202, whether the disk is new or not.
@@ -144,7 +144,7 @@ impl Mirror {
             self.adopt_nic_members(&json!({"id": pool["id"]}), false);
         }
         let user = text(&resource["properties"]["ipConfiguration"]["id"]);
-        if !user.is_empty() && !self.knows(top_level(user)) {
+        if !user.is_empty() && !self.knows(top_level_id(user)) {
             remove_field(&mut resource["properties"], "ipConfiguration");
             self.sim.import(resource);
         }
@@ -180,8 +180,8 @@ impl Mirror {
         if exchange.method != "PUT" && !is_state_needed && !self.knows(id) {
             return Err("cannot be seeded: the write of a resource that the recording does not show was refused");
         }
-        if is_state_needed || top_level(id) != id {
-            self.ensure_exists(top_level(id), json!({}));
+        if is_state_needed || top_level_id(id) != id {
+            self.ensure_exists(top_level_id(id), json!({}));
         }
         if is_state_needed && (exchange.method != "PUT" || !self.knows_absent(id) && exchange.status == 412) {
             self.ensure_exists(id, json!({}));
@@ -201,8 +201,8 @@ impl Mirror {
         if exchange.is_collision() {
             let collision = if exchange.status == 409 { Collision::Conflict } else { Collision::RetryableError };
             self.sim.configure(|knobs| knobs.collision = collision);
-            self.seed_running_operation(top_level(id));
-        } else if !named.iter().any(|reference| top_level(reference).eq_ignore_ascii_case(top_level(id))) {
+            self.seed_running_operation(top_level_id(id));
+        } else if !named.iter().any(|reference| top_level_id(reference).eq_ignore_ascii_case(top_level_id(id))) {
             self.sim.finish_operations_on(id);
         }
         Ok(false)
@@ -241,10 +241,12 @@ impl Mirror {
             self.sim.finish_operations_on(reference);
         }
         if !is_ready(self) {
-            self.sim.set_provisioning_state(document_of(reference), "Succeeded");
-            self.forget(document_of(reference));
+            self.sim.set_provisioning_state(document_id(reference), "Succeeded");
+            self.forget(document_id(reference));
         }
-        if !self.knows(reference) && matches!(name(without_name(reference)), "publicIPAddresses" | "subnets") {
+        if !self.knows(reference)
+            && matches!(last_segment(without_last_segment(reference)), "publicIPAddresses" | "subnets")
+        {
             // An earlier placeholder may not suit this request.
             self.remove(reference);
             self.ensure_exists(reference, self.placeholder(reference, exchange));
@@ -265,15 +267,15 @@ impl Mirror {
         ];
         let mut ids = Vec::new();
         collect_ids(&exchange.request["properties"], &mut ids);
-        if document_of(id) != id {
-            collect_ids(&self.get(document_of(id))["properties"], &mut ids);
+        if document_id(id) != id {
+            collect_ids(&self.get(document_id(id))["properties"], &mut ids);
         }
         ids.retain(|other| LOOKED_UP.contains(&shape(other).as_str()));
-        let is_in_unseen_parent = document_of(id) != id && !self.knows(document_of(id));
+        let is_in_unseen_parent = document_id(id) != id && !self.knows(document_id(id));
         if is_in_unseen_parent {
             ids.retain(|other| !other.eq_ignore_ascii_case(id));
         } else {
-            ids.retain(|other| !top_level(other).eq_ignore_ascii_case(top_level(id)));
+            ids.retain(|other| !top_level_id(other).eq_ignore_ascii_case(top_level_id(id)));
         }
         ids
     }
@@ -283,7 +285,8 @@ impl Mirror {
         match shape(id).as_str() {
             "publicipaddresses/*" => {
                 // The SKU must be that of the load balancer, which the write of a child does not send.
-                let parent = on_simulator(&exchange.url).map(|url| self.get(top_level(url.path()))).unwrap_or_default();
+                let parent =
+                    on_simulator(&exchange.url).map(|url| self.get(top_level_id(url.path()))).unwrap_or_default();
                 let user = if exchange.request["sku"].is_object() { &exchange.request } else { &parent };
                 let is_basic = matches!(text(&user["sku"]["name"]), "" | "Basic" | "basic");
                 json!({"sku": {"name": if is_basic { "Basic" } else { "Standard" }}})
@@ -292,7 +295,7 @@ impl Mirror {
                 json!({"properties": {"addressPrefixes": ["0.0.0.0/0", "::/0"], "privateLinkServiceNetworkPolicies": "Disabled"}})
             }
             "loadbalancers/*/frontendipconfigurations/*" => {
-                let prefix = format!("{}/publicIPPrefixes/placeholder", parent(top_level(id)));
+                let prefix = format!("{}/publicIPPrefixes/placeholder", parent_id(top_level_id(id)));
                 json!({"properties": {"publicIPPrefix": {"id": prefix}}})
             }
             "disks/*" => {

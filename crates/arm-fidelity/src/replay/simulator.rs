@@ -6,6 +6,7 @@ use anyhow::Result;
 use azure_ccm_arm_sim::{
     Sim,
     json::{items, lower_id, text},
+    path::{self, last_segment, parent_id, shape, top_level_id, without_last_segment},
 };
 use bytes::Bytes;
 use http::Request;
@@ -21,7 +22,6 @@ use super::{
     seeding::{Seeded, UNTIL_TOLD},
 };
 use crate::{
-    arm_path::{self, name, parent, shape, top_level, without_name},
     recording::{Exchange, Recording, on_simulator},
     simulator_token::simulator_token,
 };
@@ -111,8 +111,8 @@ impl Session {
     fn note_unreplayed(&mut self, exchange: &Exchange, url: &Url) -> Result<()> {
         let may_have_written = exchange.is_success() || exchange.status >= 500;
         if exchange.method != "GET" && may_have_written {
-            self.mirror.sim.finish_operations_on(top_level(url.path()));
-            self.mirror.forget(top_level(url.path()));
+            self.mirror.sim.finish_operations_on(top_level_id(url.path()));
+            self.mirror.forget(top_level_id(url.path()));
             if exchange.method == "DELETE" && exchange.is_success() {
                 self.mirror.remove(url.path());
             }
@@ -139,7 +139,7 @@ impl Session {
             None => return skipped("cannot be seeded: a poll of a write that the recording lacks"),
         };
         if !exchange.is_success() || matches!(text(&exchange.response["status"]), "Failed" | "Canceled") {
-            self.mirror.forget(top_level(&link.resource));
+            self.mirror.forget(top_level_id(&link.resource));
             return skipped("cannot be seeded: the operation or its poll failed within Azure");
         }
         let is_running = |answer: &Exchange| match client::is_location(url) {
@@ -159,8 +159,11 @@ impl Session {
 
     fn replay_call(&mut self, exchange: &Exchange, url: &Url, model: Model) -> Result<Verdict> {
         let url = &in_group_of_answer(exchange, url);
+        let mut exchange = exchange.clone();
+        self.mirror.restore_groups_of_users(&mut exchange.response);
+        let exchange = &exchange;
         let path = url.path();
-        let resource = if shape(path).ends_with('*') { path } else { without_name(path) };
+        let resource = if shape(path).ends_with('*') { path } else { without_last_segment(path) };
         let is_seeded = match self.seed(exchange, url, resource)? {
             Ok(is_seeded) => is_seeded,
             Err(reason) => {
@@ -176,7 +179,7 @@ impl Session {
         if exchange.is_success() {
             self.adopt_answer(exchange, &simulated, url, resource)?;
         } else if simulated.is_success() && exchange.method != "GET" {
-            self.mirror.forget(top_level(resource));
+            self.mirror.forget(top_level_id(resource));
         }
         Ok(verdict(differences, is_seeded))
     }
@@ -204,8 +207,8 @@ impl Session {
             }
             ("GET", 200) => Ok(mirror.seed_document(&exchange.response)),
             ("GET", _) => {
-                if top_level(resource) != url.path() && shape(url.path()).contains('*') {
-                    mirror.ensure_exists(top_level(resource), json!({}));
+                if top_level_id(resource) != url.path() && shape(url.path()).contains('*') {
+                    mirror.ensure_exists(top_level_id(resource), json!({}));
                 }
                 Ok(false)
             }
@@ -216,9 +219,9 @@ impl Session {
 
     /// Recordings leave the creation and deletion of groups out.
     fn seed_group(&mut self, exchange: &Exchange, url: &Url) -> Result<()> {
-        let subscription = arm_path::subscription(url.path());
+        let subscription = path::subscription(url.path());
         self.mirror.sim.add_group(subscription, "keeps-the-subscription");
-        let Some(group) = arm_path::group(url.path()) else { return Ok(()) };
+        let Some(group) = path::group(url.path()) else { return Ok(()) };
         self.mirror.sim.add_group(subscription, group);
         if exchange.error_code() == "ResourceGroupNotFound" {
             let id = format!("/subscriptions/{subscription}/resourceGroups/{group}");
@@ -234,13 +237,13 @@ impl Session {
         let path = url.path();
         let is_child_list = shape(path).contains('*');
         if is_child_list {
-            self.mirror.ensure_exists(top_level(path), json!({}));
+            self.mirror.ensure_exists(top_level_id(path), json!({}));
         }
         let listed = items(&exchange.response["value"]);
         let mut is_seeded = listed.is_empty();
         for item in listed {
             if is_flexible_stub(item) {
-                self.mirror.seed_flexible_vm(top_level(path), item);
+                self.mirror.seed_flexible_vm(top_level_id(path), item);
                 is_seeded = true;
             } else {
                 is_seeded |= self.mirror.seed_document(item);
@@ -250,7 +253,7 @@ impl Session {
         for item in items(&self.send(exchange, url)?.response["value"]) {
             if !listed_ids.contains(&lower_id(item)) {
                 let id = text(&item["id"]);
-                let flexible_vm = format!("{}/virtualMachines/{}", parent(top_level(id)), name(id));
+                let flexible_vm = format!("{}/virtualMachines/{}", parent_id(top_level_id(id)), last_segment(id));
                 self.mirror.remove(if is_flexible_stub(item) { &flexible_vm } else { id });
                 is_seeded = true;
             }
@@ -345,8 +348,8 @@ fn in_group_of_answer(exchange: &Exchange, url: &Url) -> Url {
     let first_listed = &exchange.response["value"][0];
     let document = if first_listed.is_object() { first_listed } else { &exchange.response };
     let mut moved = url.clone();
-    let Some(group) = arm_path::group(url.path()) else { return moved };
-    let respell = |text: &str, like: &Value| match arm_path::group(like["id"].as_str().unwrap_or_default()) {
+    let Some(group) = path::group(url.path()) else { return moved };
+    let respell = |text: &str, like: &Value| match path::group(like["id"].as_str().unwrap_or_default()) {
         Some(answered) if answered == answered.to_uppercase() => {
             text.replacen(&format!("/{group}/"), &format!("/{answered}/"), 1)
         }
@@ -376,5 +379,5 @@ fn api_version(url: &Url) -> String {
 
 /// The collection in which the documents of an answer lie.
 fn collection(url: &Url) -> String {
-    name(shape(url.path()).trim_end_matches("/*")).to_owned()
+    last_segment(shape(url.path()).trim_end_matches("/*")).to_owned()
 }

@@ -5,13 +5,12 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, ensure};
 use azure_ccm_arm_sim::Sim;
 use bytes::Bytes;
-use http::{Method, Request, Response};
-use serde_json::Value;
+use http::{Method, Response};
 use tokio::{sync::Mutex, time::Instant};
 use tower::ServiceExt;
 use url::Url;
 
-use super::Account;
+use super::{Account, request::Request};
 use crate::{recording::Exchange, simulator_token::simulator_token};
 
 /// The Azure CLI gives only tokens that last at least five minutes more.
@@ -48,33 +47,22 @@ impl Arm {
 
     /// Sends a request to a path with its query, or to a link from an answer. Waits out throttling, and repeats a GET
     /// that meets a fault.
-    pub(super) async fn send(
-        &self,
-        method: Method,
-        url: &str,
-        headers: &[(&str, &str)],
-        body: &Value,
-    ) -> Result<Exchange> {
-        let bytes = if body.is_null() { Bytes::new() } else { body.to_string().into() };
-        let exchange = self.send_bytes(method, url, headers, bytes).await?;
-        Ok(Exchange { request: body.clone(), ..exchange })
+    pub(super) async fn send(&self, request: &Request) -> Result<Exchange> {
+        let body = if request.body.is_null() { Bytes::new() } else { request.body.to_string().into() };
+        self.send_with_body(request, body).await
     }
 
-    pub(super) async fn send_bytes(
-        &self,
-        method: Method,
-        url: &str,
-        headers: &[(&str, &str)],
-        body: Bytes,
-    ) -> Result<Exchange> {
-        let url = self.endpoint.join(url)?;
+    /// As [`Arm::send`], with these bytes in place of the request's body.
+    pub(super) async fn send_with_body(&self, request: &Request, body: Bytes) -> Result<Exchange> {
+        let url = self.endpoint.join(&request.url)?;
+        let is_read = request.method == Method::GET;
         ensure!(url.origin() == self.endpoint.origin(), "an answer links to a host other than Resource Manager");
         let mut attempt = 1;
         loop {
-            let outcome = self.send_once(&method, &url, headers, body.clone()).await;
+            let outcome = self.send_once(request, &url, body.clone()).await;
             let is_transient = match &outcome {
-                Ok(answer) => answer.is_throttled() || (method == Method::GET && answer.status >= 500),
-                Err(_) => method == Method::GET,
+                Ok(answer) => answer.is_throttled() || (is_read && answer.status >= 500),
+                Err(_) => is_read,
             };
             if !is_transient || attempt == MAX_ATTEMPTS {
                 return outcome;
@@ -85,30 +73,31 @@ impl Arm {
         }
     }
 
-    async fn send_once(&self, method: &Method, url: &Url, headers: &[(&str, &str)], body: Bytes) -> Result<Exchange> {
-        let mut request = Request::builder()
+    async fn send_once(&self, request: &Request, url: &Url, body: Bytes) -> Result<Exchange> {
+        let Request { method, headers, .. } = request;
+        let mut builder = http::Request::builder()
             .method(method)
             .uri(url.as_str())
             .header("authorization", format!("Bearer {}", self.token().await?))
             .header("user-agent", "azure-ccm-verify-azure")
             .header("x-ms-client-request-id", uuid::Uuid::new_v4().to_string());
         if method != Method::GET {
-            request = request.header("content-type", "application/json").header("content-length", body.len());
+            builder = builder.header("content-type", "application/json").header("content-length", body.len());
         }
         for (name, value) in headers {
-            request = request.header(*name, *value);
+            builder = builder.header(*name, value);
         }
         let response = match &self.backend {
-            Backend::Simulator(sim) => sim.clone().oneshot(request.body(body)?).await?,
+            Backend::Simulator(sim) => sim.clone().oneshot(builder.body(body)?).await?,
             // Poll URLs are signed, so no error may carry one.
-            Backend::Azure(_, http) => fetch(http, request.body(body)?).await.map_err(reqwest::Error::without_url)?,
+            Backend::Azure(_, http) => fetch(http, builder.body(body)?).await.map_err(reqwest::Error::without_url)?,
         };
         let readable = response.headers().iter().filter_map(|(name, value)| Some((name, value.to_str().ok()?)));
         Ok(Exchange {
             at: None,
             method: method.to_string(),
             url: url.to_string(),
-            request: Value::Null,
+            request: request.body.clone(),
             request_headers: headers.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect(),
             status: response.status().as_u16(),
             headers: readable.map(|(name, value)| (name.to_string(), value.to_owned())).collect(),
@@ -137,7 +126,7 @@ impl Arm {
     }
 }
 
-async fn fetch(http: &reqwest::Client, request: Request<Bytes>) -> reqwest::Result<Response<Bytes>> {
+async fn fetch(http: &reqwest::Client, request: http::Request<Bytes>) -> reqwest::Result<Response<Bytes>> {
     let answer = http.execute(request.try_into()?).await?;
     let mut response = Response::new(Bytes::new());
     *response.status_mut() = answer.status();

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use azure_ccm_arm_sim::json::text;
+use azure_ccm_arm_sim::{json::text, path::top_level_id};
 use http::Method;
 use parking_lot::Mutex;
 use serde_json::Value;
@@ -13,11 +13,9 @@ use super::{
     Arm, Place,
     arm::{describe, require_success, retry_after},
     redact::redacted,
+    request::Request,
 };
-use crate::{
-    arm_path::top_level,
-    recording::{Exchange, Recording},
-};
+use crate::recording::{Exchange, Recording};
 
 const MAX_OPERATION_TIME: Duration = Duration::from_mins(20);
 const MAX_BUSY_ATTEMPTS: usize = 10;
@@ -55,21 +53,15 @@ impl<'a> Lab<'a> {
     }
 
     /// Sends one request to a path with its query, or to a link, and records the exchange.
-    pub(super) async fn send(
-        &self,
-        method: Method,
-        url: &str,
-        headers: &[(&str, &str)],
-        body: &Value,
-    ) -> Result<Exchange> {
-        let exchange = self.arm.send(method, url, headers, body).await?;
+    pub(super) async fn send(&self, request: Request) -> Result<Exchange> {
+        let exchange = self.arm.send(&request).await?;
         let timed = Exchange { at: Some(self.began.elapsed().as_secs() as f64), ..exchange.clone() };
         self.exchanges.lock().push(redacted(timed, &self.place.subscription));
         Ok(exchange)
     }
 
     pub(super) async fn try_get(&self, path: &str) -> Result<Exchange> {
-        self.send(Method::GET, &versioned(path), &[], &Value::Null).await
+        self.send(Request::get(&versioned(path))).await
     }
 
     pub(super) async fn get(&self, path: &str) -> Result<Value> {
@@ -77,22 +69,17 @@ impl<'a> Lab<'a> {
     }
 
     /// Sends a write, and gives its first answer, which may be a refusal. A resource that is busy is waited for.
-    pub(super) async fn begin(
-        &self,
-        method: Method,
-        path: &str,
-        headers: &[(&str, &str)],
-        body: &Value,
-    ) -> Result<Exchange> {
+    pub(super) async fn begin(&self, request: Request) -> Result<Exchange> {
+        let path = &request.url;
         for _ in 0..MAX_BUSY_ATTEMPTS {
-            let answer = self.send(method.clone(), &versioned(path), headers, body).await?;
+            let answer = self.send(Request { url: versioned(path), ..request.clone() }).await?;
             if answer.is_collision() || answer.has_code("ReferencedResourceNotProvisioned") {
                 sleep(retry_after(&answer).unwrap_or(5 * POLL_INTERVAL)).await;
                 continue;
             }
             let mut made = self.made.lock();
-            if answer.is_success() && method == Method::PUT && !made.iter().any(|id| id == top_level(path)) {
-                made.push(top_level(path).to_owned());
+            if answer.is_success() && request.method == Method::PUT && !made.iter().any(|id| id == top_level_id(path)) {
+                made.push(top_level_id(path).to_owned());
             }
             return Ok(answer);
         }
@@ -100,19 +87,14 @@ impl<'a> Lab<'a> {
     }
 
     /// As [`Lab::begin`], and waits for the operation of a write that is accepted.
-    pub(super) async fn try_write(
-        &self,
-        method: Method,
-        path: &str,
-        headers: &[(&str, &str)],
-        body: &Value,
-    ) -> Result<Exchange> {
-        let answer = self.begin(method, path, headers, body).await?;
+    pub(super) async fn try_write(&self, request: Request) -> Result<Exchange> {
+        let resource = brief(&request.url);
+        let answer = self.begin(request).await?;
         let deadline = Instant::now() + MAX_OPERATION_TIME;
         // Azure lets a client poll sooner than `Retry-After` says, as its own CLI does.
         let mut interval = POLL_INTERVAL / 2;
-        while answer.is_success() && !self.has_ended(&answer).await.with_context(|| brief(path))? {
-            ensure!(Instant::now() < deadline, "the write of {} does not end", brief(path));
+        while answer.is_success() && !self.has_ended(&answer).await.with_context(|| resource.clone())? {
+            ensure!(Instant::now() < deadline, "the write of {resource} does not end");
             sleep(interval).await;
             interval = (interval * 2).min(5 * POLL_INTERVAL);
         }
@@ -120,28 +102,29 @@ impl<'a> Lab<'a> {
     }
 
     /// A write that the check needs in order to go on.
-    pub(super) async fn write(&self, method: Method, path: &str, body: &Value) -> Result<()> {
-        let answer = self.try_write(method, path, &[], body).await?;
-        require_success(answer).map(drop).with_context(|| format!("cannot write {}", brief(path)))
+    pub(super) async fn write(&self, request: Request) -> Result<()> {
+        let resource = brief(&request.url);
+        let answer = self.try_write(request).await?;
+        require_success(answer).map(drop).with_context(|| format!("cannot write {resource}"))
     }
 
     /// Writes a resource, and reads it back.
     pub(super) async fn put(&self, id: &str, body: &Value) -> Result<Value> {
-        self.write(Method::PUT, id, body).await?;
+        self.write(Request::put(id, body)).await?;
         self.get(id).await
     }
 
     /// Polls the operation of an accepted write once. An operation that has failed is an error.
     pub(super) async fn has_ended(&self, accepted: &Exchange) -> Result<bool> {
         if let Some(link) = accepted.header("azure-asyncoperation") {
-            let poll = require_success(self.send(Method::GET, link, &[], &Value::Null).await?)?;
+            let poll = require_success(self.send(Request::get(link)).await?)?;
             let status = text(&poll.response["status"]);
             ensure!(!matches!(status, "Failed" | "Canceled"), "the operation failed: {}", describe(&poll));
             return Ok(status == "Succeeded");
         }
         match accepted.header("location") {
             Some(link) if accepted.status == 202 => {
-                Ok(require_success(self.send(Method::GET, link, &[], &Value::Null).await?)?.status != 202)
+                Ok(require_success(self.send(Request::get(link)).await?)?.status != 202)
             }
             _ => Ok(true),
         }
@@ -151,7 +134,7 @@ impl<'a> Lab<'a> {
     pub(super) async fn clean_up(&self) -> Result<()> {
         let made = std::mem::take(&mut *self.made.lock());
         for id in made.iter().rev() {
-            self.write(Method::DELETE, id, &Value::Null).await?;
+            self.write(Request::delete(id)).await?;
         }
         Ok(())
     }

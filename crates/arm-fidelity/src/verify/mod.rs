@@ -9,23 +9,23 @@ mod checks;
 mod lab;
 mod redact;
 mod report;
+mod request;
 mod resources;
 
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 use futures::{StreamExt, stream};
-use http::Method;
 use parking_lot::Mutex;
-use serde_json::{Value, json};
+use serde_json::json;
 
-use self::lab::Lab;
 pub use self::{
     arm::Arm,
     az::Account,
     checks::{Check, checks},
     report::{Finding, Report},
 };
+use self::{lab::Lab, request::Request};
 use crate::recording::Recording;
 
 /// The checks that run at once. Each has at most one VM, so this also bounds the quota that is needed.
@@ -72,7 +72,7 @@ pub async fn verify(
     progress: impl Fn(&str),
 ) -> Result<Report> {
     let group_url = format!("{}?api-version={GROUPS_API_VERSION}", place.group_id());
-    let existing = arm.send(Method::GET, &group_url, &[], &Value::Null).await?;
+    let existing = arm.send(&Request::get(&group_url)).await?;
     ensure!(!existing.is_success(), "the resource group {} exists already, and is left alone", place.group);
     ensure!(
         existing.error_code() == "ResourceGroupNotFound",
@@ -83,7 +83,7 @@ pub async fn verify(
     // The creation is not interrupted: a deletion that overtook it would leave the group behind.
     progress(&format!("Making the resource group {}.", place.group));
     let group = json!({"location": place.location, "tags": {"purpose": "azure-ccm verify-azure; safe to delete"}});
-    let created = arm.send(Method::PUT, &group_url, &[], &group).await.and_then(arm::require_success);
+    let created = arm.send(&Request::put(&group_url, &group)).await.and_then(arm::require_success);
     if let Err(error) = created {
         let error = error.context("cannot make the resource group");
         return match delete_group(arm, &group_url).await {
@@ -127,7 +127,7 @@ async fn delete_group(arm: &Arm, url: &str) -> Result<()> {
 
     let mut last_error = None;
     for _ in 0..ATTEMPTS {
-        match arm.send(Method::DELETE, url, &[], &Value::Null).await {
+        match arm.send(&Request::delete(url)).await {
             Ok(answer) if answer.error_code() == "ResourceGroupNotFound" => return Ok(()),
             Ok(answer) if answer.is_success() => last_error = None,
             failure => {
@@ -137,7 +137,7 @@ async fn delete_group(arm: &Arm, url: &str) -> Result<()> {
             }
         }
         for _ in 0..POLLS_PER_ATTEMPT {
-            let answer = arm.send(Method::GET, url, &[], &Value::Null).await;
+            let answer = arm.send(&Request::get(url)).await;
             if answer.is_ok_and(|answer| answer.error_code() == "ResourceGroupNotFound") {
                 return Ok(());
             }

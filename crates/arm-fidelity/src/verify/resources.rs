@@ -1,10 +1,9 @@
 //! The resources that checks build on.
 
 use anyhow::Result;
-use http::Method;
 use serde_json::{Value, json};
 
-use super::lab::Lab;
+use super::{lab::Lab, request::Request};
 
 /// A load balancer that has been made, with one frontend and the pool `pool`.
 pub(super) struct LoadBalancer {
@@ -30,7 +29,7 @@ impl Lab<'_> {
         let id = self.id("Network/virtualNetworks", "");
         let subnets = [json!({"name": "subnet", "properties": {"addressPrefix": "10.0.0.0/24"}})];
         let properties = json!({"addressSpace": {"addressPrefixes": ["10.0.0.0/16"]}, "subnets": subnets});
-        self.write(Method::PUT, &id, &json!({"location": self.place.location, "properties": properties})).await?;
+        self.write(Request::put(&id, &json!({"location": self.place.location, "properties": properties}))).await?;
         Ok(Network { subnet_id: format!("{id}/subnets/subnet"), id })
     }
 

@@ -122,6 +122,33 @@ async fn a_field_that_no_model_reads_and_a_change_by_someone_else_are_no_differe
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_list_of_users_differs_if_it_lacks_a_user_that_the_recording_has_shown() {
+    let document = |path: &str, mut properties: Value| {
+        properties["provisioningState"] = "Succeeded".into();
+        read(path, json!({"id": path, "etag": "a", "name": path.rsplit('/').next(), "properties": properties}))
+    };
+    let subnet = id("virtualNetworks/vnet/subnets/nodes");
+    let table = id("routeTables/table");
+    let nic = id("networkInterfaces/nic");
+    let configuration = format!("{nic}/ipConfigurations/one");
+    let configurations = json!([{"id": configuration, "name": "one", "properties": {"subnet": {"id": subnet}}}]);
+    let cases = [
+        (document(&nic, json!({"ipConfigurations": configurations})), &configuration, &subnet, "ipConfigurations"),
+        (document(&subnet, json!({"routeTable": {"id": table}})), &subnet, &table, "subnets"),
+    ];
+    for (user, user_id, used, field) in cases {
+        let unseen = json!({"id": format!("{user_id}-unseen").replace("/nic/", "/other/")});
+        let complete = document(used, json!({field: [{"id": user_id.to_uppercase()}, unseen]}));
+        let report = replayed(vec![user.clone(), complete]).await;
+        assert_eq!((report.agreed(), report.differing()), (2, 0), "{report}");
+
+        let report = replayed(vec![user, document(used, json!({field: [unseen]}))]).await;
+        let entry = report.entries[1].to_string();
+        assert!(entry.contains(field) && entry.contains("Azure has none"), "{entry}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_put_that_loses_nic_members_differs() {
     let path = id("loadBalancers/lb");
     let load_balancer = |etag: &str, members: Value| {

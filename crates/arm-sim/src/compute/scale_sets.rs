@@ -8,7 +8,7 @@ use crate::{
     Call, ScaleSetPatch, Sim, State,
     answer::{Outcome, require},
     json::{items, lower_id, remove_field, set_default, text},
-    store::{last_segment, parent_id},
+    path::{last_segment, parent_id},
 };
 
 const MAX_CAPACITY: u64 = 1000;

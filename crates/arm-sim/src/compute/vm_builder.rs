@@ -9,7 +9,7 @@ use crate::{
     json::{address, children, children_mut, items, retain, text},
     network::{JOINED_POOLS, fill_defaults},
     network_id,
-    store::{last_segment, parent_id},
+    path::{last_segment, parent_id},
 };
 
 const VM_SIZE: &str = "Standard_D4s_v5";

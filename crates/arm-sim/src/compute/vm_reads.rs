@@ -6,7 +6,7 @@ use crate::{
     Call, State,
     answer::{Answer, Outcome, require},
     json::{items, lower_id, text},
-    store::{last_segment, top_level_id},
+    path::{last_segment, top_level_id},
 };
 
 impl State {

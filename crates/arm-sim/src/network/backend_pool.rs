@@ -10,7 +10,7 @@ use crate::{
     answer::{Answer, Outcome, require},
     compute::{ip_configurations, ip_configurations_mut},
     json::{address, children, children_mut, items, lower_id, remove_field, retain, set_default, text},
-    store::{last_segment, parent_id},
+    path::{last_segment, parent_id},
 };
 
 pub(crate) const POOLS: &str = "backendAddressPools";

@@ -6,9 +6,9 @@ use serde_json::{Value, json};
 
 use super::{BACKEND_ADDRESSES, POOLS, frontend::FRONTENDS, nsg, reference};
 use crate::{
-    call::shape,
     json::{children, children_mut, items, lower_id, remove_field, set_default, text},
-    store::{CHILD_COLLECTIONS, is_network},
+    path::{is_network, shape},
+    store::CHILD_COLLECTIONS,
 };
 
 const RULE_COLLECTIONS: [&str; 4] = ["loadBalancingRules", "inboundNatRules", "inboundNatPools", "outboundRules"];

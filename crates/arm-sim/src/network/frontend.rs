@@ -9,7 +9,7 @@ use crate::{
     State,
     answer::{Answer, Outcome, require},
     json::{child, children, children_mut, either, lower_id, text},
-    store::parent_id,
+    path::parent_id,
 };
 
 pub(super) const FRONTENDS: &str = "frontendIPConfigurations";

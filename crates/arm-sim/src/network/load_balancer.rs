@@ -12,7 +12,7 @@ use crate::{
     ParentPut, State,
     answer::{Outcome, require},
     json::{child, children, children_mut, lower_id, remove_field, set_default, text},
-    store::is_network,
+    path::is_network,
 };
 
 impl State {

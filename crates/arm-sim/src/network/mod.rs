@@ -11,25 +11,29 @@ mod nsg;
 mod private_link;
 mod public_ip;
 mod rotation;
+mod users;
 
 use std::collections::HashSet;
 
 use http::Method;
 use serde_json::{Value, json};
 
-pub use self::health_probes::{ProbeAnswer, ProbeRequest};
 pub(crate) use self::{
     backend_pool::{BACKEND_ADDRESSES, JOINED_POOLS, POOLS, is_nic_member},
     defaults::fill_defaults,
     health_probes::HealthProbes,
 };
+pub use self::{
+    health_probes::{ProbeAnswer, ProbeRequest},
+    users::users_field,
+};
 use crate::{
     Call, ImmediateSuccess, State,
     answer::{Answer, Outcome, require},
-    call::shape,
-    json::{child, children, children_mut, items, push, remove_field, retain, text},
+    json::{carry_over, child, children, children_mut, items, push, retain, text},
     names_and_tags::check_network_name,
-    store::{CHILD_COLLECTIONS, embedded_collection, last_segment},
+    path::{embedded_collection, last_segment, shape},
+    store::CHILD_COLLECTIONS,
 };
 
 impl State {
@@ -75,8 +79,8 @@ impl State {
         let mut new = call.body.clone();
         new["name"] = last_segment(&call.path).into();
         check_structure(&call.path, &new)?;
-        if call.shape == "virtualnetworks/*/subnets/*" {
-            remove_field(&mut new["properties"], "ipConfigurations");
+        if let Some(field) = users_field(&call.path) {
+            carry_over(&old["properties"], &mut new["properties"], field);
         }
         match call.shape.as_str() {
             "loadbalancers/*" => self.put_load_balancer(&call.path, old, new),

@@ -4,12 +4,12 @@ use std::collections::{BTreeSet, HashSet};
 
 use serde_json::Value;
 
-use super::{JOINED_POOLS, POOLS, backend_pool::is_ip_based, frontend::FRONTENDS, reference};
+use super::{JOINED_POOLS, POOLS, backend_pool::is_ip_based, frontend::FRONTENDS};
 use crate::{
     State,
     answer::{Outcome, require},
-    json::{carry_over, child, children, children_mut, lower_id, set_default, text},
-    store::{is_network, last_segment, parent_id},
+    json::{carry_over, child, children, children_mut, lower_id, text},
+    path::{is_network, last_segment, parent_id},
 };
 
 impl State {
@@ -59,17 +59,6 @@ impl State {
             self.store.touch(parent_id(changed));
         }
         Ok(())
-    }
-
-    /// Adds the read-only list of the NICs' IP configurations that are in a subnet. Azure gives these ids in capitals.
-    pub(crate) fn show_subnet_users(&self, subnet: &mut Value) {
-        let configurations = self.store.of_type("networkInterfaces").flat_map(|nic| children(nic, "ipConfigurations"));
-        let id = lower_id(subnet);
-        let users = configurations.filter(|configuration| lower_id(&configuration["properties"]["subnet"]) == id);
-        let users: Vec<_> = users.map(|user| reference(text(&user["id"]).to_uppercase())).collect();
-        if !users.is_empty() {
-            set_default(&mut subnet["properties"], "ipConfigurations", users);
-        }
     }
 
     pub(crate) fn pool(&self, id: &str) -> Option<&Value> {

@@ -7,7 +7,7 @@ use crate::{
     State,
     answer::{Outcome, require},
     json::{child, children, children_mut, items, lower_id, retain, text},
-    store::{last_segment, parent_id},
+    path::{last_segment, parent_id},
 };
 
 pub(super) const LINKED_FRONTENDS: &str = "loadBalancerFrontendIpConfigurations";

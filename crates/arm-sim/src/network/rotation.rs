@@ -12,7 +12,7 @@ use crate::{
     Call, Sim, State,
     answer::{Answer, Outcome},
     json::{address, child, children, linked_name, lower_id, text},
-    store::{last_segment, top_level_id},
+    path::{last_segment, top_level_id, without_last_segment},
 };
 
 pub(super) struct Member<'a> {
@@ -40,7 +40,7 @@ impl Sim {
 impl State {
     /// Answers the POST of a rule's `health`, whose result is fetched from the link in `Location`.
     pub(crate) fn report_rule_health(&mut self, call: &Call) -> Outcome {
-        let (rule_id, _) = call.path.rsplit_once('/').unwrap_or_default();
+        let rule_id = without_last_segment(&call.path);
         let members = self.health_of_rule(rule_id).ok_or_else(|| Answer::not_found(rule_id))?;
         let up = members.iter().filter(|member| member.is_up).count();
         let entry = |member: &MemberHealth| json!({"ipAddress": member.address, "state": if member.is_up { "Up" } else { "Down" }});

@@ -2,7 +2,6 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use azure_ccm_arm_sim::json::{items, text};
-use http::Method;
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
@@ -13,6 +12,7 @@ use super::{
 use crate::verify::{
     arm::require_success,
     lab::{Lab, POLL_INTERVAL},
+    request::Request,
     resources::{LoadBalancer, ip_configuration, pool_with_member, with_rule},
 };
 
@@ -60,13 +60,13 @@ async fn member_becomes(lab: &Lab<'_>, rule_id: &str, state: &str) -> Result<boo
 }
 
 async fn health_report(lab: &Lab<'_>, rule_id: &str) -> Result<Value> {
-    let accepted = require_success(lab.begin(Method::POST, &format!("{rule_id}/health"), &[], &Value::Null).await?)?;
+    let accepted = require_success(lab.begin(Request::post(&format!("{rule_id}/health"), &Value::Null)).await?)?;
     if accepted.status != 202 {
         return Ok(accepted.response);
     }
     let link = accepted.header("location").context("the answer has no link to the health report")?;
     for _ in 0..MAX_LOOKS {
-        let answer = require_success(lab.send(Method::GET, link, &[], &Value::Null).await?)?;
+        let answer = require_success(lab.send(Request::get(link)).await?)?;
         if answer.status != 202 {
             return Ok(answer.response);
         }

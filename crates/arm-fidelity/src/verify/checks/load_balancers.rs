@@ -2,12 +2,12 @@
 
 use anyhow::{Result, ensure};
 use azure_ccm_arm_sim::json::{children, text};
-use http::Method;
 use serde_json::{Value, json};
 
 use super::{Check, LOAD_BALANCER, either, outcome};
 use crate::verify::{
     lab::Lab,
+    request::Request,
     resources::{LoadBalancer, pool_with_member, with_rule},
 };
 
@@ -112,7 +112,7 @@ async fn probe_threshold(lab: &Lab<'_>) -> Result<String> {
 async fn last_frontend(lab: &Lab<'_>) -> Result<String> {
     let LoadBalancer { id, mut body, .. } = lab.load_balancer(&lab.network().await?, "").await?;
     body["properties"]["frontendIPConfigurations"] = json!([]);
-    outcome(&lab.try_write(Method::PUT, &id, &[], &body).await?)
+    outcome(&lab.try_write(Request::put(&id, &body)).await?)
 }
 
 async fn two_internal_load_balancers(lab: &Lab<'_>) -> Result<String> {
@@ -121,7 +121,5 @@ async fn two_internal_load_balancers(lab: &Lab<'_>) -> Result<String> {
     let second = lab.load_balancer(&network, "-2").await?;
     let nic_id = lab.id("Network/networkInterfaces", "");
     lab.put(&nic_id, &lab.nic_body(&network, &[&first.pool_id])).await?;
-    outcome(
-        &lab.try_write(Method::PUT, &nic_id, &[], &lab.nic_body(&network, &[&first.pool_id, &second.pool_id])).await?,
-    )
+    outcome(&lab.try_write(Request::put(&nic_id, &lab.nic_body(&network, &[&first.pool_id, &second.pool_id]))).await?)
 }

@@ -2,13 +2,12 @@
 
 use anyhow::Result;
 use azure_ccm_arm_sim::json::text;
-use http::Method;
 use serde_json::{Value, json};
 
 use super::{Check, DISK, LOAD_BALANCER, either, outcome};
-use crate::verify::lab::Lab;
+use crate::verify::{lab::Lab, request::Request};
 
-const WRONG_ETAG: (&str, &str) = ("If-Match", "W/\"12345678-1234-1234-1234-123456789012\"");
+const WRONG_ETAG: &str = "W/\"12345678-1234-1234-1234-123456789012\"";
 
 pub(super) const CHECKS: &[Check] = &[
     Check {
@@ -83,7 +82,7 @@ pub(super) const CHECKS: &[Check] = &[
 ];
 
 async fn create_twice(lab: &Lab<'_>, id: &str, body: &Value) -> Result<String> {
-    let create = async || lab.try_write(Method::PUT, id, &[("If-None-Match", "*")], body).await;
+    let create = async || lab.try_write(Request::put(id, body).header("If-None-Match", "*")).await;
     let first = create().await?;
     if !first.is_success() {
         // Only if the same PUT passes without the header was the header at fault.
@@ -108,13 +107,12 @@ async fn parent_etag_on_new_pool(lab: &Lab<'_>) -> Result<String> {
     let load_balancer = lab.load_balancer(&lab.network().await?, "").await?;
     let read = lab.get(&load_balancer.id).await?;
     let pool_id = format!("{}/backendAddressPools/new", load_balancer.id);
-    outcome(
-        &lab.try_write(Method::PUT, &pool_id, &[("If-Match", text(&read["etag"]))], &json!({"properties": {}})).await?,
-    )
+    let creation = Request::put(&pool_id, &json!({"properties": {}})).header("If-Match", text(&read["etag"]));
+    outcome(&lab.try_write(creation).await?)
 }
 
 async fn put_with_wrong_etag(lab: &Lab<'_>, id: &str, body: &Value) -> Result<String> {
-    outcome(&lab.try_write(Method::PUT, id, &[WRONG_ETAG], body).await?)
+    outcome(&lab.try_write(Request::put(id, body).header("If-Match", WRONG_ETAG)).await?)
 }
 
 async fn wrong_etag_on_pool(lab: &Lab<'_>) -> Result<String> {
@@ -135,7 +133,7 @@ async fn wrong_etag_on_subnet(lab: &Lab<'_>) -> Result<String> {
 
 async fn wrong_etag_on_delete(lab: &Lab<'_>) -> Result<String> {
     let load_balancer = lab.load_balancer(&lab.network().await?, "").await?;
-    outcome(&lab.try_write(Method::DELETE, &load_balancer.id, &[WRONG_ETAG], &Value::Null).await?)
+    outcome(&lab.try_write(Request::delete(&load_balancer.id).header("If-Match", WRONG_ETAG)).await?)
 }
 
 async fn join_changes_etag(lab: &Lab<'_>) -> Result<String> {

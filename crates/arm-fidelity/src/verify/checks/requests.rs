@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use http::Method;
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
@@ -13,6 +12,7 @@ use crate::{
     verify::{
         arm::require_success,
         lab::{Lab, versioned},
+        request::Request,
     },
 };
 
@@ -70,7 +70,7 @@ pub(super) const CHECKS: &[Check] = &[
 
 async fn get_shows_operation_end(lab: &Lab<'_>) -> Result<String> {
     let id = lab.id("Network/publicIPAddresses", "");
-    let creation = require_success(lab.begin(Method::PUT, &id, &[], &lab.public_ip_body()).await?)?;
+    let creation = require_success(lab.begin(Request::put(&id, &lab.public_ip_body())).await?)?;
     let has_address = |read: &Exchange| read.response["properties"]["ipAddress"].is_string();
     let is_ready = |read: &Exchange| read.provisioning_state() == "Succeeded";
     if let Some(difference) = watch(lab, &id, &creation, is_ready).await? {
@@ -79,7 +79,7 @@ async fn get_shows_operation_end(lab: &Lab<'_>) -> Result<String> {
     if !has_address(&lab.try_get(&id).await?) {
         return Ok("Succeeded without an address".into());
     }
-    let deletion = require_success(lab.begin(Method::DELETE, &id, &[], &Value::Null).await?)?;
+    let deletion = require_success(lab.begin(Request::delete(&id)).await?)?;
     let difference = watch(lab, &id, &deletion, |read| read.status == 404).await?;
     Ok(difference.map_or("in step".into(), |difference| format!("404 {difference}")))
 }
@@ -123,18 +123,18 @@ async fn put_tag(lab: &Lab<'_>, valid: &str, invalid: &str) -> Result<String> {
     let id = lab.id("Network/networkSecurityGroups", "");
     let body = |value: &str| json!({"location": lab.place.location, "tags": {"tag": value}});
     lab.put(&id, &body(valid)).await?;
-    outcome(&lab.try_write(Method::PUT, &id, &[], &body(invalid)).await?)
+    outcome(&lab.try_write(Request::put(&id, &body(invalid))).await?)
 }
 
 async fn name_ending(lab: &Lab<'_>) -> Result<String> {
     lab.put(&lab.id("Network/networkSecurityGroups", "_"), &lab.bare()).await?;
-    outcome(&lab.try_write(Method::PUT, &lab.id("Network/networkSecurityGroups", "-"), &[], &lab.bare()).await?)
+    outcome(&lab.try_write(Request::put(&lab.id("Network/networkSecurityGroups", "-"), &lab.bare())).await?)
 }
 
 async fn unknown_ip_tag(lab: &Lab<'_>) -> Result<String> {
     let mut body = lab.public_ip_body();
     body["properties"]["ipTags"] = json!([{"ipTagType": "NoSuchType", "tag": "Internet"}]);
-    outcome(&lab.try_write(Method::PUT, &lab.id("Network/publicIPAddresses", ""), &[], &body).await?)
+    outcome(&lab.try_write(Request::put(&lab.id("Network/publicIPAddresses", ""), &body)).await?)
 }
 
 async fn request_size(lab: &Lab<'_>) -> Result<String> {
@@ -143,7 +143,7 @@ async fn request_size(lab: &Lab<'_>) -> Result<String> {
     // A recording has no way to hold white space, so these requests are not recorded.
     let put_padded = async |padding: usize| {
         let body = format!("{{{}\"location\": {}}}", " ".repeat(padding), json!(lab.place.location));
-        lab.arm.send_bytes(Method::PUT, &versioned(&id), &[], body.into()).await
+        lab.arm.send_with_body(&Request::put(&versioned(&id), &Value::Null), body.into()).await
     };
     let too_large = put_padded(4_300_000).await?;
     if too_large.is_success() {

@@ -1,18 +1,19 @@
 //! Scale sets and their VMs.
 
 use anyhow::{Context, Result, bail};
-use azure_ccm_arm_sim::json::{children, items, text};
+use azure_ccm_arm_sim::{
+    json::{children, items, text},
+    path::parent_id,
+};
 use http::Method;
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use super::{Check, LOAD_BALANCER, VM, either, outcome};
-use crate::{
-    arm_path::parent,
-    verify::{
-        lab::{Lab, POLL_INTERVAL},
-        resources::ip_configuration,
-    },
+use crate::verify::{
+    lab::{Lab, POLL_INTERVAL},
+    request::Request,
+    resources::ip_configuration,
 };
 
 pub(super) const SCALE_SETS: &str = "Compute/virtualMachineScaleSets";
@@ -92,7 +93,10 @@ async fn listed_flexible_vm(lab: &Lab<'_>) -> Result<Value> {
     lab.put(&id, &lab.scale_set_body("Flexible", 1, ip_configuration(&lab.network().await?, &[]))).await?;
     first_listed(
         lab,
-        &format!("{}/virtualMachines?$filter='virtualMachineScaleSet/id' eq '{id}'&$expand=instanceView", parent(&id)),
+        &format!(
+            "{}/virtualMachines?$filter='virtualMachineScaleSet/id' eq '{id}'&$expand=instanceView",
+            parent_id(&id)
+        ),
     )
     .await
 }
@@ -116,7 +120,7 @@ async fn migrate_to_ip_based(lab: &Lab<'_>) -> Result<String> {
     lab.put(&id, &lab.scale_set_body("Uniform", 1, ip_configuration(&network, &[&load_balancer.pool_id]))).await?;
     let instance = first_listed(lab, &format!("{id}/virtualMachines")).await?;
     lab.get(&load_balancer.id).await?;
-    lab.write(Method::POST, &format!("{}/migrateToIpBased", load_balancer.id), &json!({"pools": ["pool"]})).await?;
+    lab.write(Request::post(&format!("{}/migrateToIpBased", load_balancer.id), &json!({"pools": ["pool"]}))).await?;
     for _ in 0..MAX_LOOKS {
         let pool = lab.get(&load_balancer.pool_id).await?;
         if !children(&pool, "loadBalancerBackendAddresses")
@@ -168,7 +172,7 @@ async fn subnet_names_instance_nics(lab: &Lab<'_>) -> Result<String> {
     lab.put(&id, &lab.scale_set_body("Uniform", 1, ip_configuration(&network, &[]))).await?;
     let nic = first_listed(lab, &format!("{id}/networkInterfaces")).await?;
     let subnet = lab.get(&network.subnet_id).await?;
-    let names_nic = |user: &Value| parent(text(&user["id"])).eq_ignore_ascii_case(text(&nic["id"]));
+    let names_nic = |user: &Value| parent_id(text(&user["id"])).eq_ignore_ascii_case(text(&nic["id"]));
     either(children(&subnet, "ipConfigurations").iter().any(names_nic), "same id", "not named")
 }
 
@@ -192,7 +196,7 @@ async fn write_network_profile(lab: &Lab<'_>, method: Method) -> Result<String> 
     if method == Method::PUT {
         change["location"] = before["location"].clone();
     }
-    let answer = lab.try_write(method, &id, &[], &change).await?;
+    let answer = lab.try_write(Request::new(method, &id, &change)).await?;
     if !answer.is_success() {
         return outcome(&answer);
     }
