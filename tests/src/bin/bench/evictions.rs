@@ -87,12 +87,15 @@ struct Run {
 /// The three clusters start one after another, and then run side by side, since they mostly wait.
 pub(crate) async fn measure(speed: Speed) -> Result<Table> {
     let mut runs = Vec::new();
-    for draining in [Draining::Neither, Draining::ByProbe, Draining::ByAdminState] {
+    // Announced events make every poll dearer, so the way with the most steps to time goes first.
+    for draining in [Draining::ByAdminState, Draining::ByProbe, Draining::Neither] {
         runs.push(Run::start(draining, speed).await?);
     }
     let start_times = (0..).map(|number| Instant::now() + TIME_BETWEEN_RUNS * number);
     let rows = runs.iter_mut().zip(start_times).map(|(run, start_time)| run.evict(start_time));
-    Ok(Table(try_join_all(rows).await?))
+    let mut rows = try_join_all(rows).await?;
+    rows.reverse();
+    Ok(Table(rows))
 }
 
 impl Run {

@@ -17,11 +17,8 @@ use clap::{Parser, ValueEnum, value_parser};
 use crate::{floor::Speed, report::Report, setup::Size};
 
 const PERFORMANCE_PAGE: &str = "docs/performance.md";
-const DEFAULT_SIZES: [Size; 3] = [
-    Size { nodes: 50, services: 20, local_services: 0 },
-    Size { nodes: 500, services: 200, local_services: 0 },
-    Size { nodes: 5000, services: 600, local_services: 0 },
-];
+const DEFAULT_SIZES: [Size; 2] =
+    [Size { nodes: 500, services: 200, local_services: 0 }, Size { nodes: 5000, services: 600, local_services: 0 }];
 
 /// Runs a real controller manager and kube-apiserver against a simulated Azure
 #[derive(Parser)]
@@ -33,7 +30,7 @@ struct Options {
     /// How long Azure takes
     #[arg(long, value_enum, default_value = "recorded")]
     speed: Speed,
-    /// Use clusters of this many Nodes, in place of the three sizes
+    /// Use clusters of this many Nodes, in place of the two sizes
     #[arg(long, requires = "services", value_parser = value_parser!(u16).range(10..=5000))]
     nodes: Option<u16>,
     /// How many public Services are made at once. Several numbers, with commas between, get a cluster each
