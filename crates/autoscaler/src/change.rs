@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use azure_ccm_arm::{Call, Name, Priority};
-use azure_ccm_vmset::{self as vmset, ProviderId, scaling::Pending};
+use azure_ccm_arm::{Call, Error as AzureError, Name, Priority};
+use azure_ccm_vmset::{self as vmset, scaling::Pending};
 use tokio::sync::OwnedMutexGuard;
 
 use crate::{
     Autoscaler,
-    group::{GroupRef, NodeGroup},
+    group::{GroupRef, NodeGroup, Resize},
     refusal::Refusal,
 };
 
@@ -28,18 +28,22 @@ impl Autoscaler {
         self.with_group(name, |group| Ok((guard, group.azure.clone())))
     }
 
-    /// Notes the answer to a write that leads to `target` by deleting `deleted`, and waits for its end in the background.
-    pub(crate) fn follow(
-        &self,
-        name: &Name,
-        sent: vmset::Result<Pending>,
-        target: u32,
-        deleted: Vec<ProviderId>,
-    ) -> Result<(), Refusal> {
+    /// Notes the answer to a write, and waits for its end in the background.
+    pub(crate) fn follow(&self, name: &Name, resize: Resize, sent: vmset::Result<Pending>) -> Result<(), Refusal> {
         // Even a write that seems to have failed may have been carried out.
         self.edit_group(name, NodeGroup::mark_changed);
-        let pending = sent.inspect_err(|_| self.0.wake.notify_one())?;
-        self.edit_group(name, |group| group.begin_operation(target, &deleted));
+        let pending = match sent {
+            Ok(pending) => pending,
+            Err(error) => {
+                if matches!(error, vmset::Error::Azure(AzureError::UnknownOutcome(_))) {
+                    self.edit_group(name, |group| group.note_unanswered(resize));
+                }
+                self.0.wake.notify_one();
+                return Err(error.into());
+            }
+        };
+        self.edit_group(name, |group| group.begin_operation(&resize));
+        let deleted = resize.deleted().to_vec();
         self.0.nodes.expect_deletion(&deleted);
 
         let autoscaler = self.clone();

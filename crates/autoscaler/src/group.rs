@@ -49,10 +49,25 @@ pub(crate) enum Promise {
     JoinsEarlier,
 }
 
-/// The machines that a request really deletes, and the target afterwards.
-pub(crate) struct Deletion {
-    pub(crate) machines: Vec<ProviderId>,
+/// A write of a group.
+pub(crate) struct Resize {
+    /// The target once the write is carried out.
     pub(crate) target: u32,
+    pub(crate) action: Action,
+}
+
+pub(crate) enum Action {
+    RaiseCapacityTo(u32),
+    Delete(Vec<ProviderId>),
+}
+
+impl Resize {
+    pub(crate) fn deleted(&self) -> &[ProviderId] {
+        match &self.action {
+            Action::RaiseCapacityTo(_) => &[],
+            Action::Delete(machines) => machines,
+        }
+    }
 }
 
 pub(crate) struct NodeGroup {
@@ -70,6 +85,9 @@ pub(crate) struct NodeGroup {
     operations: u32,
     /// How many machines those operations delete.
     deleting: u32,
+    /// The last write, if Azure did not answer it and has not shown its effect yet. While an operation runs, the capacity
+    /// is not taken for the target, so the effect has to be looked for.
+    unanswered: Option<Resize>,
     /// A capacity that was read before this may lack the last change.
     changed_at: Instant,
     is_capacity_stale: bool,
@@ -99,6 +117,7 @@ impl NodeGroup {
             members: None,
             operations: 0,
             deleting: 0,
+            unanswered: None,
             changed_at: read_at,
             is_capacity_stale: false,
             listed_at: None,
@@ -115,7 +134,9 @@ impl NodeGroup {
             }
             self.target = group.capacity;
             self.is_capacity_stale = false;
+            self.unanswered = None;
         }
+        self.confirm_unanswered(|action| matches!(action, Action::RaiseCapacityTo(written) if group.capacity >= *written));
         self.azure.group = group;
     }
 
@@ -135,8 +156,17 @@ impl NodeGroup {
             };
             Some((id, member))
         };
-        self.members = Some(vms.iter().filter_map(member).collect());
+        let members: HashMap<_, _> = vms.iter().filter_map(member).collect();
+        let is_leaving = |machine: &ProviderId| members.get(machine).is_none_or(Member::is_going);
+        self.confirm_unanswered(|action| matches!(action, Action::Delete(machines) if machines.iter().all(is_leaving)));
+        self.members = Some(members);
         self.listed_at = Some(listed_at);
+    }
+
+    fn confirm_unanswered(&mut self, is_carried_out: impl Fn(&Action) -> bool) {
+        if let Some(resize) = self.unanswered.take_if(|resize| is_carried_out(&resize.action)) {
+            self.target = resize.target;
+        }
     }
 
     pub(crate) fn note_failed_list(&mut self) {
@@ -149,7 +179,7 @@ impl NodeGroup {
     }
 
     pub(crate) fn needs_reading(&self) -> bool {
-        self.is_capacity_stale && self.operations == 0
+        self.is_capacity_stale && (self.operations == 0 || self.unanswered.is_some())
     }
 
     /// Why the members are to be listed now, if they are.
@@ -256,24 +286,22 @@ impl NodeGroup {
 
     pub(crate) fn set_target(&mut self, target: u32) {
         self.target = target;
+        self.unanswered = None;
     }
 
     /// Which of `named` are still to be deleted. Refused if fewer than the minimum would stay.
-    pub(crate) fn plan_deletion(&self, named: &BTreeSet<ProviderId>) -> Result<Deletion, Refusal> {
+    pub(crate) fn plan_deletion(&self, named: &BTreeSet<ProviderId>) -> Result<Resize, Refusal> {
         let members = self.members()?;
         let is_staying = |machine: &ProviderId| members.get(machine).is_some_and(|member| !member.is_going());
         let machines: Vec<_> = named.iter().filter(|machine| is_staying(machine)).cloned().collect();
 
-        // At rest, a capacity can count machines that are going or that never came. The minimum is for those that stay.
-        let mut size = i64::from(self.target);
-        if self.operations == 0 {
-            size = size.min(self.staying_members() as i64);
-        }
+        // The target can count machines that are going or that never came. The minimum is for those that stay.
+        let size = i64::from(self.target).min(self.staying_members() as i64);
         let size_after = size - machines.len() as i64;
         if !machines.is_empty() && size_after < i64::from(*self.limits.start()) {
             return Err(self.out_of_limits(size_after));
         }
-        Ok(Deletion { target: self.target.saturating_sub(machines.len() as u32), machines })
+        Ok(Resize { target: self.target.saturating_sub(machines.len() as u32), action: Action::Delete(machines) })
     }
 
     /// Withdraws growth that has not been sent, and has the capacity read again.
@@ -295,8 +323,14 @@ impl NodeGroup {
         self.changed_at = Instant::now();
     }
 
-    pub(crate) fn begin_operation(&mut self, target: u32, deleted: &[ProviderId]) {
-        self.target = target;
+    pub(crate) fn note_unanswered(&mut self, resize: Resize) {
+        self.unanswered = Some(resize);
+    }
+
+    pub(crate) fn begin_operation(&mut self, resize: &Resize) {
+        let deleted = resize.deleted();
+        self.target = resize.target;
+        self.unanswered = None;
         self.operations += 1;
         self.deleting += deleted.len() as u32;
         self.lower_promise(deleted.len() as u32);

@@ -11,7 +11,7 @@ use azure_ccm_backoff::Backoff;
 use azure_ccm_vmset::{Error, scaling::MemberWritePause};
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::{Autoscaler, change::change_call, group::Promise, refusal::Refusal};
+use crate::{Autoscaler, change::change_call, group::{Action, Promise, Resize}, refusal::Refusal};
 
 /// Under cluster-autoscaler's default deadline, which releases before 1.29 cannot change.
 const MAX_ANSWER_TIME: Duration = Duration::from_secs(4);
@@ -80,8 +80,10 @@ impl Autoscaler {
             self.edit_group(name, |group| group.set_target(staying));
             return Ok(());
         }
-        let sent = self.scaling(current.kind)?.grow(&current.group, wanted - staying, &call).await;
-        self.follow(name, sent, wanted, Vec::new())
+        let count = wanted - staying;
+        let sent = self.scaling(current.kind)?.grow(&current.group, count, &call).await;
+        let action = Action::RaiseCapacityTo(current.group.capacity.saturating_add(count));
+        self.follow(name, Resize { target: wanted, action }, sent)
     }
 
     async fn pause_member_writes(&self, name: &Name) -> Option<MemberWritePause> {

@@ -37,12 +37,12 @@ impl Autoscaler {
                 Some(foreign) => Err(Refusal::ForeignNode(foreign.to_string())),
                 None => group.plan_deletion(&named),
             })?;
-        if deletion.machines.is_empty() {
+        if deletion.deleted().is_empty() {
             return Ok(());
         }
         let force = self.0.settings.force_delete;
-        let sent = self.scaling(current.kind)?.remove(&current.group, &deletion.machines, force, &call).await;
-        self.follow(name, sent, deletion.target, deletion.machines)
+        let sent = self.scaling(current.kind)?.remove(&current.group, deletion.deleted(), force, &call).await;
+        self.follow(name, deletion, sent)
     }
 
     /// Azure has no target apart from the capacity, and a lower capacity deletes whichever VMs Azure likes. So nothing is

@@ -124,15 +124,58 @@ async fn the_minimum_holds_although_memory_is_out_of_date() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_write_outlives_its_caller_and_a_lost_answer_is_found_out() {
+async fn a_write_outlives_its_caller() {
     let (sim, set, _) = of_each_kind().next().unwrap();
     let fixture = Fixture::start(&sim, &["0:9:workers"]).await;
     tokio::time::timeout(Duration::from_millis(1), fixture.increase("workers", 1)).await.unwrap_err();
-    sleep_secs(15).await;
-    sim.inject(|call| call.is_write().then_some(Fault::LoseAnswer));
-    assert_eq!(fixture.increase("workers", 1).await, Code::Unavailable);
     sleep_secs(2).await;
-    assert_eq!((sim.vms_of(&set).len(), fixture.target("workers").await), (5, 5));
+    assert_eq!((sim.vms_of(&set).len(), fixture.target("workers").await), (4, 4));
+}
+
+/// A scale set that has grown from three VMs to four. The operation for that runs for `operation_time`.
+async fn grown_set(spec: &str, operation_time: Duration) -> (Sim, String, Vec<Vm>, Fixture) {
+    let (sim, set, vms) = of_each_kind().next().unwrap();
+    let fixture = Fixture::start(&sim, &[spec]).await;
+    sim.inject(move |call| call.is_write().then_some(Fault::SlowOperation(operation_time)));
+    assert_eq!(fixture.increase("workers", 1).await, Code::Ok);
+    sleep_secs(20).await;
+    (sim, set, vms, fixture)
+}
+
+const ENDED_AND_RUNNING: [Duration; 2] = [Duration::from_secs(1), Duration::from_mins(10)];
+
+#[tokio::test(start_paused = true)]
+async fn growth_without_an_answer_counts_if_it_was_carried_out_even_beside_a_running_operation() {
+    for operation_time in ENDED_AND_RUNNING {
+        for (fault, size) in [(Fault::LoseAnswer, 5), (Fault::Reset, 4)] {
+            let (sim, set, _, fixture) = grown_set("0:9:workers", operation_time).await;
+            sim.inject(move |call| call.is_write().then(|| fault.clone()));
+            assert_eq!(fixture.increase("workers", 1).await, Code::Unavailable);
+            sleep_secs(2).await;
+            assert_eq!((sim.vms_of(&set).len(), fixture.target("workers").await), (size, size as i32));
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_deletion_without_an_answer_counts_towards_the_minimum_even_beside_a_running_operation() {
+    for operation_time in ENDED_AND_RUNNING {
+        let (sim, set, vms, fixture) = grown_set("3:9:workers", operation_time).await;
+        sim.inject(|call| call.is_write().then_some(Fault::LoseAnswer));
+        assert_eq!(fixture.delete("workers", &[&vms[0].provider_id()]).await, Code::Unavailable);
+        sim.heal();
+        assert_eq!(fixture.delete("workers", &[&vms[1].provider_id()]).await, Code::OutOfRange);
+        sleep_secs(70).await;
+        assert_eq!((sim.vms_of(&set).len(), fixture.target("workers").await), (3, 3));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_minimum_holds_when_someone_else_deletes_a_vm_beside_a_running_operation() {
+    let (sim, set, vms, fixture) = grown_set("3:9:workers", Duration::from_mins(10)).await;
+    sim.delete_vm(&vms[0]);
+    assert_eq!(fixture.delete("workers", &[&vms[1].provider_id()]).await, Code::OutOfRange);
+    assert_eq!(sim.vms_of(&set).len(), 3);
 }
 
 #[tokio::test(start_paused = true)]
