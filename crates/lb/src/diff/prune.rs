@@ -31,6 +31,15 @@ pub(crate) struct Removal {
     pub(crate) orphans: Vec<Orphan>,
 }
 
+impl Removal {
+    pub(crate) fn deleted_load_balancer(&self) -> Option<LbId> {
+        match (&self.request, &self.resource) {
+            (Request::DeleteLoadBalancer(_), Query::LoadBalancer(lb)) => Some(*lb),
+            _ => None,
+        }
+    }
+}
+
 struct Pruner<'a> {
     inputs: &'a Inputs<'a>,
     orphans: &'a BTreeSet<Orphan>,
@@ -97,7 +106,7 @@ impl Pruner<'_> {
         let mut orphans = self.parts_of(index, OrphanKind::Frontend);
         orphans
             .retain(|orphan| !index.is_frontend_used(&orphan.id.name()) && azure.private_link_on(&orphan.id).is_none());
-        if orphans.is_empty() || orphans.len() < index.frontends().len() {
+        if orphans.is_empty() || index.frontends().iter().any(|frontend| !has(&orphans, &frontend.id)) {
             return without_parts(index, orphans);
         }
         // Azure refuses a write that takes a load balancer's last frontend.

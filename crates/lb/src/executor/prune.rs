@@ -5,8 +5,8 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use azure_ccm_arm::{Call, Cause, Error, Priority};
-use azure_ccm_vmset::{PoolOutcome, Write};
+use azure_ccm_arm::{Call, Cause, Error, Priority, ResourceId};
+use azure_ccm_vmset::{self as vmset, Pool, PoolChange, PoolTarget, Write};
 use futures::{StreamExt, future::join_all};
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -31,6 +31,8 @@ use crate::{
 const MAX_READ_ROUNDS: usize = 20;
 /// How long someone else's operation on a resource is given before the resource is read again.
 const BUSY_WAIT: Duration = Duration::from_secs(5);
+/// For a write that collides with another, while pools are being emptied or refilled.
+const MAX_ATTEMPTS: usize = 4;
 
 /// Why orphans cannot be listed, or one cannot be deleted.
 #[derive(Debug, thiserror::Error)]
@@ -45,6 +47,8 @@ pub enum PruneError {
     Guard(crate::Failure),
     #[error("Azure's answers keep changing; try again later")]
     Unsettled,
+    #[error("{0}; the controller manager repairs the pool within five minutes, if a Service uses it")]
+    NotRejoined(Box<Self>),
 }
 
 /// What came of one call of [`Engine::prune`].
@@ -78,14 +82,19 @@ impl Engine {
             }
             for query in unread {
                 sleep_until(self.refresher.earliest_read(&query).unwrap_or_else(Instant::now)).await;
-                self.refresher.began_reading(&query);
-                let began = Instant::now();
-                let reading = self.azure.clone().read(query.clone(), self.read_options(&query), call()).await;
-                let action = format!("read {}", short_name(&path_of(&self.azure.settings, &query)));
-                self.observe(&query, reading.map_err(|error| azure_error(action, error))?, began);
+                self.read_now(&query).await?;
             }
         }
         Err(PruneError::Unsettled)
+    }
+
+    async fn read_now(&mut self, query: &Query) -> Result<(), PruneError> {
+        self.refresher.began_reading(query);
+        let began = Instant::now();
+        let reading = self.azure.clone().read(query.clone(), self.read_options(query), call()).await;
+        let action = format!("read {}", short_name(&path_of(&self.azure.settings, query)));
+        self.observe(query, reading.map_err(|error| azure_error(action, error))?, began);
+        Ok(())
     }
 
     fn unread_for_pruning(&mut self) -> Result<BTreeSet<Query>, PruneError> {
@@ -131,46 +140,41 @@ impl Engine {
     pub async fn prune(&mut self, chosen: &BTreeSet<Orphan>) -> PruneStep {
         let orphans: BTreeSet<_> = self.planner.prunable().intersection(chosen).cloned().collect();
         let removals = prune::next_stage(&self.planner.inputs(), &orphans, &self.planner.wanted_load_balancers());
-        self.guard.set_pruned(orphans);
+        self.guard.set_pruned(orphans.clone());
         let mut step = PruneStep { is_finished: removals.is_empty(), ..PruneStep::default() };
         let proposals: Vec<_> = removals.iter().map(|removal| Proposal::Request(&removal.request)).collect();
         if let Err(refusal) = self.show_to_guard(&proposals) {
             step.errors.push(refusal);
             return step;
         }
-        for removal in &removals {
-            let (Request::DeleteLoadBalancer(_), Query::LoadBalancer(lb)) = (&removal.request, &removal.resource)
-            else {
-                continue;
-            };
-            match self.detach(*lb).await {
-                Ok(true) => {}
-                Ok(false) => return step,
-                Err(error) => {
-                    step.errors.push(error);
-                    return step;
-                }
-            }
+        if let Some(lb) = removals.iter().find_map(Removal::deleted_load_balancer) {
+            self.delete_load_balancer(lb, &orphans, &mut step).await;
+            return step;
         }
         let outcomes = join_all(removals.iter().map(|removal| self.send(removal))).await;
         for (removal, outcome) in removals.into_iter().zip(outcomes) {
-            self.refresher.written(&removal.resource);
-            match outcome {
-                Ok(Written::Deleted(_)) => {
-                    self.deleted(&removal.resource, None);
-                    step.deleted.extend(removal.orphans);
-                    continue;
-                }
-                // Someone else has written the resource, so what is an orphan is decided anew.
-                Ok(Written::Outdated) | Err(Error::Changed(_)) => {}
-                Ok(Written::Unread | Written::Read(_)) => step.deleted.extend(removal.orphans),
-                Err(error) => {
-                    step.errors.push(azure_error(format!("prune {}", short_name(removal.request.id())), error))
-                }
+            match self.note_outcome(removal, outcome) {
+                Ok(deleted) => step.deleted.extend(deleted),
+                Err(error) => step.errors.push(error),
             }
-            self.refresher.invalidate(removal.resource);
         }
         step
+    }
+
+    /// Gives the orphans that the write has deleted.
+    fn note_outcome(&mut self, removal: Removal, outcome: Result<Written, Error>) -> Result<Vec<Orphan>, PruneError> {
+        self.refresher.written(&removal.resource);
+        if let Ok(Written::Deleted(_)) = outcome {
+            self.deleted(&removal.resource, None);
+        } else {
+            self.refresher.invalidate(removal.resource);
+        }
+        match outcome {
+            // Someone else has written the resource, so what is an orphan is decided anew.
+            Ok(Written::Outdated) | Err(Error::Changed(_)) => Ok(Vec::new()),
+            Ok(Written::Deleted(_) | Written::Unread | Written::Read(_)) => Ok(removal.orphans),
+            Err(error) => Err(azure_error(format!("prune {}", short_name(removal.request.id())), error)),
+        }
     }
 
     fn show_to_guard(&mut self, proposals: &[Proposal<'_>]) -> Result<(), PruneError> {
@@ -203,25 +207,107 @@ impl Engine {
         }
     }
 
-    /// Takes machines and scale set models out of the pools of a load balancer that is to go. Gives whether nothing was left to
-    /// do; if something was, Azure has to be read again.
-    async fn detach(&mut self, lb: LbId) -> Result<bool, PruneError> {
+    /// Empties a load balancer's NIC-based pools, as Azure demands, and deletes it. If it does not go, the members are put
+    /// back: a controller manager that has put a Service on it meanwhile takes them to be still there.
+    async fn delete_load_balancer(&mut self, lb: LbId, orphans: &BTreeSet<Orphan>, step: &mut PruneStep) {
         let diff = backend_pool::diff(&self.planner.inputs(), &PoolUsers::new(), &BTreeSet::from([lb]));
-        let changes: Vec<_> = diff.memberships.into_values().collect();
-        let mut is_detached = diff.reads.is_empty();
-        if is_detached {
-            self.show_to_guard(&changes.iter().map(Proposal::Members).collect::<Vec<_>>())?;
-            let write = Write::new(Call::new(Priority::Normal).because("prune"), self.azure.pace.clone());
-            let outcomes: Vec<_> = self.azure.registry.change_pools(changes, write).collect().await;
-            for (target, outcome) in outcomes {
-                let action = || format!("take {} out of its backend pools", target.id());
-                is_detached &= !matches!(outcome.map_err(|error| azure_error(action(), error))?, PoolOutcome::Written);
+        if diff.reads.is_empty() {
+            let mut removed = Vec::new();
+            let leaves = diff.memberships.into_values().collect();
+            let failure = match self.empty_and_delete(lb, orphans, leaves, &mut removed).await {
+                Ok(deleted) if !deleted.is_empty() => return step.deleted.extend(deleted),
+                outcome => outcome.err(),
+            };
+            let rejoined = self.put_back(removed).await;
+            // Azure refuses the deletion once a controller manager has made a machine join again. That is no error.
+            if failure.is_some() && !matches!(self.current_deletion(lb, orphans).await, Ok(None)) {
+                step.errors.extend(failure);
+            }
+            step.errors.extend(rejoined.err().map(|error| PruneError::NotRejoined(Box::new(error))));
+        }
+        self.refresher.invalidate(Query::LoadBalancer(lb));
+        self.look_for_hidden_members(lb);
+    }
+
+    /// Gives the orphans that went with the load balancer, and none if it has come into use. Each change that may have been
+    /// carried out is added to `removed`.
+    ///
+    /// No precondition ties a member's write to the load balancer. So only half of the members leave at a time, and the load
+    /// balancer is read in between: a Service that arrives keeps the other half.
+    async fn empty_and_delete(
+        &mut self,
+        lb: LbId,
+        orphans: &BTreeSet<Orphan>,
+        mut leaves: Vec<PoolChange>,
+        removed: &mut Vec<PoolChange>,
+    ) -> Result<Vec<Orphan>, PruneError> {
+        self.show_to_guard(&leaves.iter().map(Proposal::Members).collect::<Vec<_>>())?;
+        // A model carries no traffic, so the models go first.
+        leaves.sort_by_key(|change| !matches!(change.target, PoolTarget::Model(_)));
+        while !leaves.is_empty() {
+            let half: Vec<_> = leaves.drain(..leaves.len().div_ceil(2)).collect();
+            removed.extend(half.iter().cloned());
+            self.change_members(half, |target| format!("take {target} out of its backend pools")).await?;
+            if !leaves.is_empty() && self.current_deletion(lb, orphans).await?.is_none() {
+                return Ok(Vec::new());
             }
         }
-        if !is_detached {
-            self.refresher.invalidate(Query::LoadBalancer(lb));
-            self.look_for_hidden_members(lb);
+        // A member that has just left can change the load balancer's ETag once more.
+        for _ in 0..MAX_ATTEMPTS {
+            let Some(removal) = self.current_deletion(lb, orphans).await? else { break };
+            self.show_to_guard(&[Proposal::Request(&removal.request)])?;
+            let outcome = self.send(&removal).await;
+            let deleted = self.note_outcome(removal, outcome)?;
+            if !deleted.is_empty() {
+                return Ok(deleted);
+            }
         }
-        Ok(is_detached)
+        Ok(Vec::new())
+    }
+
+    /// Reads a load balancer, and gives its deletion if it still has nothing but orphans.
+    async fn current_deletion(&mut self, lb: LbId, orphans: &BTreeSet<Orphan>) -> Result<Option<Removal>, PruneError> {
+        self.read_now(&Query::LoadBalancer(lb)).await?;
+        let removals = prune::next_stage(&self.planner.inputs(), orphans, &self.planner.wanted_load_balancers());
+        Ok(removals.into_iter().find(|removal| removal.deleted_load_balancer() == Some(lb)))
+    }
+
+    async fn put_back(&self, removed: Vec<PoolChange>) -> Result<(), PruneError> {
+        let pool = |id: ResourceId| Some(Pool { family: self.azure.settings.cluster_pool_family(&id.name())?, id });
+        let undo = |change: PoolChange| PoolChange {
+            target: change.target,
+            join: change.leave.into_iter().filter_map(pool).collect(),
+            leave: Vec::new(),
+        };
+        let joins = removed.into_iter().map(undo).collect();
+        self.change_members(joins, |target| format!("put {target} back in its backend pools")).await
+    }
+
+    /// Waits for all of the changes, and gives the first error. Those that met the controller manager's are sent again.
+    async fn change_members(
+        &self,
+        mut changes: Vec<PoolChange>,
+        action: impl Fn(&ResourceId) -> String,
+    ) -> Result<(), PruneError> {
+        for attempt in 1..=MAX_ATTEMPTS {
+            let write = Write::new(Call::new(Priority::Normal).because("prune"), self.azure.pace.clone());
+            let outcomes: Vec<_> = self.azure.registry.change_pools(changes.clone(), write).collect().await;
+            let mut collided = BTreeSet::new();
+            for (target, outcome) in outcomes {
+                match outcome {
+                    Ok(_) => {}
+                    Err(vmset::Error::Azure(Error::Busy { .. } | Error::Changed(_))) if attempt < MAX_ATTEMPTS => {
+                        collided.insert(target);
+                    }
+                    Err(error) => return Err(azure_error(action(target.id()), error)),
+                }
+            }
+            if collided.is_empty() {
+                break;
+            }
+            changes.retain(|change| collided.contains(&change.target));
+            sleep(BUSY_WAIT).await;
+        }
+        Ok(())
     }
 }

@@ -1,11 +1,13 @@
 //! `prune` deletes what gone Services left, and nothing that a Service has or is about to have.
 
-use azure_ccm_arm_sim::Mode;
+use std::time::Duration;
+
+use azure_ccm_arm_sim::{Fault, Mode};
 use azure_ccm_lb::OrphanKind;
 use serde_json::json;
 
 use crate::{
-    azure::{address_id, children, load_balancer_id, push},
+    azure::{address_id, children, load_balancer_id, members, model_names_a_pool, push},
     multiple,
     world::{INTERNAL, World, by_ip, service},
 };
@@ -122,7 +124,7 @@ async fn another_clusters_load_balancer_is_not_taken_for_orphans() {
 
 #[tokio::test(start_paused = true)]
 async fn a_service_that_a_leader_makes_meanwhile_is_served_whenever_their_writes_meet() {
-    for delay in (3000..6000).step_by(250).map(std::time::Duration::from_millis) {
+    for delay in (3000..6000).step_by(250).map(Duration::from_millis) {
         let mut world = World::new(json!({}));
         world.add(service("keeper", &[80], &[]));
         world.add(service("lost", &[80], &[]));
@@ -138,4 +140,46 @@ async fn a_service_that_a_leader_makes_meanwhile_is_served_whenever_their_writes
         world.assert_served(&["keeper", "new"]);
         assert_eq!(world.sim.all("publicIPAddresses").len(), 2, "after {delay:?}");
     }
+}
+
+/// A cluster of 13 Nodes in a NIC-based pool, whose only Service is lost. Gives its scale set too.
+async fn world_with_an_orphaned_load_balancer() -> (World, String) {
+    let mut world = World::empty(json!({}));
+    let set = world.add_set("set", Mode::Uniform, 12);
+    world.register(world.sim.add_vm("solo", "solo"), None);
+    world.add(service("lost", &[80], &[]));
+    world.settle().await;
+    world.lose("lost");
+    world.restart();
+    (world, set)
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_arrives_while_the_pool_is_being_emptied_gets_every_node() {
+    let mut has_met_a_partial_pool = false;
+    for delay in (5..66).step_by(4).map(Duration::from_secs) {
+        let (mut world, set) = world_with_an_orphaned_load_balancer().await;
+        world.sim.inject(|call| {
+            let is_instance_write = call.is_write() && call.shape.starts_with("virtualmachinescalesets/*/");
+            is_instance_write.then_some(Fault::SlowOperation(Duration::from_secs(10)))
+        });
+        let pruning = world.prune_beside();
+        tokio::join!(pruning, async {
+            tokio::time::sleep(delay).await;
+            let at_arrival = members(&world.sim, "kubernetes", "kubernetes").len();
+            has_met_a_partial_pool |= (1..13).contains(&at_arrival);
+            world.add(service("new", &[80], &[]));
+            // Less than the period of the check for drift, which would hide what `prune` has done.
+            let has_lapsed = |world: &World| {
+                !world.services["new"].published.is_empty() && members(&world.sim, "kubernetes", "kubernetes").is_empty()
+            };
+            world.run_until(Duration::from_mins(3), has_lapsed).await;
+            assert!(!has_lapsed(&world), "after {delay:?}, with {at_arrival} members at its arrival");
+        });
+        world.assert_served(&["new"]);
+        assert_eq!(members(&world.sim, "kubernetes", "kubernetes"), world.addresses_of(0..13), "after {delay:?}");
+        assert!(model_names_a_pool(&world.sim, &set), "after {delay:?}");
+        assert!(world.sim.get(&address_id("lost")).is_null(), "after {delay:?}");
+    }
+    assert!(has_met_a_partial_pool);
 }
