@@ -1,6 +1,7 @@
 {{- /* `cargo xtask docs` writes admission-rules.json from the annotations' declarations. */}}
 {{- if and (.Values.admissionPolicy).enabled (semverCompare ">=1.30.0-0" .Capabilities.KubeVersion.Version) }}
 {{- $rules := .Files.Get "admission-rules.json" | fromJson }}
+{{- $clusterServiceProbes := dict "name" "clusterServiceProbes" "expression" (.Values.admissionPolicy.clusterServiceProbes | default false | toString) }}
 {{- $actions := dict "keys" "Warn" "values" (.Values.admissionPolicy.deny | default false | ternary "Deny" "Warn") }}
 {{- range $part, $action := $actions }}
 ---
@@ -17,7 +18,7 @@ spec:
   matchConditions:
     - name: wants-a-load-balancer-of-ours
       expression: object.spec.type == 'LoadBalancer' && !has(object.spec.loadBalancerClass) && !has(object.metadata.deletionTimestamp)
-  variables: {{- toYaml $rules.variables | nindent 4 }}
+  variables: {{- toYaml (prepend $rules.variables $clusterServiceProbes) | nindent 4 }}
   validations: {{- toYaml (get $rules $part) | nindent 4 }}
 ---
 apiVersion: admissionregistration.k8s.io/v1

@@ -52,15 +52,41 @@ const VALUES: &[&str] = &[
     ", a = b ,, c=d\ne,",
     "a=b=c",
     "/subscriptions/s/resourceGroups/g/providers/Microsoft.Network/publicipprefixes/p",
+    "/subscriptions/s/resourceGroups/g/providers/Microsoft.Network/loadbalancers/l/frontendipconfigurations/f",
 ];
+const PROBE_VALUES: &[&str] =
+    &["", "Tcp", "https", "udp", "0", "1", "2", "+05", "23", "24", "59", "60", "65535", "65536", "Web", "other"];
+const HEALTH_CHECK_PORT: u16 = 31_000;
 const PADDING: [&str; 6] = ["", "", "", " ", "\n", "\u{2003}\u{b}"];
 /// The annotations that decide which others are read.
-const CONTEXTS: [(&str, &str); 4] = [
+const CONTEXTS: &[(&str, &str)] = &[
     ("azure-load-balancer-internal", "true"),
     ("azure-pls-create", "true"),
     ("azure-pip-name", "mine"),
     ("azure-disable-load-balancer-nsg-rule", "true"),
 ];
+/// The same, for the annotations of probes.
+const PROBE_CONTEXTS: &[(&str, &str)] = &[
+    ("azure-load-balancer-internal", "true"),
+    ("azure-load-balancer-enable-high-availability-ports", "true"),
+    ("azure-pls-create", "true"),
+    ("azure-pls-proxy-protocol", "true"),
+    ("port_80_no_lb_rule", "true"),
+    ("port_80_no_probe_rule", "true"),
+    ("port_80_health-probe_port", "8080"),
+    ("port_80_health-probe_interval", "5"),
+    ("port_31000_health-probe_num-of-probe", "2"),
+];
+
+/// A Service, to be shown to both the API server and the parser.
+#[derive(Debug)]
+struct Case<'a> {
+    annotations: Vec<(&'a str, &'a str)>,
+    families: &'a [Family],
+    is_local: bool,
+    /// Port 80 is always there.
+    has_port_443_first: bool,
+}
 
 /// What the API server says to a Service.
 #[derive(Debug)]
@@ -107,41 +133,53 @@ async fn mistakes_are_warned_of_or_denied_and_old_values_are_let_be() -> Result<
     annotate("azure-dns-lable-name", "web").await?;
     assert!(annotate(TIMEOUT, "2").await.is_err());
     assert!(annotate("port_80_no_lb_rule", "yes").await.is_err());
+    assert!(annotate("azure-load-balancer-gateway", "firewall").await.is_err());
+    let mut local = objects::service("local", &[("azure-load-balancer-health-probe-interval", "1")]);
+    local["spec"]["externalTrafficPolicy"] = json!("Local");
+    assert!(try_creating(&cluster, &local).await?.is_denied);
     let mut classed = mistaken;
     classed["spec"]["loadBalancerClass"] = json!("example.com/other");
     assert!(!try_creating(&cluster, &classed).await?.is_denied);
     Ok(())
 }
 
+/// Installs the chart with these further values, and gives the settings that the cluster's config makes.
+async fn install_denying_policy(cluster: &Cluster, values: &str) -> Result<Settings> {
+    helm(cluster, &format!("install azure-ccm {CHART} --set admissionPolicy.deny=true {values}"))?;
+    let mistaken = objects::service("new", &[(TIMEOUT, "3")]);
+    until("the policy denies", async || Ok(try_creating(cluster, &mistaken).await?.is_denied)).await?;
+    let config = Config::parse("test", cluster.config.to_string().as_bytes(), &|_| None)?.config;
+    Ok(Settings::new(&config, "kubernetes"))
+}
+
+/// Asserts that the policies do not object to what the parser accepts, and gives whether they deny the Service.
+async fn is_rightly_denied(cluster: &Cluster, settings: &Settings, case: &Case<'_>) -> Result<bool> {
+    let answer = try_creating(cluster, &case.object()).await?;
+    let is_mistyped_range = |warning: &Warning| matches!(warning, Warning::InvalidAllowedRange(_));
+    let is_accepted = validate(settings, case.parsed()).is_ok_and(|warnings| !warnings.iter().any(is_mistyped_range));
+    assert!(answer.warnings.is_empty() && !(is_accepted && answer.is_denied), "{case:?}: {answer:?}");
+    Ok(answer.is_denied)
+}
+
+fn padded(random: &mut fastrand::Rng, value: &str) -> String {
+    [*random.choice(&PADDING).unwrap(), value, *random.choice(&PADDING).unwrap()].concat()
+}
+
 #[tokio::test]
 async fn nothing_that_the_parser_accepts_is_objected_to() -> Result<()> {
     let cluster = Cluster::start().await?;
-    helm(&cluster, &format!("install azure-ccm {CHART} --set admissionPolicy.deny=true"))?;
-    let mistaken = objects::service("new", &[(TIMEOUT, "3")]);
-    until("the policy denies", async || Ok(try_creating(&cluster, &mistaken).await?.is_denied)).await?;
-    let config = Config::parse("test", cluster.config.to_string().as_bytes(), &|_| None)?.config;
-    let settings = Settings::new(&config, "kubernetes");
-
+    let settings = install_denying_policy(&cluster, "--set admissionPolicy.clusterServiceProbes=true").await?;
     let mut random = fastrand::Rng::with_seed(1);
     let mut denials = BTreeMap::new();
     for row in annotation_reference() {
         let key = row.key.replace("<port>", "80");
         for value in VALUES {
-            let value = [*random.choice(&PADDING).unwrap(), value, *random.choice(&PADDING).unwrap()].concat();
-            let mut annotations: Vec<_> = CONTEXTS.into_iter().filter(|_| random.u8(..3) == 0).collect();
+            let value = padded(&mut random, value);
+            let mut annotations: Vec<_> = CONTEXTS.iter().copied().filter(|_| random.u8(..3) == 0).collect();
             annotations.push((&key, &value));
             let families = random.choice([&[Family::V4][..], &[Family::V6], &[Family::V4, Family::V6]]).unwrap();
-
-            let mut object = objects::service("new", &annotations);
-            object["spec"]["ipFamilies"] = families.iter().map(ToString::to_string).collect();
-            object["spec"]["ipFamilyPolicy"] =
-                json!(if families.len() > 1 { "RequireDualStack" } else { "SingleStack" });
-            let answer = try_creating(&cluster, &object).await?;
-            let is_mistyped_range = |warning: &Warning| matches!(warning, Warning::InvalidAllowedRange(_));
-            let verdict = validate(&settings, parsed_service(&annotations, families));
-            let is_accepted = verdict.is_ok_and(|warnings| !warnings.iter().any(is_mistyped_range));
-            assert!(answer.warnings.is_empty() && !(is_accepted && answer.is_denied), "{object}: {answer:?}");
-            *denials.entry(row.key).or_insert(0) += usize::from(answer.is_denied);
+            let case = Case { annotations, families, is_local: false, has_port_443_first: false };
+            *denials.entry(row.key).or_insert(0) += usize::from(is_rightly_denied(&cluster, &settings, &case).await?);
         }
     }
 
@@ -153,14 +191,64 @@ async fn nothing_that_the_parser_accepts_is_objected_to() -> Result<()> {
     Ok(())
 }
 
-fn parsed_service(annotations: &[(&str, &str)], families: &[Family]) -> Arc<Service> {
-    let mut port = Port::default();
-    port.port = 80;
-    port.node_port = Some(30080);
-    let mut service = Service::default();
-    service.uid = "01234567-89ab-cdef-0123-456789abcdef".into();
-    service.ports = vec![port];
-    service.families = families.into();
-    service.annotations = annotations.iter().map(|(key, value)| (format!("{PREFIX}{key}"), (*value).into())).collect();
-    Arc::new(service)
+#[tokio::test]
+async fn the_values_for_probes_are_denied_exactly_where_the_parser_reads_and_refuses_them() -> Result<()> {
+    for (mode, values) in [("shared", ""), ("servicenodeport", "--set admissionPolicy.clusterServiceProbes=true")] {
+        let mut cluster = Cluster::start().await?;
+        cluster.config["clusterServiceLoadBalancerHealthProbeMode"] = json!(mode);
+        let settings = install_denying_policy(&cluster, values).await?;
+        let mut random = fastrand::Rng::with_seed(1);
+        let rows: Vec<_> = annotation_reference().iter().filter(|row| row.key.contains("health-probe")).collect();
+        for _ in 0..300 {
+            let port = random.choice([80, 80, 443, HEALTH_CHECK_PORT]).unwrap();
+            let key = random.choice(&rows).unwrap().key.replace("<port>", &port.to_string());
+            let value = random.choice(PROBE_VALUES).unwrap();
+            let value = padded(&mut random, value);
+            let mut annotations: Vec<_> = PROBE_CONTEXTS.iter().copied().filter(|_| random.u8(..3) == 0).collect();
+            annotations.push((&key, &value));
+            let case =
+                Case { annotations, families: &[Family::V4], is_local: random.bool(), has_port_443_first: random.bool() };
+
+            let is_denied = is_rightly_denied(&cluster, &settings, &case).await?;
+            let is_refused = validate(&settings, case.parsed()).is_err_and(|failure| failure.message.contains(&key));
+            assert!(is_denied || !is_refused, "{mode}: {case:?}");
+        }
+    }
+    Ok(())
+}
+
+impl Case<'_> {
+    fn ports(&self) -> &'static [(&'static str, u16)] {
+        if self.has_port_443_first { &[("tls", 443), ("web", 80)] } else { &[("web", 80)] }
+    }
+
+    fn object(&self) -> Value {
+        let mut object = objects::service("new", &self.annotations);
+        let spec = &mut object["spec"];
+        spec["ports"] = self.ports().iter().map(|(name, port)| json!({"name": name, "port": port})).collect();
+        spec["ipFamilies"] = self.families.iter().map(ToString::to_string).collect();
+        spec["ipFamilyPolicy"] = json!(if self.families.len() > 1 { "RequireDualStack" } else { "SingleStack" });
+        if self.is_local {
+            spec["externalTrafficPolicy"] = json!("Local");
+            spec["healthCheckNodePort"] = json!(HEALTH_CHECK_PORT);
+        }
+        object
+    }
+
+    fn parsed(&self) -> Arc<Service> {
+        let mut service = Service::default();
+        service.uid = "01234567-89ab-cdef-0123-456789abcdef".into();
+        for (name, number) in self.ports() {
+            let mut port = Port::default();
+            port.name = (*name).into();
+            port.port = *number;
+            port.node_port = Some(30_000 + number);
+            service.ports.push(port);
+        }
+        service.families = self.families.into();
+        service.health_check_port = self.is_local.then_some(HEALTH_CHECK_PORT);
+        service.annotations =
+            self.annotations.iter().map(|(key, value)| (format!("{PREFIX}{key}"), (*value).into())).collect();
+        Arc::new(service)
+    }
 }

@@ -2,6 +2,9 @@
 //!
 //! A policy may deny, so an expression objects only to what `spec` would not take either. It is therefore looser than the
 //! parser, and it skips an annotation that the parser would not read for this Service.
+//!
+//! Whether the probe annotations of a Service with policy `Cluster` are read depends on the cloud config, which a policy cannot
+//! see. The chart says so in the variable `clusterServiceProbes`, which it puts before these.
 
 use std::sync::Arc;
 
@@ -56,6 +59,9 @@ enum Form {
     DnsLabel,
     IpTags,
     PrefixId,
+    GatewayId,
+    ProbeProtocol,
+    ProbePort,
 }
 
 /// The rules of the chart's admission policies.
@@ -76,8 +82,7 @@ pub fn validate(settings: &Settings, service: Arc<Service>) -> Result<Vec<Warnin
     }
 }
 
-/// An annotation's form, and the condition under which the parser reads it. Those of probes have none: whether they are read
-/// depends on the cloud config, which a policy cannot see.
+/// An annotation's form, and the conditions under which the parser reads it.
 fn form_of(annotation: Annotation) -> Option<(Form, Vec<String>)> {
     use Annotation as A;
     let internal = || "variables.internal".to_owned();
@@ -89,7 +94,13 @@ fn form_of(annotation: Annotation) -> Option<(Form, Vec<String>)> {
         format!("(variables.internal || {})", absences.join(" && "))
     };
     let has_nsg_rules = || format!("!({})", is_on(A::NoNsgRules));
+    let is_probed = || "port in variables.probedPorts".to_owned();
+    let is_timed = || "port in variables.timedPorts".to_owned();
+    let some_port_lacks = |overriding: Annotation| format!("variables.timedPorts.exists(port, {})", absent(overriding));
+    let interval = Form::Number { min: 5, max: 59 };
+    let count = Form::Number { min: 2, max: 23 };
     Some(match annotation {
+        A::PortNoRule | A::PortNoProbe => (Form::Switch, vec!["port in variables.ports".into()]),
         _ if annotation.reference().value == SWITCH => (Form::Switch, vec![]),
         A::InternalSubnet => (Form::Name, vec![internal()]),
         A::Ipv4 => (Form::Ipv4, vec![family("IPv4"), address_counts(&[A::PublicIpName, A::PublicIpPrefix])]),
@@ -107,6 +118,14 @@ fn form_of(annotation: Annotation) -> Option<(Form, Vec<String>)> {
         A::DnsLabel => (Form::DnsLabel, vec![public()]),
         A::IpTags => (Form::IpTags, vec![public()]),
         A::AdditionalAddresses => (Form::Addresses, vec![]),
+        A::Gateway => (Form::GatewayId, vec![]),
+        A::ProbeProtocol => (Form::ProbeProtocol, vec!["size(variables.probedPorts) > 0".into()]),
+        A::ProbeInterval => (interval, vec![some_port_lacks(A::PortProbeInterval)]),
+        A::ProbeCount => (count, vec![some_port_lacks(A::PortProbeCount)]),
+        A::PortProbeProtocol => (Form::ProbeProtocol, vec![is_probed()]),
+        A::PortProbeInterval => (interval, vec![is_timed()]),
+        A::PortProbeCount => (count, vec![is_timed()]),
+        A::PortProbePort => (Form::ProbePort, vec![is_probed()]),
         A::IdleTimeout => (Form::Number { min: 4, max: 100 }, vec![]),
         A::AllowedRanges | A::SourceRanges => (Form::Ranges, vec![has_nsg_rules()]),
         A::AllowedTags => (Form::ServiceTags, vec![has_nsg_rules()]),
@@ -144,6 +163,12 @@ impl Form {
                 "pairs such as RoutingPreference=Internet, with commas",
             ),
             Self::PrefixId => (or_empty("(?is:.*/publicIPPrefixes/.+)"), "the resource id of a public IP prefix"),
+            Self::GatewayId => (
+                "(?is:.*/loadBalancers/.+/frontendIPConfigurations/.+)".into(),
+                "the resource id of a Gateway Load Balancer's frontend IP configuration, and the Service must be public",
+            ),
+            Self::ProbeProtocol => (or_empty("(?i:tcp|https?)"), "tcp, http or https"),
+            Self::ProbePort => (r"\+?0*[1-9]\d{0,4}".into(), "the name of one of the Service's ports, or a port number"),
         };
         (pattern, words.into())
     }
@@ -154,6 +179,11 @@ impl Form {
         let matches = format!("{value}.matches(r'^{}$')", self.pattern().0);
         match self {
             Self::Number { min, max } => format!("{matches} && int({value}) >= {min} && int({value}) <= {max}"),
+            Self::GatewayId => format!("{value} == '' || (!variables.internal && {matches})"),
+            Self::ProbePort => {
+                let is_name = format!("object.spec.ports.exists(other, has(other.name) && other.name == {value}.lowerAscii())");
+                format!("{value} == '' || ({matches} && int({value}) <= 65535) || {is_name}")
+            }
             _ => matches,
         }
     }
@@ -161,7 +191,7 @@ impl Form {
 
 /// The full key, as a CEL expression. One that is keyed by port needs the variable `port`.
 fn key(annotation: Annotation) -> String {
-    format!("'{PREFIX}{}'", annotation.reference().key.replace(ANY_PORT, "' + string(port.port) + '"))
+    format!("'{PREFIX}{}'", annotation.reference().key.replace(ANY_PORT, "' + string(port) + '"))
 }
 
 fn is_on(switch: Annotation) -> String {
@@ -179,7 +209,7 @@ fn variables() -> Vec<Variable> {
          && !key.matches(r'/({})$'))",
         known_keys.join("|")
     );
-    vec![
+    let mut variables = vec![
         variable("all", "has(object.metadata.annotations) ? object.metadata.annotations : {}"),
         variable(
             "old",
@@ -189,6 +219,38 @@ fn variables() -> Vec<Variable> {
         variable("unknown", &unknown),
         variable("internal", &is_on(Annotation::Internal)),
         variable("families", "has(object.spec.ipFamilies) ? object.spec.ipFamilies : ['IPv4']"),
+        variable("ports", "object.spec.ports.map(entry, entry.port)"),
+    ];
+    variables.extend(probe_variables());
+    variables
+}
+
+/// `probedPorts` are the ports with a probe of their own. `timedPorts` adds the health check node port, if that is probed.
+fn probe_variables() -> Vec<Variable> {
+    use Annotation as A;
+    let variable = |name, expression: &str| Variable { name, expression: expression.into() };
+    let has_proxy_header = format!("{} && {}", is_on(A::PrivateLinkCreate), is_on(A::PrivateLinkProxyProtocol));
+    let probes_another_port = format!(
+        "variables.tcpPorts.exists(port, {key} in variables.all && variables.all[{key}].trim() != '')",
+        key = key(A::PortProbePort)
+    );
+    let probes_each_port =
+        format!("variables.local ? ({has_proxy_header}) || {probes_another_port} : variables.clusterServiceProbes");
+    let has_probe = format!(
+        "variables.internal && {} ? port == variables.tcpPorts[0] : !({}) && !({})",
+        is_on(A::HaPorts),
+        is_on(A::PortNoRule),
+        is_on(A::PortNoProbe)
+    );
+    vec![
+        variable("tcpPorts", "object.spec.ports.filter(entry, entry.protocol == 'TCP').map(entry, entry.port)"),
+        variable("local", "object.spec.externalTrafficPolicy == 'Local' && has(object.spec.healthCheckNodePort)"),
+        variable("probesEachPort", &probes_each_port),
+        variable("probedPorts", &format!("variables.tcpPorts.filter(port, variables.probesEachPort && ({has_probe}))")),
+        variable(
+            "timedPorts",
+            "variables.local && !variables.probesEachPort ? [object.spec.healthCheckNodePort] : variables.probedPorts",
+        ),
     ]
 }
 
@@ -199,7 +261,7 @@ fn value_validation(annotation: Annotation) -> Option<Validation> {
     let mut expression = format!("!({}) || {}", conditions.join(" && "), form.test(&key));
     let short_key = annotation.reference().key;
     if short_key.contains(ANY_PORT) {
-        expression = format!("object.spec.ports.all(port, {expression})");
+        expression = format!("(variables.ports + variables.timedPorts).all(port, {expression})");
     }
     let message = format!("{PREFIX}{short_key} must be {}", form.pattern().1);
     Some(Validation { expression, message, message_expression: None })
