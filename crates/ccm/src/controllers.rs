@@ -22,7 +22,6 @@ struct Shared {
     nodes: Index<NodeView>,
     /// Pod ranges and routes need every Node: a Node that the filter hid would lose its routes and its range.
     all_nodes: Index<NodeView>,
-    initialised: Arc<nodes::InitialisedNodes>,
     ranges: Arc<nodes::PodRanges>,
     expected_deletions: nodes::ExpectedDeletions,
     listener: Option<Listener>,
@@ -75,7 +74,6 @@ impl Shared {
             listener,
             nodes,
             all_nodes,
-            initialised: Arc::default(),
             ranges: Arc::new(nodes::PodRanges::new(flags)),
         }
     }
@@ -86,7 +84,7 @@ fn start_controllers(context: &Arc<Context>, shared: &Shared, controllers: &mut 
     let Context { flags, health, .. } = &**context;
     controllers.spawn(crate::metrics::export_caches(context.machines.registry.inventory().clone()));
     if flags.runs(Controller::Node) {
-        let initialiser = Initialiser::new(context, nodes.clone(), Arc::clone(&shared.initialised));
+        let initialiser = Initialiser::new(context, nodes.clone());
         controllers.spawn(nodes::run_queue(initialiser, nodes.clone(), health.clone()));
     }
     if flags.runs(Controller::Lifecycle) {

@@ -80,7 +80,8 @@ async fn sync(
     let mut node = own_node.entry().filter(|node| node.view.uid == seen.uid).ok_or(NodeError::Outdated)?;
     let beta_labels = flags.enable_deprecated_beta_topology_labels;
     if node.view.has_taint(UNINITIALIZED) {
-        nodes.initialise(&node, &identity, Initialisation { beta_labels, wait_for_routes: flags.wait_routes }).await?;
+        let options = Initialisation { beta_labels, wait_for_routes: flags.wait_routes, by_cloud_node: false };
+        nodes.initialise(&node, &identity, options).await?;
         tracing::info!(node = &*seen.name, "Initialised the Node");
         return Ok(());
     }

@@ -131,6 +131,33 @@ async fn a_cached_address_is_not_put_back_on_a_node_that_a_new_vm_has_taken_over
 }
 
 #[tokio::test]
+async fn a_later_process_refreshes_the_nodes_that_cloud_node_initialised_and_no_others() -> Result<()> {
+    let cluster = Cluster::start().await?;
+    let Cluster { api, sim, .. } = &cluster;
+    sim.add_vm("ours", "ours");
+    let theirs = sim.add_vm("theirs", "theirs");
+    api.create_all(NODES, [objects::new_node("ours"), objects::settled_node(&theirs)]).await?;
+    let first = cluster.controller_manager(&[])?;
+    until("initialised", async || Ok(is_initialised(&api.node("ours").await?))).await?;
+    drop(first);
+
+    let addresses = async |name| anyhow::Ok(api.node(name).await?["status"]["addresses"].take());
+    let right = addresses("ours").await?;
+    let wrong = json!([{"type": "InternalIP", "address": "10.9.9.9"}]);
+    let spoil = async |name| api.patch(&format!("{NODES}/{name}/status"), json!({"status": {"addresses": wrong}})).await;
+    spoil("theirs").await?;
+    let _second = cluster.controller_manager(&["--node-status-update-frequency=1s"])?;
+    // By the second repair, the other Node's turn has surely come.
+    for _ in 0..2 {
+        spoil("ours").await?;
+        until("refreshed", async || Ok(addresses("ours").await? == right)).await?;
+    }
+    assert_eq!(addresses("theirs").await?, wrong);
+    assert!(!cluster.kubernetes_writes()?.iter().any(|path| path.contains("nodes/theirs")));
+    Ok(())
+}
+
+#[tokio::test]
 async fn cloud_node_keeps_only_the_provided_address_and_keeps_labels_in_step() -> Result<()> {
     let cluster = Cluster::start().await?;
     let Cluster { api, sim, .. } = &cluster;

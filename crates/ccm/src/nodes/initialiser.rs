@@ -1,6 +1,6 @@
 //! `cloud-node`: gives new Nodes their provider ID, labels and addresses, and keeps those up to date.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use azure_ccm_arm::Priority;
 use azure_ccm_backoff::Backoff;
@@ -10,12 +10,11 @@ use azure_ccm_component::{
     metrics::UNLABELLED,
     node::{Identity, Initialisation, NodeError, NodeView, Nodes, TopologyLabels, UNINITIALIZED},
     process::host_name,
-    watch::{Entry, Index, ObjectKey},
+    watch::{Entry, Index},
 };
 use azure_ccm_node_identity::{self as identity, Unidentified};
 use azure_ccm_vmset::{Detail, Freshness, ProviderId, Read};
 use futures::{FutureExt, StreamExt, stream};
-use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::queue::{Job, NodeReconciler};
@@ -31,26 +30,6 @@ const FAILURE_BACKOFF: Backoff = Backoff::new(Duration::from_secs(2), Duration::
 const CONFLICT_BACKOFF: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(10));
 /// ARM is often a few seconds behind the kubelet, so the first failures raise no Warning.
 const QUIET_ATTEMPTS: u32 = 2;
-
-/// The Nodes that this process initialised, by name, with their UIDs. Only their addresses are refreshed: any other Node
-/// may have a node manager, which would write a different list.
-#[derive(Default)]
-pub(crate) struct InitialisedNodes(Mutex<HashMap<ObjectKey, Arc<str>>>);
-
-impl InitialisedNodes {
-    fn insert(&self, node: &NodeView) {
-        self.0.lock().insert(Arc::clone(&node.name), Arc::clone(&node.uid));
-    }
-
-    /// Whether this very Node is among them. An entry for an earlier Node of the same name is dropped.
-    fn check(&self, name: &str, node: Option<&NodeView>) -> bool {
-        let mut uids = self.0.lock();
-        if uids.get(name) != node.map(|node| &node.uid) {
-            uids.remove(name);
-        }
-        uids.contains_key(name)
-    }
-}
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Work {
@@ -96,7 +75,6 @@ pub(crate) struct Initialiser {
     index: Index<NodeView>,
     nodes: Nodes,
     events: Recorder,
-    initialised: Arc<InitialisedNodes>,
     local_node: Option<LocalNode>,
 }
 
@@ -105,8 +83,7 @@ impl NodeReconciler for Initialiser {
     const NAME: &'static str = "cloud-node";
     const BATCH_INTERVAL: Duration = Duration::from_millis(500);
 
-    fn work_for(&self, name: &str, node: Option<&NodeView>) -> Option<Work> {
-        let was_initialised_here = self.initialised.check(name, node);
+    fn work_for(&self, _name: &str, node: Option<&NodeView>) -> Option<Work> {
         let node = node?;
         if self.flags.leaves_to_node_manager(node) {
             None
@@ -117,7 +94,8 @@ impl NodeReconciler for Initialiser {
         } else if !node.labels_out_of_step(TopologyLabels::Beta).is_empty() {
             Some(Work::SyncLabels)
         } else {
-            was_initialised_here.then_some(Work::RefreshAddresses)
+            // Any other Node may have a node manager, which would write a different list of addresses.
+            node.is_initialised_by_cloud_node.then_some(Work::RefreshAddresses)
         }
     }
 
@@ -140,14 +118,13 @@ impl NodeReconciler for Initialiser {
 }
 
 impl Initialiser {
-    pub(crate) fn new(context: &Context, index: Index<NodeView>, initialised: Arc<InitialisedNodes>) -> Self {
+    pub(crate) fn new(context: &Context, index: Index<NodeView>) -> Self {
         Self {
             flags: Arc::clone(&context.flags),
             machines: context.machines.clone(),
             index,
             nodes: Nodes::new(context.clients.controller("node-controller")),
             events: context.recorder("node-controller", "cloud-node-controller"),
-            initialised,
             local_node: LocalNode::new(context),
         }
     }
@@ -245,9 +222,8 @@ impl Initialiser {
         if !node.view.has_taint(UNINITIALIZED) {
             return Ok(());
         }
-        // Recorded first, because the watch may show the patch's effect before the patch is answered.
-        self.initialised.insert(&node.view);
-        self.nodes.initialise(node, identity, Initialisation { beta_labels: true, wait_for_routes: false }).await?;
+        let options = Initialisation { beta_labels: true, wait_for_routes: false, by_cloud_node: true };
+        self.nodes.initialise(node, identity, options).await?;
 
         self.events.normal(node.view.object_ref(), "Synced", "Node synced successfully");
         let age = node.view.created.map_or(0.0, |created| clock::now().duration_since(created).as_secs_f64());

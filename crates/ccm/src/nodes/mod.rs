@@ -10,7 +10,7 @@ mod queue;
 pub(crate) use self::{
     drain_events::report_draining,
     expected_deletions::ExpectedDeletions,
-    initialiser::{InitialisedNodes, Initialiser},
+    initialiser::Initialiser,
     ipam::{Ipam, PodRanges},
     lifecycle::{Lifecycle, LifecycleAction, planned_actions},
     queue::run_queue,

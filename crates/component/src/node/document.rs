@@ -7,7 +7,7 @@ use k8s_openapi::{
 };
 use serde::Deserialize;
 
-use super::{ADMIN_STATE_ANNOTATION, Address, Condition, NodeView, VM_EVENT_SCHEDULED};
+use super::{ADMIN_STATE_ANNOTATION, Address, CLOUD_NODE, Condition, INITIALIZED_BY_ANNOTATION, NodeView, VM_EVENT_SCHEDULED};
 use crate::watch::{Meta, View};
 
 const PROVIDED_IP_ANNOTATION: &str = "alpha.kubernetes.io/provided-node-ip";
@@ -82,6 +82,7 @@ impl View for NodeView {
     type Document = Document;
 
     fn split(Document { mut metadata, spec, status }: Document) -> (Meta, Self) {
+        let initialised_by = metadata.annotations.remove(INITIALIZED_BY_ANNOTATION);
         let view = Self {
             name: metadata.name.as_str().into(),
             uid: metadata.uid.as_str().into(),
@@ -90,6 +91,7 @@ impl View for NodeView {
             labels: std::mem::take(&mut metadata.labels).into(),
             provided_ips: metadata.annotations.remove(PROVIDED_IP_ANNOTATION).map(Into::into),
             admin_state_down: metadata.annotations.remove(ADMIN_STATE_ANNOTATION).map(Into::into),
+            is_initialised_by_cloud_node: initialised_by.as_deref() == Some(CLOUD_NODE),
             pod_cidrs: spec.pod_ranges(),
             provider_id: if spec.provider_id.is_empty() { None } else { Some(spec.provider_id.into()) },
             taints: spec.taints.into(),

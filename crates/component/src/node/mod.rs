@@ -22,6 +22,10 @@ use crate::{events::ObjectRef, labels::Labels};
 
 /// The key of the taint that a Node has until a cloud provider has initialised it.
 pub const UNINITIALIZED: &str = "node.cloudprovider.kubernetes.io/uninitialized";
+/// The annotation of a Node that the `cloud-node` controller has initialised, and whose addresses it therefore refreshes.
+const INITIALIZED_BY_ANNOTATION: &str = "cloudprovider.azure.microsoft.com/initialized-by";
+/// The value of [`INITIALIZED_BY_ANNOTATION`].
+const CLOUD_NODE: &str = "cloud-node";
 /// The condition that is true while Azure plans maintenance or an eviction for a Node's VM.
 const VM_EVENT_SCHEDULED: &str = "VMEventScheduled";
 
@@ -42,6 +46,8 @@ pub struct NodeView {
     pub provided_ips: Option<Box<str>>,
     /// The value of the annotation [`ADMIN_STATE_ANNOTATION`].
     pub admin_state_down: Option<Box<str>>,
+    /// Whether an annotation says that the `cloud-node` controller initialised the Node, and not a node manager.
+    pub is_initialised_by_cloud_node: bool,
     /// `spec.providerID`, unless it is empty.
     pub provider_id: Option<Arc<str>>,
     /// `spec.taints`.

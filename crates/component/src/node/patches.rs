@@ -8,7 +8,7 @@ use kube::{
 };
 use serde_json::{Value, json};
 
-use super::{Identity, NodeView, ProvidedIpError, TopologyLabels, UNINITIALIZED, VM_EVENT_SCHEDULED};
+use super::{CLOUD_NODE, INITIALIZED_BY_ANNOTATION, Identity, NodeView, ProvidedIpError, TopologyLabels, UNINITIALIZED, VM_EVENT_SCHEDULED};
 use crate::{
     clients::{describe, status_of},
     clock,
@@ -45,6 +45,8 @@ pub struct Initialisation {
     pub beta_labels: bool,
     /// Mark the network unavailable until the route controller has made the Node's routes.
     pub wait_for_routes: bool,
+    /// Record on the Node that the `cloud-node` controller has initialised it.
+    pub by_cloud_node: bool,
 }
 
 /// The values of the `NetworkUnavailable` condition. Their reasons and messages are upstream's.
@@ -134,6 +136,9 @@ impl Nodes {
             "metadata": {"resourceVersion": version, "labels": identity.all_labels(options.beta_labels)},
             "spec": {"taints": taints},
         });
+        if options.by_cloud_node != view.is_initialised_by_cloud_node {
+            patch["metadata"]["annotations"] = json!({INITIALIZED_BY_ANNOTATION: options.by_cloud_node.then_some(CLOUD_NODE)});
+        }
         if view.provider_id.is_none() && !identity.provider_id.is_empty() {
             patch["spec"]["providerID"] = identity.provider_id.as_str().into();
         }
