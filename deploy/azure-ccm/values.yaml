@@ -84,11 +84,18 @@ nodeManager:
     requests: {cpu: 10m, memory: 16Mi}
     limits: {memory: 64Mi}
 
+# Take a draining Node out of rotation by setting its members of the backend pools to adminState Down. The cloud config's
+# loadBalancerBackendPoolConfigurationType must be nodeIP. See docs/draining.md.
+adminStateDrain: false
+
 # Has the API server warn of a mistake in a Service's annotations as it is applied. Left out before Kubernetes 1.30.
 admissionPolicy:
   enabled: true
   # Refuse a value that cannot be used. An unknown key is only ever warned of.
   deny: false
+  # Also judge the probe annotations of Services with externalTrafficPolicy Cluster. Turn this on unless the cloud config has
+  # clusterServiceLoadBalancerHealthProbeMode: shared, under which those annotations are not read.
+  clusterServiceProbes: false
 
 monitoring:
   # This and the next need the Prometheus Operator. Its Prometheus may select them by labels.

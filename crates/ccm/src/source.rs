@@ -9,7 +9,7 @@ use azure_ccm_component::{
     flags::given,
     metrics::UNLABELLED,
 };
-use azure_ccm_config::{Config, Loaded, process_environment, read_file};
+use azure_ccm_config::{Config, Loaded, PoolType, process_environment, read_file};
 use k8s_openapi::api::core::v1::Secret;
 use kube::Api;
 use tokio::{sync::watch, time::sleep};
@@ -64,6 +64,8 @@ pub(crate) struct Source {
     fence: Fence,
     /// The cluster's name, if Services are served.
     cluster: Option<String>,
+    /// `--enable-admin-state-drain`.
+    drains_by_admin_state: bool,
     /// The bytes of the config that is in force.
     in_force: Vec<u8>,
     pub(crate) dry_run: Option<azure_ccm_arm::DryRun>,
@@ -90,6 +92,7 @@ impl Source {
             transport,
             fence,
             cluster: flags.runs(Controller::Service).then(|| flags.cluster_name.clone()),
+            drains_by_admin_state: flags.enable_admin_state_drain,
             in_force: Vec::new(),
             dry_run: None,
         }
@@ -159,7 +162,8 @@ impl Source {
     }
 
     fn set_up(&self, bytes: &[u8]) -> Result<Setup, SourceError> {
-        let Loaded { config, warnings, .. } = Config::parse(&self.origin, bytes, &process_environment)?;
+        let Loaded { mut config, warnings, .. } = Config::parse(&self.origin, bytes, &process_environment)?;
+        config.load_balancer.enable_admin_state_drain |= self.drains_by_admin_state;
         let entries = &config.load_balancer.multiple;
         if let Some(cluster) = &self.cluster
             && !entries.is_empty()
@@ -172,7 +176,13 @@ impl Source {
         let mut settings = settings.map_err(|error| SourceError::Settings(self.origin.clone(), error))?;
         settings.write_gate = Some(Arc::new(LeaderGate(self.fence.clone())));
         settings.dry_run = self.dry_run.clone();
-        let warnings: Vec<_> = warnings.iter().map(|warning| warning.describe(&self.origin)).collect();
+        let mut warnings: Vec<_> = warnings.iter().map(|warning| warning.describe(&self.origin)).collect();
+        if config.load_balancer.enable_admin_state_drain && config.load_balancer.pool_type != PoolType::NodeIp {
+            warnings.push(format!(
+                "{}: draining by adminState is on, and does nothing unless loadBalancerBackendPoolConfigurationType is nodeIP",
+                self.origin
+            ));
+        }
         for warning in &warnings {
             tracing::warn!("{warning}");
         }

@@ -44,6 +44,9 @@ spec:
             {{- if include "azure-ccm.nodeManager" . }}
             - --node-manager-os=linux
             {{- end }}
+            {{- if .Values.adminStateDrain }}
+            - --enable-admin-state-drain=true
+            {{- end }}
             - --enable-dynamic-reloading=true
             {{- if .Values.cloudConfig.secretName }}
             - --cloud-config=

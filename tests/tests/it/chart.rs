@@ -3,6 +3,7 @@
 use std::{fs, path::Path, process::Command};
 
 use anyhow::Result;
+use azure_ccm_arm_sim::network_id;
 use azure_ccm_tests::{
     Cluster, Program,
     objects::{self, NODES, SERVICES, is_initialised, is_routed, items, text},
@@ -146,6 +147,27 @@ fn one_value_turns_on_each_feature_of_the_node_manager() -> Result<()> {
     Ok(())
 }
 
+#[tokio::test]
+async fn one_value_turns_on_draining_by_admin_state() -> Result<()> {
+    assert!(!pod_template(&render(&json!({}))?).to_string().contains("admin-state"));
+    let mut cluster = Cluster::start().await?;
+    cluster.config["loadBalancerBackendPoolConfigurationType"] = json!("nodeIP");
+    let Cluster { api, sim, .. } = &cluster;
+    helm(&cluster, &format!("install azure-ccm {CHART} --set cloudConfig.secretName=azure,adminStateDrain=true"))?;
+    let data = json!({"cloud-config": BASE64_STANDARD.encode(cluster.config.to_string())});
+    api.create("/api/v1/namespaces/kube-system/secrets", &json!({"metadata": {"name": "azure"}, "data": data})).await?;
+    api.create_all(NODES, ["going", "staying"].map(|name| objects::settled_node(&sim.add_vm(name, name)))).await?;
+    api.create(SERVICES, &objects::service("web", &[])).await?;
+    let manager = start_workload(&cluster, "deployments/azure-ccm", &cluster.binary, &["--secure-port=0"]).await?;
+    until("served", async || Ok(api.address("web").await?.is_some())).await?;
+
+    let taint = json!({"key": "cloudprovider.azure.microsoft.com/draining", "effect": "NoSchedule"});
+    api.patch(&format!("{NODES}/going"), json!({"spec": {"taints": [taint]}})).await?;
+    let is_down = async || Ok(sim.get(&network_id("loadBalancers", "kubernetes")).to_string().contains(r#""Down""#));
+    until("the Node is down in its pool", is_down).await.map_err(|error| error.context(manager.log()))?;
+    Ok(())
+}
+
 #[test]
 fn a_node_manager_that_answers_probes_is_replaced_without_a_gap() -> Result<()> {
     let objects = render(&json!({"nodeManager": {"healthProbePort": 10356}}))?;
@@ -254,6 +276,8 @@ fn an_upgrade_that_reuses_an_older_charts_values_renders() -> Result<()> {
         "priorityClassName": null,
         "podAnnotations": null,
         "monitoring": null,
+        "adminStateDrain": null,
+        "admissionPolicy": null,
         "autoscaler": {"enabled": true, "tlsSecretName": "grpc", "nodes": ["0:20:workers"]},
     }))?;
     let pod = &pod_template(&objects)["spec"];

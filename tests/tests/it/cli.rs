@@ -80,18 +80,47 @@ async fn a_node_is_explained_in_json() -> Result<()> {
 }
 
 #[tokio::test]
-async fn a_dry_run_names_the_fields_that_it_would_write() -> Result<()> {
+async fn a_node_filter_is_refused_exactly_if_the_api_server_would_refuse_it() -> Result<()> {
+    let cluster = Cluster::start().await?;
+    let nodes = cluster.api.typed::<k8s_openapi::api::core::v1::Node>();
+    let too_long = format!("a={}", "b".repeat(64));
+    #[rustfmt::skip]
+    let selectors = [
+        " ", "a", "!a", "! a , b", "a=", "a = b", "a==B_1.c-d", "a!=b,c", "example.com/a=b", "a>1", "in in(in)", "a in ()",
+        "a in (b, c),d notin (e)", "a in (b,)", "=", "a,", "a=b c", "a===b", "a=b=c", "a=-b", "a in (b", "a in b", "a in (b) c",
+        "a is (b)", "a>b", "a>-1", "!a=b", "Example.com/a", "a/b/c", "/a", "a: b", "\"a=b\"", "a=b;c=d", &too_long,
+    ];
+    for selector in selectors {
+        let is_valid = nodes.list(&kube::api::ListParams::default().labels(selector)).await.is_ok();
+        let flag = format!("--node-filter-requirements={selector}");
+        let (_, said) = cluster.run("explain node absent", &[&flag]).await?;
+        let expected = if is_valid { "there is no node" } else { "--node-filter-requirements: " };
+        assert!(said.contains(expected), "{selector}: {said}");
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_dry_run_names_the_fields_that_it_would_write_and_the_nodes() -> Result<()> {
     let cluster = Cluster::start().await?;
     cluster.api.create(NODES, &objects::settled_node(&cluster.sim.add_vm("worker", "worker"))).await?;
     cluster.api.create(objects::SERVICES, &objects::service("web", &[])).await?;
     let manager = cluster.controller_manager(&["--dry-run", "--log-format=json"])?;
-    let names_field = |field: &str| {
+    let has_audit_line = |(key, words): (&str, &str)| {
         let log = manager.log();
         let mut lines = log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
-        lines.any(|line| line["target"] == "audit" && objects::text(&line["fields"]).contains(field))
+        lines.any(|line| line["target"] == "audit" && objects::text(&line[key]).contains(words))
     };
-    let fields = ["+frontendIPConfigurations[", "metadata.finalizers", "status.loadBalancer.ingress"];
-    azure_ccm_tests::until("both APIs' fields are named", async || Ok(fields.into_iter().all(names_field))).await?;
+    let expected = [
+        ("fields", "+frontendIPConfigurations["),
+        ("fields", "metadata.finalizers"),
+        ("fields", "status.loadBalancer.ingress"),
+        ("cause", "shop/web"),
+        ("cause", "worker"),
+    ];
+    azure_ccm_tests::until("all is named", async || Ok(expected.into_iter().all(has_audit_line)))
+        .await
+        .map_err(|error| error.context(manager.log()))?;
     Ok(())
 }
 

@@ -23,6 +23,7 @@ async fn each_misconfiguration_is_named() -> Result<()> {
     let cases = [
         (json!({"subnetNmae": "x"}), "", "WARN", "subnetName"),
         (json!({"multipleStandardLoadBalancerConfigurations": multiple}), "", "FAIL", "nodeIP"),
+        (json!({}), "--enable-admin-state-drain", "WARN", "unless loadBalancerBackendPoolConfigurationType is nodeIP"),
         (json!({"useManagedIdentityExtension": false}), "", "FAIL", "cannot sign in"),
         (json!({"subscriptionId": "00000000-0000-0000-0000-000000000000"}), "", "FAIL", "SubscriptionNotFound"),
         (json!({"resourceGroup": "other"}), "", "FAIL", "ResourceGroupNotFound"),

@@ -2,6 +2,7 @@
 
 mod autoscaler;
 mod controllers;
+mod label_selector;
 
 use std::time::Duration;
 
@@ -76,10 +77,13 @@ pub(crate) struct Flags {
     /// The operating systems whose Nodes have a node manager, such as linux. The cloud-node controller takes all other Nodes
     #[arg(long, value_delimiter = ',', value_parser = ["linux", "windows"], value_name = "LIST", help_heading = "Controllers")]
     node_manager_os: Vec<String>,
+    /// Drain Nodes by adminState, as the config's enableAdminStateDrain does. Either one turns that on
+    #[arg(long, help_heading = "Controllers")]
+    pub(crate) enable_admin_state_drain: bool,
     /// The first interval between questions about a NotReady Node. It doubles, up to a minute
     #[arg(long, default_value = "5s", value_parser = period, value_name = "DURATION", help_heading = "Controllers")]
     pub(crate) node_monitor_period: Duration,
-    /// How often the addresses of the Nodes that this process initialised are refreshed
+    /// How often the addresses of the Nodes that cloud-node initialised are refreshed
     #[arg(long, default_value = "5m", value_parser = period, value_name = "DURATION", help_heading = "Controllers")]
     pub(crate) node_status_update_frequency: Duration,
 
@@ -204,6 +208,9 @@ impl Flags {
         let fits_a_name = |character: char| character.is_ascii_alphanumeric() || "._-".contains(character);
         if self.runs(Controller::Service) && !self.cluster_name.chars().all(fits_a_name) {
             problems.push("--cluster-name is part of Azure names, which have only letters, digits and . _ -".into());
+        }
+        if let Err(error) = label_selector::check(&self.node_filter_requirements) {
+            problems.push(format!("--node-filter-requirements: {error}"));
         }
         problems.extend(self.pod_network_problems());
         problems

@@ -59,6 +59,7 @@ fn a_bad_flag_is_named() {
         "--controllers=nodes",
         "--clutser-name=x",
         "--kube-api-qps=NaN",
+        "--node-filter-requirements=pool in (a",
     ] {
         let message = refusal(None, &["--allocate-node-cidrs", "--cluster-cidr=10.244.0.0/16", flag]);
         assert!(message.contains(flag.split('=').next().unwrap()), "{message}");
