@@ -8,7 +8,10 @@ use azure_ccm_tests::{
 };
 use serde_json::{Value, json};
 
-use crate::conditions::{await_condition, cluster_with_a_node};
+use crate::{
+    conditions::{await_condition, cluster_with_a_node},
+    services::add_gateway,
+};
 
 /// Asserts that `explain` exits with 2 and that a broken link has these words.
 async fn assert_broken(cluster: &Cluster, name: &str, words: &str) -> Result<()> {
@@ -54,18 +57,58 @@ async fn what_keeps_clients_from_a_served_service_is_named() -> Result<()> {
     assert_sound(&cluster, "web", &["FQDN shop.", "NSG admits Internet (NSG rule k8s-azure-lb_allow"]).await?;
     assert_sound(&cluster, "linked", &["with alias pls-", "admits VirtualNetwork"]).await?;
     assert_broken(&cluster, "local", "endpoints ready on 0 Nodes").await?;
+    let (status, said) = cluster.run("plan", &[]).await?;
+    assert!(status == 0 && said.starts_with("! service shop/local is without a ready endpoint"), "{said}");
     api.create(SLICES, &objects::slice("local", [&vm])).await?;
     assert_sound(&cluster, "local", &["endpoints ready on 1 Nodes"]).await?;
 
     add_denial(&cluster, "block-list", 100, "198.51.100.0/24");
     assert_sound(&cluster, "web", &["denies 198.51.100.0/24 (NSG rule block-list"]).await?;
+    assert_eq!(cluster.run("plan", &[]).await?, (0, "No changes.\n".into()));
     add_denial(&cluster, "no-http", 110, "Internet");
     assert_broken(&cluster, "web", "(NSG rule no-http, priority 110): that shuts out Internet").await?;
+    let (status, said) = cluster.run("plan", &[]).await?;
+    let is_denial = |line: &str| line.starts_with("! service shop/web is shut") && line.contains("NSG rule no-http");
+    assert!(status == 2 && said.lines().any(is_denial) && !said.contains("shop/linked"), "{said}");
 
     let report: Value = serde_json::from_str(&cluster.run("explain service shop/web --output json", &[]).await?.1)?;
     assert_eq!(report["ok"], false);
     assert_eq!(report["paths"][0]["admissions"][0]["decisions"][1]["rule"], "no-http");
     assert_eq!(items(&report["links"]).iter().filter(|link| link["state"] == "broken").count(), 1);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_gateway_is_shown_and_is_broken_while_traffic_bypasses_it() -> Result<()> {
+    let cluster = cluster_with_a_node().await?;
+    let gateway = add_gateway(&cluster);
+    cluster.api.create(SERVICES, &objects::service("web", &[("azure-load-balancer-gateway", &gateway)])).await?;
+    let manager = cluster.controller_manager(&[])?;
+    await_condition(&cluster.api, "web", "Provisioning=False/Complete").await?;
+    drop(manager);
+    assert_sound(&cluster, "web", &[&format!("gateway {gateway}\n")]).await?;
+
+    cluster.sim.edit(&network_id("loadBalancers", "kubernetes"), |balancer| {
+        let frontend = &mut balancer["properties"]["frontendIPConfigurations"][0]["properties"];
+        frontend.as_object_mut().unwrap().remove("gatewayLoadBalancer");
+    });
+    assert_broken(&cluster, "web", &format!("gateway {gateway}: the frontend is not chained to it")).await
+}
+
+#[tokio::test]
+async fn nodes_outside_the_pool_do_not_count_as_shut() -> Result<()> {
+    let cluster = Cluster::start().await?;
+    let Cluster { api, sim, .. } = &cluster;
+    let mut excluded = objects::settled_node(&sim.add_vm("apart", "apart"));
+    excluded["metadata"]["labels"] = json!({"node.kubernetes.io/exclude-from-external-load-balancers": "true"});
+    let mut control_plane = objects::settled_node(&sim.add_vm("control", "control"));
+    control_plane["metadata"]["labels"] = json!({"node-role.kubernetes.io/control-plane": ""});
+    api.create_all(objects::NODES, [excluded, control_plane, objects::settled_node(&sim.add_vm("worker", "worker"))]).await?;
+    api.create(SERVICES, &objects::service("web", &[("azure-disable-load-balancer-floating-ip", "true")])).await?;
+    let _manager = cluster.controller_manager(&[])?;
+    await_condition(api, "web", "Provisioning=False/Complete").await?;
+    assert_sound(&cluster, "web", &["NSG admits Internet"]).await?;
+    assert_eq!(cluster.run("plan", &[]).await?, (0, "No changes.\n".into()));
     Ok(())
 }
 

@@ -1,7 +1,7 @@
 //! What outlasts a Service: an address that is retained, and orphans until they are pruned.
 
 use anyhow::{Context, Result};
-use azure_ccm_arm_sim::Mode;
+use azure_ccm_arm_sim::{Fault, Mode, network_id};
 use azure_ccm_tests::{
     Cluster,
     objects::{self, NODES, SERVICES, text},
@@ -40,6 +40,7 @@ async fn prune_lists_orphans_and_deletes_them_only_with_yes() -> Result<()> {
     let manager = cluster.controller_manager(&["--controllers=service"])?;
     until("served", async || Ok(api.address("web").await?.is_some() && api.address("lost").await?.is_some())).await?;
     drop(manager);
+    let lost_address = api.address("lost").await?.unwrap();
     api.patch(&format!("{SERVICES}/lost"), json!({"metadata": {"finalizers": null}})).await?;
     api.delete(&format!("{SERVICES}/lost")).await?;
 
@@ -51,6 +52,12 @@ async fn prune_lists_orphans_and_deletes_them_only_with_yes() -> Result<()> {
     assert!(!sim.calls().iter().any(|call| call.is_write()));
 
     let mut manager = cluster.controller_manager(&["--controllers=service"])?;
+    api.create(SERVICES, &objects::service("blocked", &[("azure-load-balancer-ipv4", &lost_address)])).await?;
+    let names_prune = async || Ok(api.events("blocked").await?.concat().contains("cloud-controller-manager prune"));
+    until("a Warning names the command", names_prune).await?;
+    api.delete(&format!("{SERVICES}/blocked")).await?;
+    until("it has gone", async || Ok(api.list(SERVICES).await?.len() == 1)).await?;
+
     api.create(SERVICES, &objects::service("new", &[])).await?;
     let (status, said) = cluster.run("prune --yes --output json", &[]).await?;
     assert_eq!(status, 0, "{said}");
@@ -60,5 +67,29 @@ async fn prune_lists_orphans_and_deletes_them_only_with_yes() -> Result<()> {
     manager.outlives(served).await.with_context(|| manager.log())?;
     assert_eq!(sim.all("publicIPAddresses").len(), 2);
     assert_eq!(cluster.run("prune", &[]).await?, (0, "No orphans.\n".into()));
+    Ok(())
+}
+
+#[tokio::test]
+async fn prune_deletes_an_orphaned_load_balancer_or_leaves_its_pool_whole() -> Result<()> {
+    let cluster = Cluster::start().await?;
+    let Cluster { api, sim, .. } = &cluster;
+    api.create_all(NODES, ["a", "b"].map(|name| objects::settled_node(&sim.add_vm(name, name)))).await?;
+    api.create(SERVICES, &objects::service("lost", &[])).await?;
+    let pool = format!("{}/backendAddressPools/kubernetes", network_id("loadBalancers", "kubernetes"));
+    let manager = cluster.controller_manager(&["--controllers=service"])?;
+    until("served", async || Ok(api.address("lost").await?.is_some() && sim.pool_members(&pool).len() == 2)).await?;
+    drop(manager);
+    api.patch(&format!("{SERVICES}/lost"), json!({"metadata": {"finalizers": null}})).await?;
+    api.delete(&format!("{SERVICES}/lost")).await?;
+
+    sim.inject(|call| (call.method == "DELETE").then(|| Fault::code(409, "ScopeLocked")));
+    let (status, said) = cluster.run("prune --yes", &[]).await?;
+    assert!(status == 1 && said.contains("ScopeLocked"), "{said}");
+    assert_eq!(sim.pool_members(&pool).len(), 2);
+
+    sim.heal();
+    let (status, said) = cluster.run("prune --yes", &[]).await?;
+    assert_eq!((status, sim.all("loadBalancers").len(), sim.all("publicIPAddresses").len()), (0, 0, 0), "{said}");
     Ok(())
 }

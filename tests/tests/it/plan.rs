@@ -99,11 +99,34 @@ async fn a_plan_lists_exactly_what_the_controllers_then_write() -> Result<()> {
 
     cluster.sim.take_calls();
     let _manager = cluster.controller_manager(ROUTES)?;
-    until("settled again", async || Ok(cluster.run("plan", ROUTES).await?.0 == 0)).await?;
+    until("settled again", async || Ok(cluster.run("plan", ROUTES).await?.1.ends_with("No changes.\n"))).await?;
     let written: BTreeSet<_> =
         cluster.sim.calls().iter().filter(|call| call.is_write()).map(|call| call.path.to_lowercase()).collect();
     assert_eq!((written.len(), &planned), (5, &written));
     assert_eq!(cluster.run("explain service shop/web", &[]).await?.0, 0);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_service_that_is_not_as_it_asks_makes_the_status_2_with_nothing_to_change() -> Result<()> {
+    let (cluster, _) = settled().await?;
+    let cases = [
+        ("azure-load-balancer-tcp-idle-timeout", "! service shop/web is frozen"),
+        ("azure-dns-lable-name", "! service shop/web is warned"),
+    ];
+    for (key, line) in cases {
+        let annotate = async |value: Value| {
+            let annotations = json!({format!("service.beta.kubernetes.io/{key}"): value});
+            cluster.api.patch(&format!("{SERVICES}/web"), json!({"metadata": {"annotations": annotations}})).await
+        };
+        annotate(json!("soon")).await?;
+        let (status, said) = cluster.run("plan", ROUTES).await?;
+        assert!(status == 2 && said.starts_with(line) && said.ends_with("\nNo changes.\n"), "{said}");
+        let plan: Value = serde_json::from_str(&cluster.run("plan --output json", ROUTES).await?.1)?;
+        assert_eq!((&plan["degraded"], &plan["resources"]), (&json!(["shop/web"]), &json!([])));
+        annotate(Value::Null).await?;
+    }
+    assert_eq!(cluster.run("plan", ROUTES).await?.0, 0);
     Ok(())
 }
 

@@ -9,7 +9,10 @@ use azure_ccm_tests::{
 };
 use serde_json::{Value, json};
 
-use crate::conditions::{await_condition, cluster_with_a_node};
+use crate::{
+    conditions::{await_condition, cluster_with_a_node},
+    services::add_gateway,
+};
 
 /// Each item of each of `doctor`'s warnings, after that warning's message.
 async fn hazards(cluster: &Cluster) -> Result<Vec<String>> {
@@ -58,12 +61,23 @@ async fn each_state_that_upstream_would_harm_is_listed() -> Result<()> {
         objects::service("spelt", &[("azure-load-balancer-internal", "True")]),
         objects::service("fenced", &fenced),
         objects::service("kept", &[("azure-pip-retain", "true")]),
+        objects::service("chained", &[("azure-load-balancer-gateway", &add_gateway(&cluster))]),
+        objects::service("probed", &[]),
+        objects::service("frozen", &[]),
+        // Upstream has no address of this one to harm.
+        objects::service("unserved", &[("azure-load-balancer-tcp-idle-timeout", "soon")]),
     ];
     api.create_all(SERVICES, services).await?;
-    for name in ["spelt", "fenced", "kept"] {
+    for name in ["spelt", "fenced", "kept", "chained", "probed", "frozen"] {
         await_condition(api, name, "Serving=True/Serving").await?;
     }
+    let http_port = json!({"spec": {"ports": [{"port": 80, "appProtocol": "http"}]}});
+    api.patch(&format!("{SERVICES}/probed"), http_port).await?;
+    let timeout = "service.beta.kubernetes.io/azure-load-balancer-tcp-idle-timeout";
+    annotate(format!("{SERVICES}/frozen"), timeout, "soon").await?;
     let node = &vms[0].node_name;
+    let taint = json!({"key": "cloudprovider.azure.microsoft.com/draining", "effect": "NoSchedule"});
+    api.patch(&format!("{NODES}/{node}"), json!({"spec": {"taints": [taint]}})).await?;
     annotate(format!("{NODES}/{node}"), "cloudprovider.azure.microsoft.com/admin-state-down", "true").await?;
 
     let listed = hazards(&cluster).await?;
@@ -72,7 +86,11 @@ async fn each_state_that_upstream_would_harm_is_listed() -> Result<()> {
         ("internal Services public", "shop/spelt"),
         ("deny every port", "k8s-azure-lb_deny_IPv4_"),
         ("ignore azure-pip-retain", "shop/kept"),
+        ("bypasses the gateway", "shop/chained"),
+        ("over HTTP at /", "shop/probed"),
+        ("mistakes that freeze", "shop/frozen"),
         ("adminState Down", node),
+        ("leave the draining taint", node),
     ];
     for (effect, item) in expected {
         assert!(listed.iter().any(|line| line.contains(effect) && line.contains(item)), "{item}: {listed:#?}");

@@ -145,14 +145,52 @@ async fn a_draining_node_is_taken_down_unless_it_has_the_last_ready_endpoint() -
 }
 
 #[tokio::test]
+async fn a_k3s_cluster_of_servers_alone_is_served_and_a_service_that_gains_a_class_is_let_go() -> Result<()> {
+    let mut cluster = Cluster::start().await?;
+    cluster.config["excludeMasterFromStandardLB"] = json!(false);
+    let Cluster { api, sim, .. } = &cluster;
+    let vms = sim.grow(&sim.add_availability_set("servers"), 2);
+    for vm in &vms {
+        let mut node = objects::settled_node(vm);
+        node["metadata"]["labels"] = json!({"node-role.kubernetes.io/control-plane": "true"});
+        node["spec"]["providerID"] = json!(format!("k3s://{}", vm.node_name));
+        api.create(NODES, &node).await?;
+    }
+    api.create(SERVICES, &objects::service("web", &[])).await?;
+    let manager = cluster.controller_manager(&[])?;
+    let members: Vec<_> = vms.iter().map(|vm| vm.addresses[0]).collect();
+    let is_served =
+        async || Ok(api.address("web").await?.is_some() && sim.pool_members(&pool("kubernetes", "kubernetes")) == members);
+    until("served by both Nodes", is_served).await?;
+    drop(manager);
+
+    // A Service can gain a class only by way of another type.
+    let path = format!("{SERVICES}/web");
+    api.patch(&path, json!({"spec": {"type": "NodePort"}})).await?;
+    let classed = json!({"spec": {"type": "LoadBalancer", "loadBalancerClass": "example.com/other"}});
+    assert!(api.patch(&path, classed).await?["metadata"]["finalizers"].is_array());
+    api.patch(&format!("{path}/status"), json!({"status": {"loadBalancer": {"ingress": [{"ip": "192.0.2.9"}]}}})).await?;
+    let _manager = cluster.controller_manager(&[])?;
+    until("let go", async || Ok(api.get(&path).await?["metadata"]["finalizers"].is_null())).await?;
+    assert_eq!((sim.all("publicIPAddresses").len(), sim.all("loadBalancers").len()), (0, 0));
+    assert_eq!(api.address("web").await?.as_deref(), Some("192.0.2.9"), "the status is the other controller's");
+    Ok(())
+}
+
+/// Makes a Gateway Load Balancer, and gives the id of its frontend.
+pub(crate) fn add_gateway(cluster: &Cluster) -> String {
+    let firewall = network_id("loadBalancers", "firewall");
+    let properties = json!({"frontendIPConfigurations": [{"name": "in", "properties": {}}]});
+    cluster.sim.put(&firewall, json!({"sku": {"name": "Gateway"}, "properties": properties}));
+    format!("{firewall}/frontendIPConfigurations/in")
+}
+
+#[tokio::test]
 async fn a_service_is_served_through_its_gateway() -> Result<()> {
     let cluster = Cluster::start().await?;
     let Cluster { api, sim, .. } = &cluster;
     api.create_all(NODES, one_of_each_kind(sim).iter().map(objects::settled_node)).await?;
-    let firewall = network_id("loadBalancers", "firewall");
-    let frontends = json!([{"name": "in", "properties": {}}]);
-    sim.put(&firewall, json!({"sku": {"name": "Gateway"}, "properties": {"frontendIPConfigurations": frontends}}));
-    let gateway = format!("{firewall}/frontendIPConfigurations/in");
+    let gateway = add_gateway(&cluster);
     api.create(SERVICES, &objects::service("web", &[("azure-load-balancer-gateway", &gateway)])).await?;
     let _manager = cluster.controller_manager(&["--controllers=service"])?;
     until("served", async || Ok(api.address("web").await?.is_some())).await?;

@@ -1,8 +1,10 @@
 //! The command line: with no command the controllers run; the commands inspect a cluster, and `prune` tidies it.
 
 mod current;
+mod denials;
 mod diff;
 mod doctor;
+mod endpoints;
 mod explain;
 mod plan;
 mod printer;
@@ -18,7 +20,7 @@ use self::session::{AzureWrites, Options, Output, Session};
 use crate::flags::{Flags, INERT};
 
 /// The exit status of a command that failed, or of a wrong command line. It is never 2, which says that a command
-/// found something to change.
+/// found something to change or to mend.
 const FAILED: u8 = 1;
 
 /// A cloud controller manager for Kubernetes on Azure
@@ -35,7 +37,7 @@ struct CommandLine {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Show what would be changed. Exits with 2 if anything would be
+    /// Show what would be changed. Exits with 2 if anything would be, or if a Service is not as it asks
     Plan(Options),
     /// Check the config, sign-in, resources, rights and limits
     Doctor(Options),

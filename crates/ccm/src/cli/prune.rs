@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{context::Context, services};
 
-/// There are five stages. More steps are needed to empty pools, and when someone else writes in between.
+/// There are five stages. More steps are needed for each load balancer that goes, and when someone else writes in between.
 const MAX_STEPS: usize = 30;
 const HAS_ORPHANS: u8 = 2;
 

@@ -98,7 +98,7 @@ fn node_hazards(nodes: &[Arc<NodeView>]) -> Vec<Hazard> {
     vec![
         Hazard {
             effect: "leave these Nodes at adminState Down in their pools for good",
-            remedy: "Turn enableAdminStateDrain off, and wait until their annotation admin-state-down has gone.",
+            remedy: "Turn off enableAdminStateDrain and --enable-admin-state-drain, and wait until their annotation admin-state-down has gone.",
             items: names(|node| node.admin_state_down.is_some()),
         },
         Hazard {
@@ -155,7 +155,7 @@ fn service_hazards(statuses: &[ServiceStatus], nsg: Option<&SecurityGroup>) -> V
             items: keys(|status| status.warnings.iter().any(|warning| matches!(warning, Warning::TcpProbeKept(_)))),
         },
         Hazard {
-            effect: "perhaps act on what freezes these Services now, and their addresses are not checked here",
+            effect: "act on the mistakes that freeze these Services now, which may cost them their addresses",
             remedy: "Correct them first. `explain service` names the cause.",
             items: keys(|status| status.is_frozen() && !status.service.published.is_empty()),
         },

@@ -3,16 +3,16 @@
 use std::{
     collections::BTreeMap,
     fmt,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    net::{IpAddr, SocketAddr},
 };
 
 use azure_ccm_arm::{
     DryRun, ResourceId,
-    network::{Access, Family, LoadBalancer, PrivateLinkService, PublicIp, SecurityGroup, Subnet},
+    network::{LoadBalancer, PrivateLinkService, PublicIp, SecurityGroup, Subnet},
 };
 use azure_ccm_lb::{
     ServiceStatus,
-    model::{FrontendAddress, FrontendModel, NsgSource, RuleSpec, ServiceModel},
+    model::{FrontendAddress, FrontendModel, RuleSpec, ServiceModel},
 };
 use azure_ccm_traffic::{Decision, Documents, Path, Traffic};
 use serde::{Serialize, de::DeserializeOwned};
@@ -20,12 +20,9 @@ use serde_json::Value;
 
 use crate::cli::{
     current::{Versions, typed},
+    denials::{self, Denial},
     diff::{self, show},
 };
-
-/// Addresses for documentation, which stand for any client on the Internet. No block list is likely to have both.
-const INTERNET_V4: [Ipv4Addr; 2] = [Ipv4Addr::new(192, 0, 2, 1), Ipv4Addr::new(203, 0, 113, 254)];
-const INTERNET_V6: Ipv6Addr = Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 1);
 
 /// One line of an explanation.
 #[derive(Serialize)]
@@ -35,7 +32,7 @@ pub(super) struct Link {
     pub(super) state: State,
     kind: &'static str,
     detail: String,
-    problem: Option<String>,
+    pub(super) problem: Option<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
@@ -137,12 +134,16 @@ pub(super) fn trace(
 ) -> Result<(Vec<Link>, Vec<Path>), String> {
     let uid = status.service.uid.as_str();
     let current = Network::new(resources, |versions| &versions.current)?;
+    let planned = Network::new(resources, |versions| &versions.planned)?;
+    let backends = match &status.model {
+        Some(model) => denials::backend_addresses(model, planned.nsg.as_ref(), node_addresses),
+        None => node_addresses.to_vec(),
+    };
     let documents = current.documents();
-    let traffic = Traffic::new(&documents, node_addresses);
+    let traffic = Traffic::new(&documents, &backends);
     let paths = traffic.paths_of(uid);
     let Some(model) = &status.model else { return Ok((remaining_links(&paths), paths)) };
 
-    let planned = Network::new(resources, |versions| &versions.planned)?;
     let planned_documents = planned.documents();
     let mut tracer = Tracer {
         status,
@@ -151,7 +152,7 @@ pub(super) fn trace(
         load_balancer: resources.load_balancers.get(&model.load_balancer).cloned().unwrap_or_default(),
         traffic: &traffic,
         current_paths: &paths,
-        planned_paths: Traffic::new(&planned_documents, node_addresses).paths_of(uid),
+        planned_paths: Traffic::new(&planned_documents, &backends).paths_of(uid),
         links: Vec::new(),
     };
     for frontend in &model.frontends {
@@ -168,7 +169,8 @@ fn remaining_links(paths: &[Path]) -> Vec<Link> {
     for path in paths {
         let summary = Path { admissions: Vec::new(), ..path.clone() };
         links.push(Link::new(1, State::Note, "path", summary));
-        links.extend(decisions(path).map(|decision| Link::new(2, State::Note, "NSG", decision)));
+        links.extend(path.gateway.iter().map(|gateway| Link::new(2, State::Note, "gateway", gateway)));
+        links.extend(decisions(path).map(|decision| Link::new(2, State::Note, "NSG", in_words(decision))));
     }
     links
 }
@@ -193,10 +195,24 @@ impl Tracer<'_> {
                 self.check(1, "address", format!("{shown} in subnet {}", model.subnet.name()), unpublished);
             }
         }
-        let problem = difference(&self.load_balancer.child("frontendIPConfigurations", frontend.name.as_str()));
+        let versions = self.load_balancer.child("frontendIPConfigurations", frontend.name.as_str());
+        let problem = difference(&versions);
         self.check(2, "frontend", format!("{} of {}", frontend.name, self.model.load_balancer.name()), problem);
+        self.gateway(frontend, &versions.current);
         for rule in frontend.rules.iter() {
             self.rule(frontend, rule);
+        }
+    }
+
+    fn gateway(&mut self, frontend: &FrontendModel, current: &Value) {
+        let chained: Option<ResourceId> =
+            current["properties"]["gatewayLoadBalancer"]["id"].as_str().and_then(|id| id.parse().ok());
+        if let Some(wanted) = &frontend.gateway {
+            let is_bypassed = chained.as_ref() != Some(wanted);
+            self.check(3, "gateway", wanted, is_bypassed.then(|| "the frontend is not chained to it".into()));
+        }
+        if let Some(chained) = chained.filter(|chained| frontend.gateway.as_ref() != Some(chained)) {
+            self.check(3, "gateway", chained, Some("the Service does not ask for it".into()));
         }
     }
 
@@ -221,53 +237,40 @@ impl Tracer<'_> {
                 self.check(4, "probe", detail.trim_end(), problem);
             }
         }
-        self.nsg(frontend.family, path);
+        self.nsg(path);
         self.pool(frontend, path);
     }
 
-    fn nsg(&mut self, family: Family, path: &Path) {
+    fn nsg(&mut self, path: &Path) {
         let planned = self.planned_paths.iter().find(|planned| planned.rule == path.rule);
         let planned: Vec<_> = planned.into_iter().flat_map(decisions).cloned().collect();
         let is_same = |a: &Decision, b: &Decision| a.access == b.access && a.sources == b.sources;
         let missing: Vec<_> =
             planned.iter().filter(|planned| !decisions(path).any(|current| is_same(current, planned))).collect();
-        let shut_out = self.shut_out(family, path);
+        let denials = self.denials(path);
         for decision in decisions(path) {
             let problem = if !planned.iter().any(|planned| is_same(planned, decision)) {
                 Some("the Service does not ask for that".to_owned())
             } else if missing.is_empty() {
-                let source = shut_out.iter().find(|(_, denial)| denial.rule == decision.rule);
-                source.map(|(source, _)| format!("that shuts out {source}, which the Service admits"))
+                let denial = denials.iter().find(|denial| denial.decision.rule == decision.rule);
+                denial.map(|denial| format!("that shuts out {}, which the Service admits", denial.source))
             } else {
                 None
             };
-            self.check(4, "NSG", decision, problem);
+            self.check(4, "NSG", in_words(decision), problem);
         }
         for decision in missing {
             self.check(4, "NSG", decision, Some("that rule does not apply yet".into()));
         }
-        let is_explained = !shut_out.is_empty();
-        if !is_explained && path.admissions.iter().any(|admission| !admission.admits_clients()) {
+        if denials.is_empty() && path.admissions.iter().any(|admission| !admission.admits_clients()) {
             self.check(4, "NSG", "admits no client", Some("add a source, or a rule of your own".into()));
         }
     }
 
-    /// Each source that the Service admits and the NSG denies, with the rule that does.
-    fn shut_out(&self, family: Family, path: &Path) -> Vec<(NsgSource, Decision)> {
-        let destination = path.admissions.iter().find_map(|admission| admission.destinations.first());
-        let Some((destination, port)) = destination.zip(path.backend_port) else { return Vec::new() };
-        let denial = |client: IpAddr| {
-            self.traffic.decide(client, *destination, path.protocol, port).filter(|rule| rule.access == Access::Deny)
-        };
-        let rules = self.model.nsg_rules.allow.iter().filter(|rule| rule.family == family);
-        let mut shut_out = Vec::new();
-        for source in rules.flat_map(|rule| rule.sources.iter()) {
-            let denials: Option<Vec<_>> = sample_clients(source, family).into_iter().map(denial).collect();
-            if let Some(denial) = denials.and_then(|mut denials| denials.pop()) {
-                shut_out.push((source.clone(), denial));
-            }
-        }
-        shut_out
+    fn denials(&self, path: &Path) -> Vec<Denial> {
+        let address = path.admissions.iter().find_map(|admission| admission.destinations.first());
+        let Some((address, port)) = address.zip(path.backend_port) else { return Vec::new() };
+        denials::find(self.traffic, self.model, path.protocol, SocketAddr::new(*address, port))
     }
 
     fn pool(&mut self, frontend: &FrontendModel, path: &Path) {
@@ -321,14 +324,12 @@ fn decisions(path: &Path) -> impl Iterator<Item = &Decision> {
     path.admissions.iter().flat_map(|admission| &admission.decisions)
 }
 
-/// Clients that stand for a source. There are none for a service tag whose ranges only Azure knows.
-fn sample_clients(source: &NsgSource, family: Family) -> Vec<IpAddr> {
-    match source {
-        NsgSource::Range(range) => vec![range.network(), range.broadcast()],
-        NsgSource::Tag(tag) if *tag != "Internet" => Vec::new(),
-        NsgSource::Tag(_) if family == Family::V4 => INTERNET_V4.map(IpAddr::V4).into(),
-        NsgSource::Tag(_) => vec![INTERNET_V6.into()],
+/// Azure's last default rule has the source `*`, which would read as if nobody were admitted.
+fn in_words(decision: &Decision) -> String {
+    if decision.rule == "DenyAllInBound" {
+        return format!("denies all other sources (NSG rule {}, priority {})", decision.rule, decision.priority);
     }
+    decision.to_string()
 }
 
 /// How a resource, or a child of one, differs from what the controllers would make of it.
@@ -336,8 +337,9 @@ fn difference(versions: &Versions) -> Option<String> {
     if versions.current.is_null() {
         return Some("it does not exist".into());
     }
+    let shown = |value: &Value| if value.is_null() { "unset".into() } else { show(value) };
     let describe =
-        |field: &diff::Field| format!("{} is {}, not {}", field.path, show(&field.before), show(&field.after));
+        |field: &diff::Field| format!("{} is {}, and should be {}", field.path, shown(&field.before), shown(&field.after));
     let differences: Vec<_> = diff::fields(&versions.current, &versions.planned).iter().map(describe).collect();
     if differences.is_empty() { None } else { Some(differences.join("; ")) }
 }

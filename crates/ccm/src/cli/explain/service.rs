@@ -1,29 +1,25 @@
 //! `explain service`: reads what one Service has, and reports what is not as the Service asks. `links` does the comparing.
 
-use std::{collections::BTreeSet, net::IpAddr, time::Duration};
+use std::{collections::BTreeSet, net::IpAddr};
 
 use azure_ccm_arm::{Name, ResourceId};
-use azure_ccm_component::{clients::describe, flags::given, node::NodeView, watch::snapshot};
+use azure_ccm_component::{flags::given, node::NodeView, watch::snapshot};
 use azure_ccm_lb::{Service, ServiceStatus, Settings, Stage, model::FrontendAddress};
 use azure_ccm_traffic::Path;
-use k8s_openapi::api::discovery::v1::EndpointSlice;
-use kube::{Api, api::ListParams};
 use serde::Serialize;
 use serde_json::Value;
-use tokio::time::timeout;
 
 use super::links::{self, Link, Resources, State};
 use crate::{
     cli::{
         Output, Session,
         current::{Versions, written_for},
+        endpoints,
         printer::{self, Tone, say, short},
     },
     context::Context,
     services::{self, Conditions, DryRunResult, ServicePatch, is_shortfall},
 };
-
-const LIST_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -106,8 +102,8 @@ async fn explain(
         links.push(Link::new(1, state, "last attempt", format!("failed: {}", reported.message)));
     }
     links.extend(azure_links);
-    if service.stage != Stage::Deleting && service.health_check_port.is_some() {
-        links.push(endpoints(&session.context, service).await?);
+    if endpoints::needs_endpoints(service) {
+        links.push(endpoints_link(&session.context, service).await?);
     }
     let ok = !links.iter().any(Link::is_broken);
     // The first line must not say "ok" of a Service that is broken further down.
@@ -116,13 +112,14 @@ async fn explain(
         && first.state == State::Ok
     {
         first.state = State::Note;
+        first.problem = Some("it is not as it asks".into());
     }
     Ok(Explanation { service: key, ok, links, paths, conditions })
 }
 
 fn problem(status: &ServiceStatus, is_new: bool) -> Option<String> {
     if let Some(failure) = &status.failure {
-        Some(failure.to_string())
+        Some(if status.is_frozen() { format!("it is frozen, and keeps what it has: {failure}") } else { failure.to_string() })
     } else if status.service.stage == Stage::Deleting {
         Some("its load balancer is to be removed, and its finalizer stays until that is done".into())
     } else if is_new {
@@ -182,20 +179,9 @@ fn public_ips_under_rules(load_balancer: &Versions, service: &Service) -> Vec<Re
     rules.into_iter().flatten().filter_map(public_ip).collect()
 }
 
-/// With `externalTrafficPolicy: Local`, only a Node with a ready endpoint passes the probe.
-async fn endpoints(context: &Context, service: &Service) -> Result<Link, String> {
-    let api = Api::<EndpointSlice>::namespaced(context.clients.unfenced(), &service.namespace);
-    let of_service = ListParams::default().labels(&format!("kubernetes.io/service-name={}", service.name));
-    let slices = match timeout(LIST_TIMEOUT, api.list(&of_service)).await {
-        Ok(listed) => listed.map_err(|error| format!("cannot read endpointslices: {}", describe(&error)))?,
-        Err(_) => return Err("cannot read endpointslices: the API server did not answer".into()),
-    };
-    let endpoints = slices.items.into_iter().flat_map(|slice| slice.endpoints);
-    let ready =
-        endpoints.filter(|endpoint| endpoint.conditions.as_ref().is_none_or(|state| state.ready != Some(false)));
-    let nodes: BTreeSet<_> = ready.filter_map(|endpoint| endpoint.node_name).collect();
-    let problem = "with externalTrafficPolicy Local, every Node fails the probe; check the selector and the pods";
-    let problem = nodes.is_empty().then(|| problem.to_owned());
+async fn endpoints_link(context: &Context, service: &Service) -> Result<Link, String> {
+    let nodes = endpoints::ready_nodes(context, &[service]).await?.remove(&service.key()).unwrap_or_default();
+    let problem = nodes.is_empty().then(|| endpoints::NONE_READY.to_owned());
     Ok(Link::checked(1, "endpoints", format!("ready on {} Nodes", nodes.len()), problem))
 }
 

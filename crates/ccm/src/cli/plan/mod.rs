@@ -1,5 +1,6 @@
 //! `plan`: all that the controllers would do now. This file gathers that, and `report` prints it.
 
+mod reachability;
 mod report;
 
 use std::{
@@ -32,7 +33,7 @@ use crate::{
     flags::Controller,
     nodes::{LifecycleAction, planned_actions},
     routes,
-    services::{self, DryRunResult, ServicePatch},
+    services::{self, DryRunResult, ServicePatch, is_shortfall},
 };
 
 const FIRST_READ_TIMEOUT: Duration = Duration::from_secs(30);
@@ -124,8 +125,11 @@ impl Plan {
             return Ok(ServicesByPrefix::new());
         }
         progress("Planning load balancers");
+        let node_addresses: Vec<IpAddr> = index.all().iter().flat_map(|node| node.internal_ips()).collect();
         let result = services::dry_run(context, index, &deleted).await?;
         self.add_services(&result, &session.dry_run.changes());
+        self.add_denials(session, &result.statuses, &node_addresses).await?;
+        self.add_missing_endpoints(context, &result.statuses).await;
         Ok(result.statuses.iter().map(|status| (status.service.name_prefix(), status.service.key())).collect())
     }
 
@@ -192,7 +196,7 @@ impl Plan {
                 && !status.warnings.iter().any(|warning| warning.reason() == reported.reason)
                 && written_for(changes, &key).next().is_some()
             {
-                self.warnings.push(Entry::service(&key, "failing", &reported.message));
+                self.add_degraded(&key, "failing", &reported.message);
             }
         }
         self.orphans = result.orphans.iter().map(|orphan| orphan.id.clone()).collect();
@@ -202,10 +206,14 @@ impl Plan {
     fn add_status(&mut self, status: &ServiceStatus) {
         let key = status.service.key();
         for warning in &status.warnings {
-            self.warnings.push(Entry::service(&key, "warned", warning));
+            if is_shortfall(warning) {
+                self.add_degraded(&key, "warned", warning);
+            } else {
+                self.warnings.push(Entry::service(&key, "warned", warning));
+            }
         }
         let why = match &status.failure {
-            Some(failure) if status.is_frozen() => return self.warnings.push(Entry::service(&key, "frozen", failure)),
+            Some(failure) if status.is_frozen() => return self.add_degraded(&key, "frozen", failure),
             Some(failure) => &failure.message,
             None if status.progress == Progress::Pending => {
                 "something that it needs is being written, or cannot be read"

@@ -19,6 +19,8 @@ pub(super) struct Plan {
     pub(super) objects: Vec<Entry>,
     /// What would be left as it is, with a Warning.
     pub(super) warnings: Vec<Entry>,
+    /// The Services that would still not be as they ask. `warnings` says why.
+    pub(super) degraded: BTreeSet<String>,
     pub(super) orphans: Vec<ResourceId>,
     /// With any, the rest is incomplete.
     pub(super) errors: BTreeSet<String>,
@@ -62,10 +64,15 @@ impl Entry {
 }
 
 impl Plan {
+    pub(super) fn add_degraded(&mut self, key: &str, state: &'static str, reason: impl ToString) {
+        self.warnings.push(Entry::service(key, state, reason));
+        self.degraded.insert(key.into());
+    }
+
     pub(super) fn exit_status(&self) -> u8 {
         if !self.errors.is_empty() {
             FAILED
-        } else if self.has_changes() {
+        } else if self.has_changes() || !self.degraded.is_empty() {
             2
         } else {
             0
@@ -102,6 +109,9 @@ impl Plan {
             return say(Tone::Bad, "This plan is incomplete.");
         }
         if !self.has_changes() {
+            if !self.degraded.is_empty() {
+                say(Tone::Bad, format!("Services that are not as they ask: {}.", self.degraded.len()));
+            }
             return say(Tone::Good, "No changes.");
         }
         let count = |action| self.resources.iter().filter(|resource| resource.action == action).count();
