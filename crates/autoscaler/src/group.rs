@@ -136,7 +136,9 @@ impl NodeGroup {
             self.is_capacity_stale = false;
             self.unanswered = None;
         }
-        self.confirm_unanswered(|action| matches!(action, Action::RaiseCapacityTo(written) if group.capacity >= *written));
+        self.confirm_unanswered(
+            |action| matches!(action, Action::RaiseCapacityTo(written) if group.capacity >= *written),
+        );
         self.azure.group = group;
     }
 

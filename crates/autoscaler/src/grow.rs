@@ -11,7 +11,12 @@ use azure_ccm_backoff::Backoff;
 use azure_ccm_vmset::{Error, scaling::MemberWritePause};
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::{Autoscaler, change::change_call, group::{Action, Promise, Resize}, refusal::Refusal};
+use crate::{
+    Autoscaler,
+    change::change_call,
+    group::{Action, Promise, Resize},
+    refusal::Refusal,
+};
 
 /// Under cluster-autoscaler's default deadline, which releases before 1.29 cannot change.
 const MAX_ANSWER_TIME: Duration = Duration::from_secs(4);

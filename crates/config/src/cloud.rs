@@ -18,7 +18,7 @@ section! {
         "disableAzureStackCloud" => disable_azure_stack_cloud: bool,
         /// The User-Agent sent to ARM.
         "userAgent" => user_agent: Option<String>,
-        /// Selects nothing: the flags decide where the config is read from.
+        /// Selects nothing: the flags decide where the config is read from. `file` needs a credential or `useInstanceMetadata`.
         "cloudConfigType" => config_type: ConfigType,
         /// On a reload, stops the controllers until a later reload sets it back. Not looked at on start.
         "disableCloudProvider" => disable_cloud_provider: bool,

@@ -15,17 +15,17 @@ section! {
         "loadBalancerBackendPoolConfigurationType" => pool_type: PoolType,
         /// Load balancers whose pool members are left alone, and which are never deleted.
         "preConfiguredBackendPoolLoadBalancerTypes" => preconfigured_pools: PreconfiguredPools,
-        /// Keep control-plane nodes out of NIC-based pools.
+        /// Add no control-plane node to backend pools. One that is already a member stays.
         "excludeMasterFromStandardLB" => exclude_master: bool = true,
         /// Turn outbound SNAT off on every rule. Needs the Standard SKU.
         "disableOutboundSNAT" => disable_outbound_snat: bool,
-        /// Served the choice among Basic load balancers, which Azure has retired. No effect.
+        /// For Basic load balancers, which Azure has retired. No effect.
         "maximumLoadBalancerRuleCount" => maximum_rule_count: u32 = 250,
         /// Instance updates sent at once to a scale set tagged `aks-managed-coordination`. With 0, one at a time.
         "putVMSSVMBatchSize" => put_vmss_vm_batch_size: u32,
         /// Convert NIC-based pools with Azure's `migrateToIpBased` action.
         "enableMigrateToIPBasedBackendPoolAPI" => enable_migrate_to_ip_based: bool,
-        /// Change a public IP's IP tags in place, and do not make it anew.
+        /// Change a public IP's IP tags in place, rather than replace the public IP.
         "enableIPTagMutationForExistingPublicIP" => enable_ip_tag_mutation: bool,
         /// Set a draining Node's members of IP-based pools to `adminState: Down`. No effect on NIC-based pools.
         "enableAdminStateDrain" => enable_admin_state_drain: bool,
@@ -35,7 +35,7 @@ section! {
         "clusterServiceSharedLoadBalancerHealthProbePort" => shared_probe_port: u16 = 10256,
         /// The path of the shared probe.
         "clusterServiceSharedLoadBalancerHealthProbePath" => shared_probe_path: String = "/healthz".into(),
-        /// How long changes to the pools of single Services gather before they are written.
+        /// How long changes to a Local Service's own pool gather before they are written.
         "loadBalancerBackendPoolUpdateIntervalInSeconds" => pool_update_interval: Duration = Duration::from_secs(30),
         /// Internal to AKS. `true` is refused.
         "serviceGatewayEnabled" => service_gateway_enabled: bool,

@@ -77,9 +77,9 @@ section! {
     pub struct Nodes {
         /// The usual kind of VM. The kind of each node is found at run time, whatever this says.
         "vmType" => vm_type: VmType,
-        /// Served Basic load balancers, which Azure has retired. No effect.
+        /// For Basic load balancers, which Azure has retired. No effect.
         "primaryAvailabilitySetName" => primary_availability_set_name: Option<String>,
-        /// Served Basic load balancers, which Azure has retired. No effect.
+        /// For Basic load balancers, which Azure has retired. No effect.
         "primaryScaleSetName" => primary_scale_set_name: Option<String>,
         /// Assume that all nodes are in Uniform scale sets, and never list VMs. Needs `vmType: vmss`.
         "disableAvailabilitySetNodes" => disable_availability_set_nodes: bool,

@@ -206,8 +206,12 @@ async fn the_values_for_probes_are_denied_exactly_where_the_parser_reads_and_ref
             let value = padded(&mut random, value);
             let mut annotations: Vec<_> = PROBE_CONTEXTS.iter().copied().filter(|_| random.u8(..3) == 0).collect();
             annotations.push((&key, &value));
-            let case =
-                Case { annotations, families: &[Family::V4], is_local: random.bool(), has_port_443_first: random.bool() };
+            let case = Case {
+                annotations,
+                families: &[Family::V4],
+                is_local: random.bool(),
+                has_port_443_first: random.bool(),
+            };
 
             let is_denied = is_rightly_denied(&cluster, &settings, &case).await?;
             let is_refused = validate(&settings, case.parsed()).is_err_and(|failure| failure.message.contains(&key));

@@ -103,7 +103,8 @@ async fn nodes_outside_the_pool_do_not_count_as_shut() -> Result<()> {
     excluded["metadata"]["labels"] = json!({"node.kubernetes.io/exclude-from-external-load-balancers": "true"});
     let mut control_plane = objects::settled_node(&sim.add_vm("control", "control"));
     control_plane["metadata"]["labels"] = json!({"node-role.kubernetes.io/control-plane": ""});
-    api.create_all(objects::NODES, [excluded, control_plane, objects::settled_node(&sim.add_vm("worker", "worker"))]).await?;
+    api.create_all(objects::NODES, [excluded, control_plane, objects::settled_node(&sim.add_vm("worker", "worker"))])
+        .await?;
     api.create(SERVICES, &objects::service("web", &[("azure-disable-load-balancer-floating-ip", "true")])).await?;
     let _manager = cluster.controller_manager(&[])?;
     await_condition(api, "web", "Provisioning=False/Complete").await?;

@@ -144,7 +144,8 @@ async fn a_later_process_refreshes_the_nodes_that_cloud_node_initialised_and_no_
     let addresses = async |name| anyhow::Ok(api.node(name).await?["status"]["addresses"].take());
     let right = addresses("ours").await?;
     let wrong = json!([{"type": "InternalIP", "address": "10.9.9.9"}]);
-    let spoil = async |name| api.patch(&format!("{NODES}/{name}/status"), json!({"status": {"addresses": wrong}})).await;
+    let spoil =
+        async |name| api.patch(&format!("{NODES}/{name}/status"), json!({"status": {"addresses": wrong}})).await;
     spoil("theirs").await?;
     let _second = cluster.controller_manager(&["--node-status-update-frequency=1s"])?;
     // By the second repair, the other Node's turn has surely come.

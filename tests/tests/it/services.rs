@@ -159,8 +159,9 @@ async fn a_k3s_cluster_of_servers_alone_is_served_and_a_service_that_gains_a_cla
     api.create(SERVICES, &objects::service("web", &[])).await?;
     let manager = cluster.controller_manager(&[])?;
     let members: Vec<_> = vms.iter().map(|vm| vm.addresses[0]).collect();
-    let is_served =
-        async || Ok(api.address("web").await?.is_some() && sim.pool_members(&pool("kubernetes", "kubernetes")) == members);
+    let is_served = async || {
+        Ok(api.address("web").await?.is_some() && sim.pool_members(&pool("kubernetes", "kubernetes")) == members)
+    };
     until("served by both Nodes", is_served).await?;
     drop(manager);
 
@@ -169,7 +170,8 @@ async fn a_k3s_cluster_of_servers_alone_is_served_and_a_service_that_gains_a_cla
     api.patch(&path, json!({"spec": {"type": "NodePort"}})).await?;
     let classed = json!({"spec": {"type": "LoadBalancer", "loadBalancerClass": "example.com/other"}});
     assert!(api.patch(&path, classed).await?["metadata"]["finalizers"].is_array());
-    api.patch(&format!("{path}/status"), json!({"status": {"loadBalancer": {"ingress": [{"ip": "192.0.2.9"}]}}})).await?;
+    api.patch(&format!("{path}/status"), json!({"status": {"loadBalancer": {"ingress": [{"ip": "192.0.2.9"}]}}}))
+        .await?;
     let _manager = cluster.controller_manager(&[])?;
     until("let go", async || Ok(api.get(&path).await?["metadata"]["finalizers"].is_null())).await?;
     assert_eq!((sim.all("publicIPAddresses").len(), sim.all("loadBalancers").len()), (0, 0));

@@ -51,7 +51,8 @@ pub(super) fn backend_addresses(
 ) -> Vec<IpAddr> {
     let rules = planned_nsg.iter().flat_map(|nsg| &nsg.properties.rules);
     let own_rules = rules.filter(|rule| model.nsg_rules.allow.iter().any(|own| own.name == rule.name));
-    let destinations = own_rules.flat_map(|rule| rule.properties.destination.iter().chain(&rule.properties.destinations));
+    let destinations =
+        own_rules.flat_map(|rule| rule.properties.destination.iter().chain(&rule.properties.destinations));
     let listed: HashSet<IpAddr> = destinations.filter_map(|text| text.parse().ok()).collect();
     let backends: Vec<_> = node_addresses.iter().copied().filter(|address| listed.contains(address)).collect();
     if backends.is_empty() { node_addresses.to_vec() } else { backends }

@@ -7,7 +7,9 @@ use k8s_openapi::{
 };
 use serde::Deserialize;
 
-use super::{ADMIN_STATE_ANNOTATION, Address, CLOUD_NODE, Condition, INITIALIZED_BY_ANNOTATION, NodeView, VM_EVENT_SCHEDULED};
+use super::{
+    ADMIN_STATE_ANNOTATION, Address, CLOUD_NODE, Condition, INITIALIZED_BY_ANNOTATION, NodeView, VM_EVENT_SCHEDULED,
+};
 use crate::watch::{Meta, View};
 
 const PROVIDED_IP_ANNOTATION: &str = "alpha.kubernetes.io/provided-node-ip";

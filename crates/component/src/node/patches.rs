@@ -8,7 +8,10 @@ use kube::{
 };
 use serde_json::{Value, json};
 
-use super::{CLOUD_NODE, INITIALIZED_BY_ANNOTATION, Identity, NodeView, ProvidedIpError, TopologyLabels, UNINITIALIZED, VM_EVENT_SCHEDULED};
+use super::{
+    CLOUD_NODE, INITIALIZED_BY_ANNOTATION, Identity, NodeView, ProvidedIpError, TopologyLabels, UNINITIALIZED,
+    VM_EVENT_SCHEDULED,
+};
 use crate::{
     clients::{describe, status_of},
     clock,
@@ -137,7 +140,8 @@ impl Nodes {
             "spec": {"taints": taints},
         });
         if options.by_cloud_node != view.is_initialised_by_cloud_node {
-            patch["metadata"]["annotations"] = json!({INITIALIZED_BY_ANNOTATION: options.by_cloud_node.then_some(CLOUD_NODE)});
+            patch["metadata"]["annotations"] =
+                json!({INITIALIZED_BY_ANNOTATION: options.by_cloud_node.then_some(CLOUD_NODE)});
         }
         if view.provider_id.is_none() && !identity.provider_id.is_empty() {
             patch["spec"]["providerID"] = identity.provider_id.as_str().into();

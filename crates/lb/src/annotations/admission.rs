@@ -168,7 +168,9 @@ impl Form {
                 "the resource id of a Gateway Load Balancer's frontend IP configuration, and the Service must be public",
             ),
             Self::ProbeProtocol => (or_empty("(?i:tcp|https?)"), "tcp, http or https"),
-            Self::ProbePort => (r"\+?0*[1-9]\d{0,4}".into(), "the name of one of the Service's ports, or a port number"),
+            Self::ProbePort => {
+                (r"\+?0*[1-9]\d{0,4}".into(), "the name of one of the Service's ports, or a port number")
+            }
         };
         (pattern, words.into())
     }
@@ -181,7 +183,8 @@ impl Form {
             Self::Number { min, max } => format!("{matches} && int({value}) >= {min} && int({value}) <= {max}"),
             Self::GatewayId => format!("{value} == '' || (!variables.internal && {matches})"),
             Self::ProbePort => {
-                let is_name = format!("object.spec.ports.exists(other, has(other.name) && other.name == {value}.lowerAscii())");
+                let is_name =
+                    format!("object.spec.ports.exists(other, has(other.name) && other.name == {value}.lowerAscii())");
                 format!("{value} == '' || ({matches} && int({value}) <= 65535) || {is_name}")
             }
             _ => matches,

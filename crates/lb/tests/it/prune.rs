@@ -171,7 +171,8 @@ async fn a_service_that_arrives_while_the_pool_is_being_emptied_gets_every_node(
             world.add(service("new", &[80], &[]));
             // Less than the period of the check for drift, which would hide what `prune` has done.
             let has_lapsed = |world: &World| {
-                !world.services["new"].published.is_empty() && members(&world.sim, "kubernetes", "kubernetes").is_empty()
+                !world.services["new"].published.is_empty()
+                    && members(&world.sim, "kubernetes", "kubernetes").is_empty()
             };
             world.run_until(Duration::from_mins(3), has_lapsed).await;
             assert!(!has_lapsed(&world), "after {delay:?}, with {at_arrival} members at its arrival");

@@ -338,8 +338,9 @@ fn difference(versions: &Versions) -> Option<String> {
         return Some("it does not exist".into());
     }
     let shown = |value: &Value| if value.is_null() { "unset".into() } else { show(value) };
-    let describe =
-        |field: &diff::Field| format!("{} is {}, and should be {}", field.path, shown(&field.before), shown(&field.after));
+    let describe = |field: &diff::Field| {
+        format!("{} is {}, and should be {}", field.path, shown(&field.before), shown(&field.after))
+    };
     let differences: Vec<_> = diff::fields(&versions.current, &versions.planned).iter().map(describe).collect();
     if differences.is_empty() { None } else { Some(differences.join("; ")) }
 }

@@ -119,7 +119,11 @@ async fn explain(
 
 fn problem(status: &ServiceStatus, is_new: bool) -> Option<String> {
     if let Some(failure) = &status.failure {
-        Some(if status.is_frozen() { format!("it is frozen, and keeps what it has: {failure}") } else { failure.to_string() })
+        Some(if status.is_frozen() {
+            format!("it is frozen, and keeps what it has: {failure}")
+        } else {
+            failure.to_string()
+        })
     } else if status.service.stage == Stage::Deleting {
         Some("its load balancer is to be removed, and its finalizer stays until that is done".into())
     } else if is_new {
