@@ -25,6 +25,7 @@ const IDLE_PHASE: Duration = Duration::from_secs(320);
 const MAX_IDLE_READS: u32 = 200;
 /// After this, no request of a process that has crashed is still on its way.
 const MAX_REQUEST_TIME: Duration = Duration::from_secs(15);
+const MAX_RELOAD_TIME: Duration = Duration::from_secs(20);
 const MAX_PAUSE: Duration = Duration::from_secs(30);
 const LEASE_DURATION: Duration = Duration::from_secs(15);
 const MAX_TAINT_DELAY: Duration = Duration::from_secs(3);
@@ -123,6 +124,10 @@ impl Scenario {
     fn verdict(&self) -> Step {
         let mut world = self.world.lock();
         world.check_guard();
+        if world.checks.reloading_until.is_some() {
+            world.record_restart();
+            world.checks.reloading_until.take_if(|until| *until < Instant::now());
+        }
         if world.outcome.violation.is_none() { Ok(()) } else { Err(Violated) }
     }
 
@@ -255,6 +260,7 @@ impl Scenario {
             _ => {
                 world.record_fault("leader: gets a new config");
                 world.record_restart();
+                world.checks.reloading_until = Some(Instant::now() + MAX_RELOAD_TIME);
                 world.write_config();
             }
         }
@@ -279,6 +285,7 @@ impl Scenario {
             world.delete_nodes_without_provider_id();
             world.give_back_borrowed_addresses();
             world.prune_if_advised();
+            world.let_tied_services_stay();
             let verdict = world.is_settled();
             if verdict.is_ok() || Instant::now() > deadline {
                 world.check(check, verdict);
@@ -290,6 +297,8 @@ impl Scenario {
 
     /// Nothing changes but the readiness of two Nodes, and nothing may be written.
     async fn idle(&mut self) -> Step {
+        let throttled_until = self.world.lock().checks.throttled_until;
+        self.wait(throttled_until.map_or(Duration::ZERO, |until| until - Instant::now())).await?;
         // Writes that no check waits for, such as those of tags, may still be under way.
         self.wait(IDLE_PHASE).await?;
         self.settle("it stays converged").await?;

@@ -5,14 +5,14 @@ use std::{collections::BTreeSet, net::IpAddr};
 
 use azure_ccm_arm::{
     ResourceId,
-    network::{Frontend, PublicIp},
+    network::{Family, Frontend, PublicIp},
 };
 
 use crate::{
     Stage,
     actual::{AzureState, FrontendIp, LoadBalancerIndex},
     model::{FrontendAddress, ServiceModel},
-    settings::{ConfigurationId, LbId},
+    settings::ConfigurationId,
     spec::{IpTags, ParsedService},
 };
 
@@ -47,6 +47,8 @@ pub(crate) struct Recent {
     pub(crate) pinned: BTreeSet<FrontendIp>,
     /// Ports and node ports.
     pub(crate) ports: BTreeSet<u16>,
+    /// With those that only its rules in Azure have shown.
+    pub(crate) node_ports: BTreeSet<u16>,
     pub(crate) was_local: bool,
 }
 
@@ -57,6 +59,7 @@ impl History {
 
     pub(crate) fn note_request(&mut self, parsed: &ParsedService) {
         self.recent.ports.extend(parsed.port_numbers());
+        self.recent.node_ports.extend(parsed.service.ports.iter().filter_map(|port| port.node_port));
         self.recent.was_local |= parsed.service.is_local();
     }
 
@@ -80,12 +83,20 @@ impl History {
         }
     }
 
-    /// A Service that is moved off a load balancer is seen to give up its addresses there, published or not.
-    pub(crate) fn note_addresses_elsewhere(&mut self, azure: &AzureState, parsed: &ParsedService, own: LbId) {
-        let others = azure.load_balancers().iter().filter(|index| index.lb != own);
-        for frontend in others.flat_map(|index| index.frontends_used_by(&parsed.name_prefix)) {
-            self.recent.public_ips.extend(frontend.properties.public_ip.as_ref().map(|public_ip| public_ip.id.clone()));
-            self.recent.frontend_addresses.extend(azure.frontend_address(frontend));
+    /// A Service whose rules are moved to another address or load balancer is seen to give up the old one, published or not.
+    /// Rules of a family that it has dropped show nothing: upstream leaves those behind.
+    pub(crate) fn note_former_addresses(&mut self, azure: &AzureState, parsed: &ParsedService, model: &ServiceModel) {
+        for index in azure.load_balancers() {
+            for frontend in index.frontends_used_by(&parsed.name_prefix) {
+                let address = azure.frontend_address(frontend);
+                let has_family = model.frontends.iter().any(|wanted| Some(wanted.family) == address.map(Family::of));
+                if index.lb != model.lb || has_family {
+                    self.recent
+                        .public_ips
+                        .extend(frontend.properties.public_ip.as_ref().map(|public_ip| public_ip.id.clone()));
+                    self.recent.frontend_addresses.extend(address);
+                }
+            }
         }
     }
 
@@ -101,6 +112,13 @@ impl History {
 }
 
 impl ServiceRecord {
+    /// The node ports that the Service's rules in Azure send traffic to.
+    pub(crate) fn forwarded_node_ports<'a>(&'a self, azure: &'a AzureState) -> impl Iterator<Item = u16> + use<'a> {
+        let rules = azure.load_balancers().iter().flat_map(|index| index.rules_of(&self.parsed.name_prefix));
+        let to_nodes = rules.filter(|rule| rule.properties.floating_ip != Some(true));
+        to_nodes.filter_map(|rule| u16::try_from(rule.properties.backend_port?).ok())
+    }
+
     /// The existing public IPs that the Service may have, or have had.
     pub(crate) fn public_ips<'a>(&self, azure: &'a AzureState) -> Vec<&'a PublicIp> {
         let Self { parsed, history } = self;

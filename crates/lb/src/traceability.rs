@@ -7,6 +7,7 @@ use std::net::IpAddr;
 use azure_ccm_arm::network::Frontend;
 
 use crate::{
+    actual::Query,
     evidence::is_named_after,
     model::{FrontendAddress, FrontendModel},
     planner::Inputs,
@@ -21,11 +22,22 @@ pub(crate) fn is_traceable(parsed: &ParsedService, frontend: &FrontendModel) -> 
 
 /// Whether a frontend is all that ties some entries to a Service.
 pub(crate) fn is_last_trace(inputs: &Inputs<'_>, parsed: &ParsedService, frontend: &Frontend) -> bool {
-    let Inputs { settings, azure, .. } = inputs;
+    !parsed.has_published(inputs.azure.frontend_address(frontend)) && ties_entries(inputs, parsed, frontend)
+}
+
+/// Whether a frontend that goes has to wait for its address's entries to go. The status of a Service that moves may get the new
+/// address at any time, while that of a Service that is being deleted stays to the end.
+pub(crate) fn must_outlast_entries(inputs: &Inputs<'_>, parsed: &ParsedService, frontend: &Frontend) -> bool {
+    if parsed.is_deleting() { is_last_trace(inputs, parsed, frontend) } else { ties_entries(inputs, parsed, frontend) }
+}
+
+fn ties_entries(inputs: &Inputs<'_>, parsed: &ParsedService, frontend: &Frontend) -> bool {
+    let Inputs { settings, azure, writes, .. } = inputs;
     let public_ip = frontend.properties.public_ip.as_ref();
-    let is_managed =
-        public_ip.is_some_and(|public_ip| is_named_after(settings, &public_ip.id.name(), &parsed.name_prefix));
+    if public_ip.is_some_and(|public_ip| is_named_after(settings, &public_ip.id.name(), &parsed.name_prefix)) {
+        return false;
+    }
+    let may_be_getting_entries = writes.of(parsed.uid()).any(|write| write.resource == Query::Nsg);
     let has_entries = |address: IpAddr| azure.nsg().is_some_and(|nsg| !nsg.positions_for(address).is_empty());
-    let address = azure.frontend_address(frontend);
-    !is_managed && !parsed.has_published(address) && address.is_some_and(has_entries)
+    may_be_getting_entries || azure.frontend_address(frontend).is_some_and(has_entries)
 }

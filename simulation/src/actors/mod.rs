@@ -15,6 +15,6 @@ pub(crate) use self::{
     machines::{EXCLUDED, GRACE, Machine, Power, UNINITIALIZED},
     other_clients::{FOREIGN_PREFIX, ForeignPart, OWNERS_PUBLIC_IP},
     other_clusters::{OTHER_CLUSTER, OTHER_CLUSTER_PORT},
-    service_spec::{ALLOWED_SOURCE, SHARED_PRIVATE_ADDRESS, ServiceSpec},
+    service_spec::{ALLOWED_SOURCE, SHARED_PRIVATE_ADDRESS, ServiceSpec, Typo},
     services::FREE_ADDRESS,
 };

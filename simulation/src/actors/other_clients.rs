@@ -188,6 +188,8 @@ impl World {
         self.checks.is_quota_shared = true;
         // A question about a VM waits two minutes for the budget, and only a longer penalty makes it fail.
         let max_seconds = if ["LowCostGet", "GetVMScaleSetVM"].contains(&limit) { 400 } else { 90 };
-        self.azure.exhaust(limit, random_duration(&mut self.rng, Duration::from_secs(max_seconds)));
+        let time = random_duration(&mut self.rng, Duration::from_secs(max_seconds));
+        self.checks.throttled_until = self.checks.throttled_until.max(Some(Instant::now() + time));
+        self.azure.exhaust(limit, time);
     }
 }

@@ -87,6 +87,10 @@ impl Typo {
         Self { key: key.replace("<port>", &port.to_string()), value }
     }
 
+    pub(crate) fn is_in_retention(&self) -> bool {
+        self.key == "azure-pip-retain"
+    }
+
     /// Such a typo fails closed, and so may rightly cost the Service traffic.
     pub(super) fn is_in_sources(&self) -> bool {
         SOURCE_ANNOTATIONS.contains(&self.key.as_str())

@@ -175,6 +175,15 @@ impl World {
         }
     }
 
+    /// A private address that is shared cannot move to another load balancer, so the user stops asking for that, once told.
+    pub(crate) fn let_tied_services_stay(&mut self) {
+        for name in std::mem::take(&mut self.checks.tied_services) {
+            let Some(spec) = self.specs.get(&name).filter(|spec| spec.is_internal && spec.is_on_blue) else { continue };
+            let spec = ServiceSpec { is_on_blue: false, changed_at: Instant::now(), ..spec.clone() };
+            self.update_service("Service left on its load balancer", &name, spec);
+        }
+    }
+
     fn turn_into_cluster_ip(&mut self, name: &str) {
         self.record_change("Service turned ClusterIP", name);
         self.forget_spec(name);

@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, net::IpAddr};
 use tokio::time::Instant;
 
 use super::STEADY;
-use crate::actors::ServiceSpec;
+use crate::actors::{ServiceSpec, Typo};
 
 /// By the Service's name, so that a Service that is made anew continues its predecessor's record.
 #[derive(Debug, Default)]
@@ -22,6 +22,8 @@ struct Record {
     moved_at: Option<Instant>,
     /// The addresses that it must keep.
     addresses: Vec<IpAddr>,
+    /// It has mistyped `azure-pip-retain`, which must not cost it its public IP.
+    may_retain: bool,
 }
 
 const MAX_PREFIXES: usize = 50;
@@ -36,6 +38,7 @@ impl History {
             record.prefixes.push(prefix);
             record.prefixes.drain(..record.prefixes.len().saturating_sub(MAX_PREFIXES));
         }
+        record.may_retain |= spec.typo.as_ref().is_some_and(Typo::is_in_retention);
         record.specs.push((Instant::now(), spec.clone()));
         record.specs.drain(..first_recent(&record.specs));
     }
@@ -66,6 +69,10 @@ impl History {
         {
             record.addresses = addresses;
         }
+    }
+
+    pub(super) fn may_retain(&self, name: &str) -> bool {
+        self.0.get(name).is_some_and(|record| record.may_retain)
     }
 
     pub(super) fn held_addresses(&self, name: &str) -> &[IpAddr] {

@@ -22,6 +22,9 @@ pub(crate) struct Orphans {
     pub(crate) addresses: BTreeSet<IpAddr>,
     /// Whether one of them had NSG entries for Nodes, or rules that forward to node ports.
     has_node_ports: bool,
+    /// Public IPs that no status had when a process started. If their Services want others by then, nothing tells them from
+    /// what upstream left, which a takeover must not delete. They go with their Services at the latest.
+    unpublished: BTreeSet<String>,
 }
 
 impl Orphans {
@@ -84,7 +87,13 @@ impl World {
     /// An additional address may be another cluster's too, so only a Service's own ports are its to remove there. A port that
     /// it gives up around a restart of the controller can then no longer be tied to it.
     pub(crate) fn record_restart(&mut self) {
-        if Network::read(&self.azure).nsg.to_string().contains(&FREE_ADDRESS.to_string()) {
+        let network = Network::read(&self.azure);
+        for public_ip in &network.public_ips {
+            if !self.is_published(address(&public_ip["properties"]["ipAddress"])) {
+                self.checks.orphans.unpublished.insert(text(&public_ip["name"]).into());
+            }
+        }
+        if network.nsg.to_string().contains(&FREE_ADDRESS.to_string()) {
             self.checks.orphans.addresses.insert(FREE_ADDRESS);
         }
     }
@@ -130,7 +139,19 @@ impl World {
             let name = text(&public_ip["name"]);
             let is_foreign = name == OWNERS_PUBLIC_IP || name.starts_with(OTHER_CLUSTER);
             let is_on_frontend = network.frontends().any(|frontend| network.public_ip_of(frontend) == Some(public_ip));
-            require!(is_foreign || is_on_frontend || self.checks.orphans.explain_name(public_ip), "{name} is left")?;
+            let retained_from = text(&public_ip["tags"]["k8s-azure-retained-from"]).split('/').nth(1);
+            let mut tagged = text(&public_ip["tags"]["k8s-azure-service"]).split([',', '/']);
+            let awaits_its_service = self.checks.orphans.unpublished.contains(name)
+                && tagged.any(|service| self.specs.contains_key(service));
+            let is_retained = retained_from.is_some_and(|service| self.checks.history.may_retain(service));
+            require!(
+                is_foreign
+                    || is_on_frontend
+                    || is_retained
+                    || awaits_its_service
+                    || self.checks.orphans.explain_name(public_ip),
+                "{name} is left"
+            )?;
         }
         Ok(())
     }

@@ -12,7 +12,7 @@ mod security_rule;
 mod settled;
 mod writes;
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use tokio::time::Instant;
 
@@ -41,6 +41,12 @@ pub(crate) struct CheckState {
     pub(crate) is_wrong_cluster: bool,
     /// An event has told the operator to run `prune`.
     pub(crate) is_prune_advised: bool,
+    /// The Services that an event has told that their address ties them to another load balancer than they ask for.
+    pub(crate) tied_services: BTreeSet<String>,
+    /// Until then, the controllers may be starting anew with another config.
+    pub(crate) reloading_until: Option<Instant>,
+    /// When the last penalty ends that another client has incurred.
+    pub(crate) throttled_until: Option<Instant>,
     pub(crate) history: history::History,
     pub(crate) orphans: leaks::Orphans,
 }

@@ -21,7 +21,7 @@ pub(crate) struct Request {
     pub(crate) watch: Option<u64>,
     /// When the server is to end a watch.
     pub(crate) timeout: Option<Duration>,
-    /// A list with `limit=1` only asks for the current version. No other list is long enough to be paged.
+    /// A list with `limit=1` only asks for the current version. Any other list comes whole.
     limit: Option<usize>,
     is_strategic: bool,
     pub(crate) body: Value,
@@ -100,8 +100,12 @@ impl Store {
         let Some(kind) = request.kind else { return (Reply::ok(json!({"metadata": {}, "involvedObject": {}})), None) };
         if request.name.is_empty() {
             let is_selected = |object: &&Value| request.selected_name.as_ref().is_none_or(|only| only == name(object));
-            let items: Value =
-                self.all(kind).filter(is_selected).take(request.limit.unwrap_or(usize::MAX)).cloned().collect();
+            let items: Value = self
+                .all(kind)
+                .filter(is_selected)
+                .take(if request.limit == Some(1) { 1 } else { usize::MAX })
+                .cloned()
+                .collect();
             return (
                 Reply::ok(json!({"metadata": {"resourceVersion": self.version().to_string()}, "items": items})),
                 None,

@@ -2,6 +2,7 @@
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
+use azure_ccm_arm_sim::json::text;
 use bytes::Bytes;
 use futures::stream;
 use http::Response;
@@ -120,6 +121,9 @@ impl Process {
         }
         if request.kind.is_none() && request.body["message"].as_str().is_some_and(|message| message.contains("prune")) {
             world.checks.is_prune_advised = true;
+        }
+        if request.kind.is_none() && text(&request.body["message"]).contains("which may not take it") {
+            world.checks.tied_services.insert(text(&request.body["involvedObject"]["name"]).into());
         }
         if let Some(written) = written {
             world.check_kubernetes_write(self.number, &written);

@@ -112,6 +112,14 @@ pub(crate) fn is_forwarded_port(rule: &Rule, protocol: TransportProtocol, port: 
     protocols_overlap(its_protocol, protocol) && (port == 0 || ports.contains(&0) || ports.contains(&port.into()))
 }
 
+/// The pools that serve Services: the cluster's, and those that Local Services have to themselves.
+pub(crate) fn service_pools<'a>(settings: &Settings, document: &'a LoadBalancer) -> Vec<&'a Pool> {
+    let of_services = document.properties.rules.iter().filter(|rule| prefix_in(&rule.name).is_some());
+    let used: HashSet<Name> = of_services.flat_map(pools_of).collect();
+    let serves = |pool: &&Pool| used.contains(&pool.name) || settings.cluster_pool_family(&pool.name).is_some();
+    document.properties.pools.iter().filter(serves).collect()
+}
+
 impl LoadBalancerIndex {
     pub(super) fn new(
         settings: &Settings,

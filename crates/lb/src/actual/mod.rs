@@ -21,7 +21,7 @@ pub(crate) use self::{
     collection::{Collection, Listing},
     load_balancer::{
         FrontendIp, LoadBalancerIndex, frontends_of, ip_members, is_forwarded_port, name_of, non_balancing_rules,
-        pools_of, private_address, protocols_overlap,
+        pools_of, private_address, protocols_overlap, service_pools,
     },
     nsg::{NsgIndex, NsgRule, is_in_our_priorities},
     public_ips::{PublicIps, address_of, dns_label_of, ip_tags_of},

@@ -355,14 +355,23 @@ impl PublicIpDiff<'_> {
             let is_about_to_go = self.users.is_empty()
                 && !is_stranded
                 && leaving.iter().any(|left| left.uid() == desired.uid())
-                && tags::services(actual).len() == 1;
+                && tags::services(actual).len() == 1
+                && evidence::is_given_up(actual, desired.record);
             wants_label
                 && has_address_of_family
                 && !is_about_to_go
-                && evidence::is_given_up(actual, desired.record)
+                && self.has_moved_off(actual, desired.record)
                 && self.is_done_with_it(desired)
         };
         stranded.or_else(|| self.group.iter().find(has_moved))
+    }
+
+    /// Whether a Service may take its DNS label off a public IP that it does not use. The label is the Service's even on an
+    /// orphan, which may not be deleted.
+    fn has_moved_off(&self, public_ip: &PublicIp, record: &ServiceRecord) -> bool {
+        let is_managed = evidence::managed_for(self.inputs.settings, public_ip).is_some();
+        let has_set_label = tags::DNS_LABEL_OWNER.read(public_ip).is_some_and(|owner| record.parsed.key == owner);
+        evidence::is_given_up(public_ip, record) || (is_managed && has_set_label)
     }
 
     fn set_managed_settings(&self, body: &mut PublicIp, services: &[Name]) {
@@ -426,7 +435,7 @@ impl PublicIpDiff<'_> {
             other.id != *self.id
                 && *label == dns_label_of(other)
                 && Family::from_version(&other.properties.version) == user.frontend.family
-                && evidence::is_given_up(other, user.desired.record)
+                && self.has_moved_off(other, user.desired.record)
         })
     }
 }

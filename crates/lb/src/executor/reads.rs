@@ -83,8 +83,11 @@ impl Engine {
         };
         let is_expected = is_held || self.past_writes.may_exist(query);
         let may_hide_services = matches!(query, Query::LoadBalancer(lb) if self.is_second_look_after_restart(*lb));
-        let mut options =
-            ReadOptions { is_expected, checks_list: is_expected || may_hide_services, ..ReadOptions::default() };
+        let mut options = ReadOptions {
+            is_expected,
+            checks_list: is_expected || may_hide_services || self.refresher.is_due_in_lists(query),
+            ..ReadOptions::default()
+        };
         if matches!(query, Query::PoolReferences(_) | Query::VmAddresses | Query::MemberVms(_)) {
             let of_nodes = inputs.nodes.members().filter_map(|node| node.machine.found()?.vm().group());
             options.vm_groups = of_nodes.chain([inputs.settings.vm_group.clone()]).collect();

@@ -19,6 +19,8 @@ use crate::{
 
 /// How far a list may be behind a GET.
 const LIST_LAG: Duration = Duration::from_secs(30);
+/// Bounds the memory of creations that never took effect.
+const MAX_UNSEEN: Duration = Duration::from_hours(1);
 /// However often users force a sync, a resource is read for that at most once in this time.
 const FORCED_READ_INTERVAL: Duration = Duration::from_secs(5);
 /// Between the two lists that show that no VM has an address.
@@ -38,6 +40,8 @@ pub(super) struct Refresher {
     second_looks: HashMap<Query, Instant>,
     /// Resources that a write may have changed since they were last read.
     written: HashSet<Query>,
+    /// Public IPs that a write may have made, and that have not been seen since, with the time from which lists show them.
+    unseen: HashMap<Query, Instant>,
 }
 
 impl Refresher {
@@ -48,6 +52,7 @@ impl Refresher {
             stale: BTreeMap::new(),
             second_looks: HashMap::new(),
             written: HashSet::new(),
+            unseen: HashMap::new(),
         }
     }
 
@@ -94,6 +99,15 @@ impl Refresher {
     pub(super) fn written(&mut self, query: &Query) {
         self.second_looks.remove(query);
         self.written.insert(query.clone());
+    }
+
+    /// A Service is not let go on 404s for a public IP that may have been made, until a list can agree with them.
+    pub(super) fn may_be_made(&mut self, query: &Query) {
+        self.unseen.insert(query.clone(), Instant::now() + LIST_LAG);
+    }
+
+    pub(super) fn is_due_in_lists(&self, query: &Query) -> bool {
+        self.unseen.get(query).is_some_and(|listed_at| *listed_at <= Instant::now())
     }
 
     /// Has a Service's resources read again, as users ask by changing any annotation.
@@ -162,6 +176,7 @@ impl Refresher {
             periodic.insert(Query::OtherLoadBalancers);
         }
         self.read_at.retain(|query, read_at| periodic.contains(query) || read_at.elapsed() < 3 * LIST_LAG);
+        self.unseen.retain(|_, listed_at| listed_at.elapsed() < MAX_UNSEEN);
         self.second_looks.retain(|_, due| due.elapsed() < 3 * LIST_LAG);
         self.stale.retain(|query, _| !forgotten_lists.contains(query));
         periodic.into_iter().for_each(|query| self.invalidate(query));
@@ -240,6 +255,14 @@ impl Refresher {
         now: Presence<T>,
         began: Instant,
     ) -> Presence<T> {
+        if now.document().is_none()
+            && let Some(listed_at) = self.unseen.get(query)
+            && began < *listed_at
+        {
+            self.second_looks.insert(query.clone(), *listed_at);
+            return Presence::SeemsAbsent;
+        }
+        self.unseen.remove(query);
         let is_confirmed = match (before, &now) {
             (_, Presence::Present(_) | Presence::Absent) | (Some(Presence::Absent), _) => true,
             (Some(Presence::SeemsAbsent), _) => self.second_looks.get(query).is_none_or(|due| *due <= began),

@@ -126,6 +126,9 @@ impl Engine {
         let resource = &operation.resource;
         if may_have_taken_effect(&written) {
             self.refresher.written(resource);
+            if operation.kind == OperationKind::CreatePublicIp {
+                self.refresher.may_be_made(resource);
+            }
             if let Action::Send(Request::PutPool { id, body, .. }) = &operation.action {
                 self.planner.pool_may_be_written(id, body);
             }
@@ -172,6 +175,9 @@ impl Engine {
             }
             Err(error) => {
                 self.write_failed(&running, &error);
+                if operation.kind == OperationKind::WriteLoadBalancer && matches!(error, Error::UnknownOutcome(_)) {
+                    self.past_writes.put.insert(resource.clone());
+                }
                 // Azure does nothing for a request that it throttles.
                 if matches!(error, Error::Throttled { .. }) && operation.kind != OperationKind::DeletePrivateLink {
                     self.planner.end_write(resource);

@@ -258,8 +258,8 @@ pub(crate) fn resolve(
         };
         addresses.push(address);
     }
-    let lb = placement::choose(inputs, record, spec, &addresses, allocations)?;
-    let predecessors = successor::predecessors(inputs, record, lb, &addresses);
+    let predecessors = successor::predecessors(inputs, record, &addresses);
+    let lb = placement::choose(inputs, record, spec, &addresses, &predecessors, allocations)?;
     let mut frontends = frontend::assign(inputs, record, lb, addresses, &predecessors, allocations)?;
     for frontend in &mut frontends {
         frontend.gateway = gateway::resolve(inputs, record, &spec.gateway, frontend, allocations)?;

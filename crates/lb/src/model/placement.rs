@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use azure_ccm_arm::ResourceId;
+use azure_ccm_arm::{Name, ResourceId, network::Rule};
 use azure_ccm_config::{LabelSelector, LoadBalancerEntry};
 
 use super::{Allocations, PoolMembers, ResolvedAddress, ServiceModel, allocations::Load};
@@ -24,6 +24,7 @@ pub(super) fn choose(
     record: &ServiceRecord,
     spec: &ServiceSpec,
     addresses: &[ResolvedAddress<'_>],
+    predecessors: &[Name],
     allocations: &Allocations<'_>,
 ) -> Result<LbId, Problem> {
     let azure = inputs.azure;
@@ -32,7 +33,7 @@ pub(super) fn choose(
     let of_its_kind = |configuration: &ConfigurationId| LbId { configuration: *configuration, internal: spec.internal };
 
     let mut bound: Vec<_> =
-        addresses.iter().filter_map(|address| bound_to(inputs, record, address, allocations)).collect();
+        addresses.iter().filter_map(|address| bound_to(inputs, record, address, predecessors, allocations)).collect();
     bound.dedup();
     match bound[..] {
         [lb] if candidates.contains(&lb.configuration) && lb.internal == spec.internal => return Ok(lb),
@@ -75,6 +76,7 @@ fn bound_to(
     inputs: &Inputs<'_>,
     record: &ServiceRecord,
     address: &ResolvedAddress<'_>,
+    predecessors: &[Name],
     allocations: &Allocations<'_>,
 ) -> Option<LbId> {
     let Some((lb, frontend)) = &address.existing else {
@@ -82,7 +84,10 @@ fn bound_to(
     };
     let index = inputs.azure.load_balancer(*lb);
     let parsed = &record.parsed;
-    let is_shared = index.is_used_by_others(frontend, &parsed.name_prefix);
+    let is_taken_over = |rule: &Rule| {
+        parsed.is_owner_of(&rule.name) || predecessors.iter().any(|prefix| rule.name.starts_with(prefix.as_str()))
+    };
+    let is_shared = !index.rules_on(frontend).all(is_taken_over);
     // An address can be on one load balancer only, and Azure does not let go of a load balancer's last frontend.
     let has_last_frontend =
         || index.frontends().iter().all(|other| other.name == *frontend || parsed.is_owner_of(&other.name));

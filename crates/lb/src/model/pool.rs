@@ -67,11 +67,14 @@ pub(crate) fn is_local_pool_of(
     }
     let is_of_predecessor =
         |rule: &Rule| names::prefix_in(&rule.name).is_some_and(|prefix| inputs.services.with_prefix(&prefix).is_none());
-    let is_local =
-        inputs.settings.is_multiple() && (record.parsed.service.is_local() || record.history.recent.was_local);
+    if !inputs.settings.is_multiple() {
+        return false;
+    }
     if index.rules_using_pool(name) > 0 {
+        let is_local = record.parsed.service.is_local() || record.history.recent.was_local;
         return is_local && index.all_rules().filter(uses_it).all(is_of_predecessor);
     }
-    is_local
-        && ip_members(pool).all(|(address, _)| inputs.nodes.has_address(address) || inputs.nodes.was_given_up(address))
+    // The pool is made before the rules move to it, and the Service may have stopped being Local while no process watched.
+    let is_of_node = |address| inputs.nodes.has_address(address) || inputs.nodes.was_given_up(address);
+    ip_members(pool).next().is_none() || ip_members(pool).any(|(address, _)| is_of_node(address))
 }

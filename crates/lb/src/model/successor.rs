@@ -13,7 +13,6 @@ use crate::{
     history::ServiceRecord,
     names,
     planner::Inputs,
-    settings::LbId,
     spec::{FrontendIpSource, PublicIpSource},
 };
 
@@ -44,10 +43,13 @@ pub(super) fn inherited_public_ip<'a>(
             && public_ip.properties.prefix.as_ref().map(|prefix| &prefix.id) == ip_prefix.as_ref()
             && inputs.azure.outside_user(public_ip).is_none()
     };
-    let is_attached =
-        |public_ip: &PublicIp| inputs.azure.frontend_with_ip(&FrontendIp::Public(public_ip.id.clone())).is_some();
-    let candidates = inputs.azure.public_ips.tagged_with(&parsed.key).filter(is_inherited);
-    candidates.min_by_key(|public_ip| (!parsed.has_published(address_of(public_ip)), !is_attached(public_ip)))
+    // An earlier predecessor may have left one too, so the one that is most in use comes first.
+    let disuse = |public_ip: &&PublicIp| {
+        let frontend = inputs.azure.frontend_with_ip(&FrontendIp::Public(public_ip.id.clone()));
+        let has_rules = frontend.is_some_and(|(index, frontend)| index.is_frontend_used(&frontend.name));
+        (!parsed.has_published(address_of(public_ip)), !has_rules, frontend.is_none())
+    };
+    inputs.azure.public_ips.tagged_with(&parsed.key).filter(is_inherited).min_by_key(disuse)
 }
 
 /// The name prefixes of the Services that made the public IPs which a Service would inherit.
@@ -66,22 +68,22 @@ pub(crate) fn predecessors_by_public_ip(inputs: &Inputs<'_>, record: &ServiceRec
 pub(super) fn predecessors(
     inputs: &Inputs<'_>,
     record: &ServiceRecord,
-    lb: LbId,
     addresses: &[ResolvedAddress<'_>],
 ) -> Vec<Name> {
-    let index = inputs.azure.load_balancer(lb);
     let mut predecessors = Vec::new();
     for address in addresses {
-        let Some((_, frontend)) = address.existing.as_ref().filter(|(on, _)| *on == lb) else { continue };
+        let Some((lb, frontend)) = &address.existing else { continue };
+        let index = inputs.azure.load_balancer(*lb);
         let public_ip = match &address.source {
             FrontendAddress::Public(model) => inputs.azure.public_ips.get(&model.id),
             FrontendAddress::Private(_) => None,
         };
         // Only a managed public IP says by name whose it is. On any other address, the same port is the tie.
         let services = public_ip.and_then(|public_ip| managed_for(inputs.settings, public_ip));
-        if services.is_some_and(|services| !services.contains(&record.parsed.key)) {
+        if services.as_ref().is_some_and(|services| !services.contains(&record.parsed.key)) {
             continue;
         }
+        let is_its_alone = !address.spec.ip_source.is_pinned() && services.is_some_and(|services| services.len() == 1);
         for rule in index.rules_on(frontend) {
             let Some(prefix) = names::prefix_in(&rule.name) else { continue };
             if inputs.services.with_prefix(&prefix).is_some() || predecessors.contains(&prefix) {
@@ -91,7 +93,7 @@ pub(super) fn predecessors(
             let has_wanted_port = wanted.any(|wanted| is_forwarded_port(rule, wanted.protocol, wanted.frontend_port));
             let made_the_address = !address.spec.ip_source.is_pinned()
                 && public_ip.is_some_and(|public_ip| is_named_after(inputs.settings, &public_ip.name, &prefix));
-            if has_wanted_port || made_the_address {
+            if has_wanted_port || made_the_address || is_its_alone {
                 predecessors.push(prefix);
             }
         }

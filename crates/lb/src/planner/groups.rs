@@ -89,7 +89,7 @@ pub(super) fn shared_by(inputs: &Inputs<'_>, record: &ServiceRecord) -> BTreeSet
     let mut shared = BTreeSet::from([Shared::ServiceName(parsed.key.clone())]);
     shared.extend(addresses.into_iter().map(Shared::Address));
     shared.extend(public_ips.into_iter().cloned().map(Shared::PublicIp));
-    if settings.is_multiple() && history.recent.was_local {
+    if settings.is_multiple() {
         shared.extend(parsed.local_pool_names().map(Shared::LocalPool));
     }
     let private_link = parsed.spec.as_ref().ok().and_then(|spec| spec.private_link.as_ref());

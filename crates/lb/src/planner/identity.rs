@@ -9,7 +9,7 @@ use azure_ccm_vmset::PoolTarget;
 use super::Inputs;
 use crate::{
     Uid,
-    actual::{LoadBalancerIndex, Query, address_of, ip_members, pools_of},
+    actual::{LoadBalancerIndex, Query, address_of, ip_members, pools_of, service_pools},
     evidence::is_named_after,
     history::ServiceRecord,
     names, tags,
@@ -127,8 +127,7 @@ fn check_load_balancer(inputs: &Inputs<'_>, index: &LoadBalancerIndex) -> Identi
     if prefixes.peek().is_none() || prefixes.any(|prefix| services.with_prefix(prefix).is_some()) {
         return Identity::Matches;
     }
-    let pools: Vec<_> =
-        index.pools().iter().filter(|pool| settings.cluster_pool_family(&pool.name).is_some()).collect();
+    let pools = service_pools(settings, index.document());
     let mut addresses = pools.iter().flat_map(|pool| ip_members(pool)).map(|(address, _)| address).peekable();
     let nics = pools.iter().flat_map(|pool| &pool.properties.ip_configurations);
     let listed: BTreeSet<_> = nics.filter_map(|member| PoolTarget::owning(&member.id)).collect();

@@ -93,24 +93,18 @@ impl<'a> Inputs<'a> {
     pub(crate) fn may_have_node_entries(&self, record: &ServiceRecord) -> bool {
         let ServiceRecord { parsed, history } = record;
         let ports = self.nsg_ports;
-        let mut node_ports = parsed.service.ports.iter().filter_map(|port| port.node_port).peekable();
+        let has_node_ports = parsed.service.ports.iter().any(|port| port.node_port.is_some());
         // A Service may have lost node ports while no process watched, as one does that becomes a ClusterIP Service.
-        let may_have_lost_some = parsed.is_deleting()
-            && (ports.has_stray_entries || (node_ports.peek().is_none() && ports.has_entries_on_nodes));
+        let may_have_lost_some =
+            parsed.is_deleting() && (ports.has_stray_entries || (!has_node_ports && ports.has_entries_on_nodes));
         let denies_on_ipv6_nodes =
             parsed.source_rules.as_ref().is_some_and(|rules| rules.denies_others && rules.on_ipv6_nodes.is_some());
         parsed.refs.may_target_nodes
             || denies_on_ipv6_nodes
-            || node_ports.any(|port| ports.all.contains(&port))
+            || history.recent.node_ports.iter().any(|port| ports.all.contains(port))
             || may_have_lost_some
             || history.recent.ports.iter().any(|port| ports.on_nodes.contains(port))
-            || self.forwards_to_a_port_on_nodes(record)
-    }
-
-    fn forwards_to_a_port_on_nodes(&self, record: &ServiceRecord) -> bool {
-        let rules = self.azure.load_balancers().iter().flat_map(|index| index.rules_of(&record.parsed.name_prefix));
-        let mut backend_ports = rules.filter_map(|rule| u16::try_from(rule.properties.backend_port?).ok());
-        self.nsg_ports.has_entries_on_nodes && backend_ports.any(|port| self.nsg_ports.on_nodes.contains(&port))
+            || record.forwarded_node_ports(self.azure).any(|port| ports.all.contains(&port))
     }
 }
 
@@ -148,6 +142,11 @@ impl Writes {
 
     pub(crate) fn is_writing_a_load_balancer_for(&self, service: &Uid) -> bool {
         self.of(service).any(|write| matches!(write.resource, Query::LoadBalancer(_)))
+    }
+
+    pub(crate) fn is_writing_rules_for(&self, service: &Uid) -> bool {
+        self.of(service)
+            .any(|write| matches!(write.resource, Query::LoadBalancer(_)) && write.pending == Pending::Rules)
     }
 
     /// The Services that a write of this resource is for.

@@ -283,6 +283,10 @@ impl Planner {
     }
 
     fn update_history(&mut self, uid: &Uid, plan: &ServicePlan) {
+        if let Some(record) = self.state.services.get_mut(uid) {
+            let node_ports: Vec<_> = record.forwarded_node_ports(&self.state.azure).collect();
+            record.history.recent.node_ports.extend(node_ports);
+        }
         let Some(model) = &plan.model else { return };
         let inputs = self.state.inputs();
         let mut replacements = model.public_ips().filter_map(|(_, public_ip)| public_ip.replacement.as_ref());
@@ -303,7 +307,7 @@ impl Planner {
         } else {
             history.note_model(model);
         }
-        history.note_addresses_elsewhere(&self.state.azure, parsed, model.lb);
+        history.note_former_addresses(&self.state.azure, parsed, model);
         if asks_for_replacement {
             history.requested_ip_tags.clone_from(&model.public_ip_options.ip_tags);
         }

@@ -237,7 +237,7 @@ fn the_nsg_gets_the_rules_that_each_kind_of_restriction_needs() {
     const RANGE: (&str, &str) = ("azure-allowed-ip-ranges", "203.0.113.0/24");
     const DENY: (&str, &str) = ("azure-deny-all-except-load-balancer-source-ranges", "true");
     const ON_NODES: (&str, &str) = ("azure-disable-load-balancer-floating-ip", "true");
-    let cases: [(&[(&str, &str)], &[&str]); 6] = [
+    let cases: [(&[_], &[&str]); 6] = [
         (&[], &["Allow Internet 198.51.100.1 80"]),
         (&[("azure-disable-load-balancer-nsg-rule", "true")], &[]),
         (&[RANGE], &["Allow 203.0.113.0/24 198.51.100.1 80"]),
@@ -269,7 +269,8 @@ fn a_member_leaves_an_ip_based_pool_only_on_evidence() {
         node.addresses = vec![[10, 0, 0, 5].into()];
         node
     }
-    let cases: [(&str, fn(&mut Fixture), bool); 4] = [
+    type Change = fn(&mut Fixture);
+    let cases: [(&str, Change, bool); 4] = [
         ("its Node is deleted", |fixture| drop(fixture.planner.remove_node("second", true)), false),
         ("its Node is merely not listed", |fixture| drop(fixture.planner.remove_node("second", false)), true),
         (

@@ -11,7 +11,7 @@ use std::{
 
 use azure_ccm_arm::{
     Name,
-    network::{AdminState, Pool},
+    network::{AdminState, Family, Pool},
 };
 
 use super::{ActualPool, Differ, PoolKey, PoolUsers, ip_based};
@@ -80,9 +80,12 @@ impl<'a> Differ<'a> {
         if concerned.is_empty() && inputs.drain.owned.is_empty() {
             return;
         }
-        // A 404 can be false, and a load balancer that the config has dropped may come back.
+        // A 404 can be false, a load balancer that the config has dropped may come back, and a write under way may be adding
+        // a member that is down.
+        let is_current =
+            |index: &LoadBalancerIndex| index.is_certain() && !inputs.writes.is_writing(&Query::LoadBalancer(index.lb));
         let is_known = |pool: &DrainedPool| {
-            inputs.azure.load_balancers().iter().any(|index| index.is_certain() && pool.is_on(&index.name()))
+            inputs.azure.load_balancers().iter().any(|index| is_current(index) && pool.is_on(&index.name()))
         };
         for node in concerned {
             self.diff.drain.of(node).record.extend(node.drain.record.iter().filter(|pool| !is_known(pool)).cloned());
@@ -223,15 +226,18 @@ impl<'a> Differ<'a> {
     }
 }
 
-/// `None` for a pool that is neither the cluster's nor in use by a Service.
+/// `None` for an empty pool that is neither the cluster's nor in use by a Service.
 fn key_of(inputs: &Inputs<'_>, index: &LoadBalancerIndex, pool: &Pool, users: &PoolUsers) -> Option<PoolKey> {
-    match inputs.settings.cluster_pool_family(&pool.name) {
-        Some(family) => {
-            let spec = PoolSpec { name: pool.name.clone(), family, members: PoolMembers::Nodes };
-            Some(PoolKey { lb: index.lb, spec })
-        }
-        None => users.keys().find(|key| key.lb == index.lb && key.spec.name == pool.name).cloned(),
+    let key = |family, members| PoolKey { lb: index.lb, spec: PoolSpec { name: pool.name.clone(), family, members } };
+    if let Some(family) = inputs.settings.cluster_pool_family(&pool.name) {
+        return Some(key(family, PoolMembers::Nodes));
     }
+    if let Some(used) = users.keys().find(|key| key.lb == index.lb && key.spec.name == pool.name) {
+        return Some(used.clone());
+    }
+    // The pool of a Service that is gone may still have a member that we took down.
+    let (address, _) = ip_members(pool).next()?;
+    Some(key(Family::of(address), PoolMembers::Endpoints(pool.name.clone())))
 }
 
 /// Says of each member whose Node is draining whether it may be down. `endpoints` are the Nodes with ready endpoints of each

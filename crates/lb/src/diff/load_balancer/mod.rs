@@ -103,6 +103,11 @@ fn holds_address_of(index: &LoadBalancerIndex, model: &ServiceModel) -> bool {
     model.frontends.iter().filter_map(FrontendModel::ip).any(|ip| index.frontend_with_ip(&ip).is_some())
 }
 
+fn has_address_of(index: &LoadBalancerIndex, frontend: &Name, model: &ServiceModel) -> bool {
+    let ip = index.frontend(frontend).and_then(FrontendIp::of);
+    ip.is_some() && model.frontends.iter().any(|wanted| wanted.ip() == ip)
+}
+
 struct ServiceDiff<'a> {
     inputs: &'a Inputs<'a>,
     group: &'a [Desired<'a>],
@@ -248,7 +253,8 @@ impl ServiceDiff<'_> {
         let mut probes: Vec<Name> = index.probes_of(prefix).map(|probe| probe.name.clone()).collect();
         for predecessor in self.desired.predecessors(self.inputs) {
             let is_taken_over = |rule: &&Rule| match self.desired.model() {
-                Some(_) => frontends_of(rule).any(|frontend| wanted.frontends.contains(&frontend)),
+                Some(model) => frontends_of(rule)
+                    .any(|name| wanted.frontends.contains(&name) || has_address_of(index, &name, model)),
                 None => true,
             };
             rules.extend(index.rules_of(&predecessor).filter(is_taken_over));
@@ -274,7 +280,7 @@ impl ServiceDiff<'_> {
                 && !is_shared
                 && index
                     .frontend(name)
-                    .is_some_and(|frontend| traceability::is_last_trace(self.inputs, &record.parsed, frontend))
+                    .is_some_and(|frontend| traceability::must_outlast_entries(self.inputs, &record.parsed, frontend))
         };
         change.released.frontends.extend(frontends.into_iter().filter(|name| !outlasts_entries(name)));
 
@@ -297,13 +303,13 @@ impl ServiceDiff<'_> {
         }
     }
 
-    /// If someone has removed the Service's rules from a frontend that it shared, only its pin or its status ties it to that.
+    /// Once a Service has no rule on a frontend that it shared, only its pin, its status or its history ties it to that.
     fn unused_frontends_tied_by_address(&self, index: &LoadBalancerIndex) -> Vec<Name> {
         let parsed = self.desired.parsed();
         let pins = &parsed.refs.pins;
         let mut addresses = parsed.service.published.clone();
         addresses.retain(|address| !parsed.refs.additional_addresses.contains(address));
-        addresses.extend(&pins.addresses);
+        addresses.extend(pins.addresses.iter().chain(&self.desired.record.history.recent.frontend_addresses));
         let by_address = addresses.into_iter().filter_map(|address| self.inputs.azure.frontend_with_address(address));
         let mut frontends: Vec<_> =
             by_address.filter(|(on, _)| on.lb == index.lb).map(|(_, frontend)| frontend).collect();

@@ -91,7 +91,7 @@ pub(super) fn of_group(
             stale_named_rules,
         });
     }
-    let others = of_other_rules(inputs, &services);
+    let others = of_other_rules(inputs, group, &services);
     services.push(others);
     services
 }
@@ -110,6 +110,7 @@ impl ClaimsBuilder<'_> {
     /// Gives whether the Service's stale rules under upstream's older names may be deleted now.
     fn build(&mut self) -> bool {
         let live = live_ports(self.inputs, self.desired.record);
+        self.keep_for_unread_rules();
         match &self.desired.state {
             DesiredState::Model(model) => self.for_model(model, &live),
             // A deny rule outlasts the load-balancing rules that it guards. Other entries need not wait for those to go.
@@ -135,6 +136,29 @@ impl ClaimsBuilder<'_> {
                 }
                 false
             }
+        }
+    }
+
+    /// A write that has not been read back may have made rules, which a deny rule has to go on guarding.
+    fn keep_for_unread_rules(&mut self) {
+        if !self.inputs.writes.is_writing_rules_for(self.desired.uid()) {
+            return;
+        }
+        let record = self.desired.record;
+        let recent = &record.history.recent;
+        let mut targets: Vec<_> = recent.frontend_addresses.iter().copied().map(Target::Frontend).collect();
+        if self.inputs.may_have_node_entries(record) {
+            targets.extend([Family::V4, Family::V6].map(Target::Nodes));
+        }
+        targets.retain(|target| self.is_denied(*target));
+        for target in targets {
+            let is_frontend = matches!(target, Target::Frontend(_));
+            let ports = if is_frontend { recent.ports.clone() } else { recent.node_ports.clone() };
+            self.claims.push(Claim::Keep {
+                destinations: self.addresses_of(target),
+                ports,
+                keeps_deny_all: is_frontend,
+            });
         }
     }
 
@@ -268,6 +292,10 @@ impl ClaimsBuilder<'_> {
         let has_entries = |address: &IpAddr| self.has_entry_for(*address, &rules.ports);
         members.extend(untouched.flat_map(|node| &node.addresses).copied().filter(is_of_family).filter(has_entries));
         members.extend(unknown.into_iter().filter(has_entries));
+        // Among several load balancers a Node can be out of a pool for a moment, and its node port must not open meanwhile.
+        if settings.is_multiple() && (rules.denies_others || members.is_empty()) {
+            members.extend(nodes.members().filter_map(|node| node.address(frontend.family)).filter(has_entries));
+        }
         let rules = Arc::clone(rules);
         self.claims.push(Claim::Admit {
             destinations: members.into_iter().collect(),
@@ -385,9 +413,8 @@ impl ClaimsBuilder<'_> {
     fn release_former_nodes(&mut self) {
         let Inputs { azure, nodes, .. } = self.inputs;
         let parsed = self.desired.parsed();
-        let mut node_ports: BTreeSet<u16> = parsed.service.ports.iter().filter_map(|port| port.node_port).collect();
-        let to_nodes = self.own_rules().filter(|(_, rule)| rule.properties.floating_ip != Some(true));
-        node_ports.extend(to_nodes.filter_map(|(_, rule)| port_number(rule.properties.backend_port)));
+        let mut node_ports = self.desired.record.history.recent.node_ports.clone();
+        node_ports.extend(self.desired.record.forwarded_node_ports(azure));
         let rules = self.nsg.rules().iter();
         let rules = rules.filter(|rule| node_ports.iter().any(|port| rule.ports.contains(&NsgPort::Number(*port))));
         let is_unknown = |address: &IpAddr| {
@@ -440,12 +467,10 @@ impl ClaimsBuilder<'_> {
     }
 }
 
-/// Rules of Services that are gone, and other people's, keep the ports that they forward.
-fn of_other_rules(inputs: &Inputs<'_>, services: &[ServiceClaims]) -> ServiceClaims {
-    let is_other = |rule: &&Rule| {
-        let mut prefixes = services.iter().flat_map(|service| &service.name_prefixes);
-        !prefixes.any(|prefix| rule.name.starts_with(prefix.as_str()))
-    };
+/// Rules of Services that are gone, and other people's, keep the ports that they forward. So do a predecessor's, until its
+/// successor has replaced them.
+fn of_other_rules(inputs: &Inputs<'_>, group: &[Desired<'_>], services: &[ServiceClaims]) -> ServiceClaims {
+    let is_other = |rule: &&Rule| !group.iter().any(|desired| desired.parsed().is_owner_of(&rule.name));
     let claims = services.iter().flat_map(|service| &service.claims);
     let claimed: BTreeSet<IpAddr> = claims.flat_map(|claim| claim.destinations().iter().copied()).collect();
     let (nodes, addresses): (Vec<_>, Vec<_>) =

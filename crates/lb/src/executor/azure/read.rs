@@ -22,7 +22,7 @@ use tokio::time::{Instant, sleep};
 
 use super::{Azure, path_of};
 use crate::{
-    actual::{Listing, MemberVms, OtherLoadBalancer, Presence, Query, ip_members},
+    actual::{Listing, MemberVms, OtherLoadBalancer, Presence, Query, ip_members, service_pools},
     names,
 };
 
@@ -274,8 +274,8 @@ impl Azure {
     }
 
     async fn member_vms(&self, options: ReadOptions, read: Read) -> Result<MemberVms, Error> {
-        let pools = options.load_balancer.iter().flat_map(|document| &document.properties.pools);
-        let pools: Vec<_> = pools.filter(|pool| self.settings.cluster_pool_family(&pool.name).is_some()).collect();
+        let pools = options.load_balancer.iter().flat_map(|document| service_pools(&self.settings, document));
+        let pools: Vec<_> = pools.collect();
         let addresses: HashSet<_> =
             pools.iter().flat_map(|pool| ip_members(pool)).map(|(address, _)| address).collect();
         let configurations = pools.iter().flat_map(|pool| &pool.properties.ip_configurations);
