@@ -19,7 +19,8 @@ pub(crate) fn run(seeds: Range<u64>, jobs: usize) -> Result<bool> {
     let mut done = 0;
     let mut failed = 0;
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        let mut outcomes = stream::iter(seeds).map(async |seed| (seed, run_seed(program, seed).await)).buffered(jobs);
+        let mut outcomes =
+            stream::iter(seeds).map(async |seed| (seed, run_seed(program, seed).await)).buffer_unordered(jobs);
 
         while let Some((seed, outcome)) = outcomes.next().await {
             let outcome =

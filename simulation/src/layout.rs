@@ -7,8 +7,8 @@ use fastrand::Rng;
 
 use crate::faults::{one_in, pick, random_duration};
 
-/// A large cluster takes as long as a hundred small ones, so one seed in this many has one.
-const LARGE_EVERY: u64 = 250;
+/// A large cluster takes as long as several hundred small ones, so one seed in this many has one.
+const LARGE_EVERY: u64 = 1000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum PoolType {

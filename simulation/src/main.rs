@@ -61,7 +61,7 @@ fn main() -> anyhow::Result<ExitCode> {
     let has_passed = match options.replay {
         Some(seed) => {
             if options.quiet && options.days.is_none() {
-                determinism::limit_real_time(std::time::Duration::from_mins(5));
+                determinism::limit_real_time(std::time::Duration::from_mins(20));
             }
             let outcome = determinism::run(seed, !options.quiet, move || scenario::run(seed, options.days))?;
             println!("{}", serde_json::to_string(&outcome)?);

@@ -301,6 +301,11 @@ impl Scenario {
         self.wait(throttled_until.map_or(Duration::ZERO, |until| until - Instant::now())).await?;
         // Writes that no check waits for, such as those of tags, may still be under way.
         self.wait(IDLE_PHASE).await?;
+        // A tag that Azure Policy overrules is written twice, at two checks for drift, before it is given up.
+        let has_overruled_tag = !self.world.lock().azure.knobs().policy_replaced_tags.is_empty();
+        if has_overruled_tag {
+            self.wait(IDLE_PHASE).await?;
+        }
         self.settle("it stays converged").await?;
         tracing::info!("PHASE idle");
         {

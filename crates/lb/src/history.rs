@@ -60,6 +60,13 @@ impl History {
     pub(crate) fn note_request(&mut self, parsed: &ParsedService) {
         self.recent.ports.extend(parsed.port_numbers());
         self.recent.node_ports.extend(parsed.service.ports.iter().filter_map(|port| port.node_port));
+        // The API server wipes the status of a Service that stops being a load balancer.
+        let is_additional = |address: &IpAddr| {
+            parsed.refs.additional_addresses.contains(address) || self.recent.additional_addresses.contains(address)
+        };
+        let published: Vec<_> =
+            parsed.service.published.iter().copied().filter(|address| !is_additional(address)).collect();
+        self.recent.frontend_addresses.extend(published);
         self.recent.was_local |= parsed.service.is_local();
     }
 
@@ -104,14 +111,23 @@ impl History {
     pub(crate) fn settle(&mut self, parsed: &ParsedService, model: &ServiceModel) {
         self.recent = Recent::default();
         self.requested_ip_tags = None;
-        self.note_request(parsed);
         self.note_model(model);
+        self.note_request(parsed);
         let current = &self.recent.public_ips;
         self.managed_public_ips.retain(|id| current.contains(id));
     }
 }
 
 impl ServiceRecord {
+    /// The rules of a Service that is being deleted can go before their frontend, and may be all that ties it to that.
+    pub(crate) fn note_addresses_of_deletion(&mut self, azure: &AzureState) {
+        if !self.parsed.is_deleting() {
+            return;
+        }
+        let used = azure.load_balancers().iter().flat_map(|index| index.frontends_used_by(&self.parsed.name_prefix));
+        self.history.recent.frontend_addresses.extend(used.filter_map(|frontend| azure.frontend_address(frontend)));
+    }
+
     /// The node ports that the Service's rules in Azure send traffic to.
     pub(crate) fn forwarded_node_ports<'a>(&'a self, azure: &'a AzureState) -> impl Iterator<Item = u16> + use<'a> {
         let rules = azure.load_balancers().iter().flat_map(|index| index.rules_of(&self.parsed.name_prefix));

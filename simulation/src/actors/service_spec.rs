@@ -172,6 +172,11 @@ impl ServiceSpec {
         self.typo.is_none() && self.borrowed.is_none()
     }
 
+    /// Whether it pins this address, which it has seen in another's status.
+    pub(crate) fn pins(&self, address: IpAddr) -> bool {
+        self.borrowed == Some(Borrowed::Pinned(address))
+    }
+
     /// Whether a change from `self` to `other` leaves the Service no reason to change its addresses.
     pub(crate) fn asks_for_same_addresses(&self, other: &Self) -> bool {
         let pin = |spec: &Self| spec.borrowed.filter(|borrowed| matches!(borrowed, Borrowed::Pinned(_)));

@@ -175,10 +175,17 @@ impl World {
         }
     }
 
-    /// A private address that is shared cannot move to another load balancer, so the user stops asking for that, once told.
+    /// An address cannot move to another load balancer if it is private and shared, or the last on one that has to stay for
+    /// someone's pool. The user stops asking for the move, once told.
     pub(crate) fn let_tied_services_stay(&mut self) {
+        let has_foreign_pool =
+            self.foreign_parts.iter().any(|part| matches!(part.child, Some(("backendAddressPools", _))));
         for name in std::mem::take(&mut self.checks.tied_services) {
-            let Some(spec) = self.specs.get(&name).filter(|spec| spec.is_internal && spec.is_on_blue) else { continue };
+            let Some(spec) =
+                self.specs.get(&name).filter(|spec| spec.is_on_blue && (spec.is_internal || has_foreign_pool))
+            else {
+                continue;
+            };
             let spec = ServiceSpec { is_on_blue: false, changed_at: Instant::now(), ..spec.clone() };
             self.update_service("Service left on its load balancer", &name, spec);
         }

@@ -10,7 +10,7 @@ use super::{
     require,
 };
 use crate::{
-    actors::OTHER_CLUSTER_PORT,
+    actors::{OTHER_CLUSTER_PORT, ServiceSpec},
     kubernetes::{Kind, name},
     world::World,
 };
@@ -75,6 +75,7 @@ impl World {
             let mut specs = self.checks.history.recent_specs(&exposure.rule);
             match exposure.client {
                 Client::Neighbour if may_lack_deny_rule || (exposure.member.is_some() && !writes_nsg) => false,
+                Client::Neighbour if self.is_taken_over(exposure) => false,
                 Client::Neighbour => !specs.any(|spec| spec.admits_the_virtual_network()),
                 Client::Stranger | Client::Office | Client::Probe => !specs.any(|spec| spec.admits_the_internet()),
             }
@@ -82,6 +83,15 @@ impl World {
         let unasked = after.difference(before).find(is_unasked);
         let verdict = require!(unasked.is_none(), "{} {} opens {unasked:?}", call.method, call.path);
         self.check("nobody is admitted unasked", verdict);
+    }
+
+    /// A Service that pins the address of an orphaned rule takes the port over, and decides who is admitted there.
+    fn is_taken_over(&self, exposure: &Exposure) -> bool {
+        let is_orphan = self.checks.orphans.prefixes.iter().any(|prefix| exposure.rule.starts_with(prefix));
+        let takes_it = |spec: &ServiceSpec| {
+            spec.pins(exposure.address) && spec.ports[0].port == exposure.port && spec.admits_the_virtual_network()
+        };
+        is_orphan && self.specs.values().any(takes_it)
     }
 
     pub(super) fn check_nothing_is_lost(&mut self, call: &Call, network: &Network) {
@@ -138,7 +148,10 @@ impl World {
         let Some((service, spec)) = self.kubernetes.get(Kind::Services, name).zip(self.specs.get(name)) else { return };
         self.checks.orphans.add(service, &network);
         // Nothing ties a private address that Azure chose to the name of its Service.
-        let is_tied_to_name = !spec.is_internal || spec.is_shared;
+        // A pinned one goes to whoever asks first for its port.
+        let is_contested =
+            published(service).iter().any(|address| self.specs.values().any(|other| other.pins(*address)));
+        let is_tied_to_name = !spec.is_internal || (spec.is_shared && !is_contested);
         if !is_tied_to_name || self.checks.history.held_addresses(name).is_empty() {
             self.checks.history.release_addresses(name);
         }

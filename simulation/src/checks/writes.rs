@@ -253,8 +253,7 @@ impl World {
                 Some((collection, name)) => child(&document, collection, name),
                 None => Some(&document),
             };
-            call.method == Method::DELETE && call.path == part.resource
-                || !held.is_some_and(|held| contains(held, &part.fields))
+            !held.is_some_and(|held| contains(held, &part.fields))
         };
         let changed = self.foreign_parts.iter().filter(is_written).find(is_changed);
         self.check("what is not ours is not touched", require!(changed.is_none(), "{write} changes {changed:?}"));

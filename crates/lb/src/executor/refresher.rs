@@ -19,8 +19,8 @@ use crate::{
 
 /// How far a list may be behind a GET.
 const LIST_LAG: Duration = Duration::from_secs(30);
-/// Bounds the memory of creations that never took effect.
-const MAX_UNSEEN: Duration = Duration::from_hours(1);
+/// How long a creation is remembered if its public IP is not read again.
+const MAX_UNLISTED: Duration = Duration::from_mins(10);
 /// However often users force a sync, a resource is read for that at most once in this time.
 const FORCED_READ_INTERVAL: Duration = Duration::from_secs(5);
 /// Between the two lists that show that no VM has an address.
@@ -40,8 +40,8 @@ pub(super) struct Refresher {
     second_looks: HashMap<Query, Instant>,
     /// Resources that a write may have changed since they were last read.
     written: HashSet<Query>,
-    /// Public IPs that a write may have made, and that have not been seen since, with the time from which lists show them.
-    unseen: HashMap<Query, Instant>,
+    /// Public IPs that a write may have made lately, with the time from which lists show them.
+    unlisted: HashMap<Query, Instant>,
 }
 
 impl Refresher {
@@ -52,7 +52,7 @@ impl Refresher {
             stale: BTreeMap::new(),
             second_looks: HashMap::new(),
             written: HashSet::new(),
-            unseen: HashMap::new(),
+            unlisted: HashMap::new(),
         }
     }
 
@@ -103,11 +103,15 @@ impl Refresher {
 
     /// A Service is not let go on 404s for a public IP that may have been made, until a list can agree with them.
     pub(super) fn may_be_made(&mut self, query: &Query) {
-        self.unseen.insert(query.clone(), Instant::now() + LIST_LAG);
+        self.unlisted.insert(query.clone(), Instant::now() + LIST_LAG);
+    }
+
+    pub(super) fn deleted(&mut self, query: &Query) {
+        self.unlisted.remove(query);
     }
 
     pub(super) fn is_due_in_lists(&self, query: &Query) -> bool {
-        self.unseen.get(query).is_some_and(|listed_at| *listed_at <= Instant::now())
+        self.unlisted.get(query).is_some_and(|listed_at| *listed_at <= Instant::now())
     }
 
     /// Has a Service's resources read again, as users ask by changing any annotation.
@@ -176,7 +180,7 @@ impl Refresher {
             periodic.insert(Query::OtherLoadBalancers);
         }
         self.read_at.retain(|query, read_at| periodic.contains(query) || read_at.elapsed() < 3 * LIST_LAG);
-        self.unseen.retain(|_, listed_at| listed_at.elapsed() < MAX_UNSEEN);
+        self.unlisted.retain(|_, listed_at| listed_at.elapsed() < MAX_UNLISTED);
         self.second_looks.retain(|_, due| due.elapsed() < 3 * LIST_LAG);
         self.stale.retain(|query, _| !forgotten_lists.contains(query));
         periodic.into_iter().for_each(|query| self.invalidate(query));
@@ -256,13 +260,15 @@ impl Refresher {
         began: Instant,
     ) -> Presence<T> {
         if now.document().is_none()
-            && let Some(listed_at) = self.unseen.get(query)
+            && let Some(listed_at) = self.unlisted.get(query)
             && began < *listed_at
         {
             self.second_looks.insert(query.clone(), *listed_at);
             return Presence::SeemsAbsent;
         }
-        self.unseen.remove(query);
+        if self.unlisted.get(query).is_some_and(|listed_at| *listed_at <= began) {
+            self.unlisted.remove(query);
+        }
         let is_confirmed = match (before, &now) {
             (_, Presence::Present(_) | Presence::Absent) | (Some(Presence::Absent), _) => true,
             (Some(Presence::SeemsAbsent), _) => self.second_looks.get(query).is_none_or(|due| *due <= began),

@@ -196,6 +196,7 @@ impl Engine {
         if let Query::LoadBalancer(lb) = resource {
             self.past_writes.deleted_at.insert(*lb, Instant::now());
         }
+        self.refresher.deleted(resource);
         match absent(resource) {
             Some(reading) => self.observe(resource, reading, Instant::now()),
             None => self.refresher.invalidate(resource.clone()),

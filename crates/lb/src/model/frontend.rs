@@ -83,9 +83,13 @@ fn new_name(
 ) -> Name {
     let parsed = &record.parsed;
     let is_taken = |name: &Name| {
-        let is_wanted_by_others = index.frontend(name).and_then(FrontendIp::of).is_some_and(|ip| {
+        let is_pinned_by_others = |ip: FrontendIp| {
             inputs.services.pinning_ip(inputs.azure, &ip).any(|other| other.parsed.uid() != parsed.uid())
-        });
+        };
+        // A Service that shares the new address may be written first, and would take the old rules along to it.
+        let is_wanted_by_others = index
+            .frontend(name)
+            .is_some_and(|old| FrontendIp::of(old).into_iter().chain(address.ip()).any(is_pinned_by_others));
         let is_last_trace =
             index.frontend(name).is_some_and(|frontend| traceability::is_last_trace(inputs, parsed, frontend));
         own_names.contains(name)

@@ -67,7 +67,9 @@ fn current_configurations(
         of_kind.filter(|index| index.has_rules_of(&record.parsed.name_prefix)).map(|index| index.lb)
     };
     let with_frontend = addresses.iter().filter_map(|address| Some(address.existing.as_ref()?.0));
-    let in_azure = with_rules(spec.internal).chain(with_frontend).chain(with_rules(!spec.internal));
+    // A Service that has rules on two load balancers stays on the one that has its address.
+    let serving = with_frontend.clone().filter(|lb| with_rules(spec.internal).any(|other| other == *lb));
+    let in_azure = serving.chain(with_rules(spec.internal)).chain(with_frontend).chain(with_rules(!spec.internal));
     in_azure.map(|lb| lb.configuration).chain(record.history.configuration).collect()
 }
 

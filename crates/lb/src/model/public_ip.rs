@@ -36,7 +36,11 @@ pub(super) fn resolve<'a>(
     let mut model = match source {
         PublicIpSource::Managed { ids, ip_prefix } => {
             let chooser = ManagedChooser { inputs, record, spec, family: family.family, ids, earlier };
-            PublicIpModel { ip_prefix: ip_prefix.clone(), ..chooser.choose()? }
+            let model = chooser.choose()?;
+            for id in [&model.id].into_iter().chain(&model.replacement) {
+                require_read_after_restart(inputs, record, id)?;
+            }
+            PublicIpModel { ip_prefix: ip_prefix.clone(), ..model }
         }
         PublicIpSource::Named(id) => match public_ips.collection().presence(id) {
             None => return Err(Blocked::Unread(Query::PublicIp(id.clone()))),
@@ -69,6 +73,16 @@ pub(super) fn resolve<'a>(
         existing: existing.map(|(index, frontend)| (index.lb, frontend.name.clone())),
         source: FrontendAddress::Public(model),
     })
+}
+
+/// An earlier process may have made a public IP so lately that only a GET shows it.
+fn require_read_after_restart(inputs: &Inputs<'_>, record: &ServiceRecord, id: &ResourceId) -> Result<(), Blocked> {
+    let public_ips = inputs.azure.public_ips.collection();
+    let is_list_early = id.group().is_some_and(|group| public_ips.listing(&group) == Some(&Listing::ListedEarly));
+    if is_list_early && !record.history.is_new && public_ips.presence(id).is_none() {
+        return Err(Blocked::Unread(Query::PublicIp(id.clone())));
+    }
+    Ok(())
 }
 
 impl PublicIpModel {
@@ -184,12 +198,6 @@ impl ManagedChooser<'_> {
         let may_exist = azure.frontend_with_ip(&FrontendIp::Public(id.clone())).is_some()
             || self.record.parsed.service.published.iter().any(|address| is_unexplained(&address));
         if may_exist && !matches!(azure.public_ips.collection().presence(id), Some(Presence::Absent)) {
-            return Err(Blocked::Unread(Query::PublicIp(id.clone())));
-        }
-        // An earlier process may have made the public IP so lately that only a GET shows it.
-        let public_ips = azure.public_ips.collection();
-        let is_list_early = id.group().is_some_and(|group| public_ips.listing(&group) == Some(&Listing::ListedEarly));
-        if is_list_early && !self.record.history.is_new && public_ips.presence(id).is_none() {
             return Err(Blocked::Unread(Query::PublicIp(id.clone())));
         }
         Ok(PublicIpModel::of(id))

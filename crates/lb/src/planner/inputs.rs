@@ -72,8 +72,8 @@ pub(super) struct NsgPortIndex {
     all: HashSet<u16>,
     on_nodes: HashSet<u16>,
     has_entries_on_nodes: bool,
-    /// Some entries on the Nodes are for a port that is no Service's node port.
-    has_stray_entries: bool,
+    /// Those on the Nodes that are no Service's node port.
+    stray: Vec<u16>,
 }
 
 impl<'a> Inputs<'a> {
@@ -89,6 +89,16 @@ impl<'a> Inputs<'a> {
         names.filter_map(|name| nodes.get(name)).filter(|node| node.is_member())
     }
 
+    /// The node ports that a Service may have entries for: those of its rules, and those that entries on the Nodes show and
+    /// no Service has, since one may have dropped them while no process watched.
+    pub(crate) fn node_ports_in_azure(&self, record: &ServiceRecord) -> Vec<u16> {
+        let mut ports: Vec<_> = record.forwarded_node_ports(self.azure).collect();
+        if !self.nsg_ports.stray.is_empty() && self.may_have_node_entries(record) {
+            ports.extend(&self.nsg_ports.stray);
+        }
+        ports
+    }
+
     /// Whether a Service has, or may have left, NSG entries for the addresses of Nodes.
     pub(crate) fn may_have_node_entries(&self, record: &ServiceRecord) -> bool {
         let ServiceRecord { parsed, history } = record;
@@ -96,7 +106,7 @@ impl<'a> Inputs<'a> {
         let has_node_ports = parsed.service.ports.iter().any(|port| port.node_port.is_some());
         // A Service may have lost node ports while no process watched, as one does that becomes a ClusterIP Service.
         let may_have_lost_some =
-            parsed.is_deleting() && (ports.has_stray_entries || (!has_node_ports && ports.has_entries_on_nodes));
+            parsed.is_deleting() && (!ports.stray.is_empty() || (!has_node_ports && ports.has_entries_on_nodes));
         let denies_on_ipv6_nodes =
             parsed.source_rules.as_ref().is_some_and(|rules| rules.denies_others && rules.on_ipv6_nodes.is_some());
         parsed.refs.may_target_nodes
@@ -125,7 +135,7 @@ impl NsgPortIndex {
         if index.has_entries_on_nodes {
             let ports = services.all().flat_map(|record| &record.parsed.service.ports);
             let node_ports: HashSet<_> = ports.filter_map(|port| port.node_port).collect();
-            index.has_stray_entries = !index.on_nodes.is_subset(&node_ports);
+            index.stray = index.on_nodes.difference(&node_ports).copied().collect();
         }
         index
     }

@@ -39,7 +39,7 @@ pub use self::{
 };
 use crate::{
     Pending, Settings, Uid,
-    actual::Query,
+    actual::{Presence, Query},
     diff::backend_pool::{self, EmptyPool, PoolKey, PoolsDiff},
     history::ServiceRecord,
     model::Capacity,
@@ -283,9 +283,11 @@ impl Planner {
     }
 
     fn update_history(&mut self, uid: &Uid, plan: &ServicePlan) {
-        if let Some(record) = self.state.services.get_mut(uid) {
-            let node_ports: Vec<_> = record.forwarded_node_ports(&self.state.azure).collect();
+        let inputs = self.state.inputs();
+        let node_ports = inputs.services.get(uid).map(|record| inputs.node_ports_in_azure(record));
+        if let Some((record, node_ports)) = self.state.services.get_mut(uid).zip(node_ports) {
             record.history.recent.node_ports.extend(node_ports);
+            record.note_addresses_of_deletion(&self.state.azure);
         }
         let Some(model) = &plan.model else { return };
         let inputs = self.state.inputs();
@@ -302,7 +304,10 @@ impl Planner {
             .load_balancers()
             .iter()
             .any(|index| index.lb != model.lb && index.has_parts_of(&parsed.name_prefix));
-        if plan.pending.is_empty() && is_published && !has_frontend_elsewhere {
+        let public_ips = self.state.azure.public_ips.collection();
+        let may_have_unseen_public_ip =
+            history.recent.public_ips.iter().any(|id| matches!(public_ips.presence(id), Some(Presence::SeemsAbsent)));
+        if plan.pending.is_empty() && is_published && !has_frontend_elsewhere && !may_have_unseen_public_ip {
             history.settle(parsed, model);
         } else {
             history.note_model(model);

@@ -19,7 +19,7 @@ use super::forwarding::{LivePorts, Target, in_rule, live_ports, port_number, rul
 use crate::{
     Pending, Stage, Uid,
     actual::{AddressUse, NsgIndex, Query, address_of, ip_members, is_forwarded_port, pools_of, protocols_overlap},
-    diff::{Desired, DesiredState, Finding, Findings, load_balancer::are_rules_in_place},
+    diff::{Desired, DesiredState, Finding, Findings, load_balancer::are_rules_in_place, public_ip},
     evidence::{self, NsgTie, StaleNamedRule},
     model::{Blocked, FrontendAddress, FrontendModel, ServiceModel},
     names,
@@ -186,6 +186,7 @@ impl ClaimsBuilder<'_> {
             if !rules.targets_nodes
                 && let Some(address) = frontend.address
                 && traceability::is_traceable(self.desired.parsed(), frontend)
+                && self.is_address_certain(frontend)
             {
                 admitted.insert(Target::Frontend(address), rules);
                 self.admit_on_address(model, address, DestinationKind::Exclusive);
@@ -217,6 +218,14 @@ impl ClaimsBuilder<'_> {
         }
         self.release(is_in_place);
         is_in_place
+    }
+
+    /// A public IP that no frontend has may be on its way out, or have failed, and then takes its address along.
+    fn is_address_certain(&self, frontend: &FrontendModel) -> bool {
+        match &frontend.source {
+            FrontendAddress::Public(model) => public_ip::is_usable(self.inputs, &model.id),
+            FrontendAddress::Private(_) => true,
+        }
     }
 
     /// The rules that a Service needs on the Nodes' addresses of one family.
@@ -414,7 +423,7 @@ impl ClaimsBuilder<'_> {
         let Inputs { azure, nodes, .. } = self.inputs;
         let parsed = self.desired.parsed();
         let mut node_ports = self.desired.record.history.recent.node_ports.clone();
-        node_ports.extend(self.desired.record.forwarded_node_ports(azure));
+        node_ports.extend(self.inputs.node_ports_in_azure(self.desired.record));
         let rules = self.nsg.rules().iter();
         let rules = rules.filter(|rule| node_ports.iter().any(|port| rule.ports.contains(&NsgPort::Number(*port))));
         let is_unknown = |address: &IpAddr| {
@@ -432,6 +441,15 @@ impl ClaimsBuilder<'_> {
         if unknown.iter().any(is_undecided) {
             let pending = if parsed.is_deleting() { Pending::Cleanup } else { Pending::Settings };
             self.findings.push((self.desired.uid().clone(), Finding::WaitsForRead(pending, Query::VmAddresses)));
+            // After a restart, the Nodes' entries may be all that shows whose the rule is.
+            let mut ports = node_ports.clone();
+            let undecided: Vec<_> = unknown.iter().filter(|address| is_undecided(address)).collect();
+            ports.retain(|port| {
+                let mut rules = undecided.iter().flat_map(|address| self.nsg.rules_for(**address));
+                rules.any(|rule| rule.ports.contains(&NsgPort::Number(*port)))
+            });
+            let destinations = nodes.all().flat_map(|node| &node.addresses).copied().collect();
+            self.claims.push(Claim::Keep { destinations, ports, keeps_deny_all: false });
         }
         self.claims.push(Claim::Release(NsgTie::to_vacant(azure, &unknown, &Arc::new(node_ports))));
     }

@@ -177,7 +177,7 @@ impl<'g, 'a> Directory<'g, 'a> {
         for route in self.pools.iter().flat_map(|pool| &pool.routes) {
             let Some((service, port)) = route.service().zip(backend_port(route.rule)) else { continue };
             if let Some(protocol) = route.rule.properties.protocol.known()
-                && service.ports.iter().all(|asked| asked.node_port != Some(port))
+                && service.ports.iter().all(|asked| asked.node_port != Some(port) || asked.protocol != protocol)
             {
                 listeners.entry(port).or_default().push(Listener { protocol, role: Role::Asking(service) });
             }
