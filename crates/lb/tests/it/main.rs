@@ -20,6 +20,7 @@ mod properties;
 mod prune;
 mod quirks;
 mod refusals;
+mod restarts;
 mod retained;
 mod scale;
 mod security;

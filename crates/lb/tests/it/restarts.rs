@@ -1,0 +1,148 @@
+//! A change that meets a restart, a restore or a write under way opens nothing and leaves nothing behind.
+
+use std::time::Duration;
+
+use azure_ccm_arm_sim::{Fault, Mode, ParentPut};
+use serde_json::json;
+
+use crate::{
+    azure::{address_id, admits, owners_address},
+    multiple,
+    security::{DENY, RANGE},
+    world::{INTERNAL, World, annotate, by_ip, service},
+};
+
+const ON_NODES: (&str, &str) = ("azure-disable-load-balancer-floating-ip", "true");
+const MINUTE: Duration = Duration::from_mins(1);
+
+fn with_two_load_balancers() -> World {
+    let entries = json!([{"name": "kubernetes", "primaryVMSet": "one"}, {"name": "blue", "primaryVMSet": "two"}]);
+    let mut world = World::empty(multiple::config(entries));
+    world.add_set("one", Mode::Uniform, 1);
+    world.add_set("two", Mode::Uniform, 1);
+    world
+}
+
+fn has(world: &World, words: &str) -> bool {
+    world.state().contains(words)
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_deny_rule_stays_for_rules_that_are_still_being_written() {
+    let mut world = World::new(by_ip());
+    world.sim.configure(|knobs| knobs.operation_time = Duration::from_secs(5));
+    world.add(service("web", &[80], &[INTERNAL, RANGE, DENY]));
+    while !has(&world, " rule <web>") {
+        world.run_until(Duration::from_millis(200), |_| false).await;
+    }
+    world.delete("web");
+    world.run_while(|world| !has(world, " rule <web>") || has(world, "deny-all")).await;
+    world.assert_clears().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pool_that_azure_empties_for_a_moment_does_not_open_a_node_port() {
+    let mut world = with_two_load_balancers();
+    world.sim.configure(|knobs| knobs.parent_put = ParentPut::Clears);
+    let on_blue = ("azure-load-balancer-configurations", "blue");
+    world.add(service("web", &[80], &[RANGE, DENY, ON_NODES, on_blue]));
+    world.settle().await;
+    let node = world.machines[1].vm.addresses[0];
+    let port = world.services["web"].ports[0].node_port.unwrap();
+    world.add(service("other", &[80], &[on_blue]));
+    world.run_while(|world| !admits(&world.sim, "10.0.9.9", node, port)).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_entries_of_a_node_go_although_it_and_the_port_changed_unseen() {
+    for life in [0, 3, 8] {
+        let mut world = World::new(by_ip());
+        world.add(service("web", &[80], &[ON_NODES]));
+        world.settle().await;
+        world.restart();
+        world.sim.delete_vm(&world.machines.remove(0).vm);
+        world.get("web").ports = service("web", &[81], &[]).ports;
+        world.run(life).await;
+        world.restart();
+        world.settle().await;
+        let old_port = service("web", &[80], &[]).ports[0].node_port.unwrap();
+        assert!(!has(&world, &format!(":{old_port}")), "after {life} s:\n{}", world.state());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pool_that_was_made_for_a_local_service_goes_although_no_rule_came_to_use_it() {
+    let mut world = with_two_load_balancers();
+    world.add(service("web", &[80], &[]));
+    world.settle().await;
+    world.get("web").health_check_port = Some(32_000);
+    while !has(&world, "pool default-web") {
+        world.run_until(Duration::from_millis(100), |_| false).await;
+    }
+    world.restart();
+    world.get("web").health_check_port = None;
+    world.settle().await;
+    assert!(!has(&world, "pool default-web"), "{}", world.state());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_restored_service_takes_its_address_to_the_load_balancer_that_it_asks_for() {
+    let mut world = with_two_load_balancers();
+    world.add(service("web", &[80], &[("azure-load-balancer-configurations", "kubernetes")]));
+    world.settle().await;
+    let address = world.address("web");
+    let mut restored = world.lose("web");
+    restored.uid = "0badcafe-0000-4000-8000-000000000001".into();
+    restored.published.clear();
+    annotate(&mut restored, "azure-load-balancer-configurations", "blue");
+    world.add(restored);
+    world.restart();
+    world.settle().await;
+    world.assert_served(&["web"]);
+    assert_eq!(world.address("web"), address);
+    assert!(has(&world, "balancer blue") && !has(&world, "balancer kubernetes"), "{}", world.state());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_second_cluster_of_the_same_name_is_noticed_beside_local_services_alone() {
+    let mut first = with_two_load_balancers();
+    first.endpoints.insert("web".into(), [first.machines[0].vm.node_name.as_str().into()].into());
+    first.add(service("web", &[80], &[]));
+    first.get("web").health_check_port = Some(32_000);
+    first.settle().await;
+    let config = multiple::config(json!([{"name": "kubernetes", "primaryVMSet": "second"}]));
+    let mut second = World::in_azure(first.sim.clone(), "kubernetes", config);
+    second.add_set("second", Mode::Uniform, 1);
+    second.add(service("other", &[80], &[]));
+    second.assert_quiet().await;
+    second.assert_fails("other", "another cluster");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_dns_label_moves_off_an_address_that_was_never_published() {
+    let mut world = World::new(by_ip());
+    let owners = azure_ccm_arm_sim::network_id("publicIPAddresses", "owner");
+    owners_address(&world.sim, &owners, "203.0.113.7");
+    world.add(service("web", &[80], &[("azure-dns-label-name", "shop")]));
+    world.run_until(MINUTE, |world| !world.log.is_empty()).await;
+    world.restart();
+    annotate(world.get("web"), "azure-pip-name", "owner");
+    world.settle().await;
+    assert_eq!(world.sim.get(&owners)["properties"]["dnsSettings"]["domainNameLabel"], "shop");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_new_public_ip_that_azure_denies_having_is_not_left_behind() {
+    let mut world = World::new(by_ip());
+    world.sim.configure(|knobs| knobs.list_lag = Duration::from_secs(20));
+    let ends = tokio::time::Instant::now() + Duration::from_secs(18);
+    world.sim.inject(move |call| match call.shape.as_str() {
+        "publicipaddresses/*" if call.at < ends && call.is_write() => Some(Fault::LoseAnswer),
+        "publicipaddresses/*" if call.at < ends => Some(Fault::code(404, "ResourceNotFound")),
+        _ => None,
+    });
+    world.add(service("web", &[80], &[]));
+    world.run(2).await;
+    assert!(!world.sim.get(&address_id("web")).is_null());
+    world.assert_clears().await;
+}
