@@ -311,7 +311,9 @@ impl Scenario {
         {
             let mut world = self.world.lock();
             world.checks.idle_reads = Some(0);
-            for _ in 0..2 {
+            // Beside a member that is down, the readiness of the others rightly decides whether it may stay so.
+            let silent_count = if world.has_a_member_down() { 0 } else { 2 };
+            for _ in 0..silent_count {
                 let count = world.machines.len();
                 let index = world.rng.usize(..count);
                 world.silence_kubelet(index);

@@ -56,6 +56,10 @@ impl World {
         self.check("no pool has every member down", require!(pool.is_none(), "{write} leaves {pool:?} so"));
     }
 
+    pub(crate) fn has_a_member_down(&self) -> bool {
+        Network::read(&self.azure).pools().flat_map(members).any(is_down)
+    }
+
     pub(crate) fn check_is_tainted(&mut self, name: &str) {
         let is_tainted = self.kubernetes.get(Kind::Nodes, name).is_some_and(|node| has_taint(node, DRAINING_TAINT));
         self.check("an eviction taints its Node within 3 s", require!(is_tainted, "{name}"));

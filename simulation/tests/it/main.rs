@@ -34,6 +34,10 @@ fn the_promises_hold_for_three_dozen_seeds() {
         "changes the cluster's name",
         "starts under the same name",
         "another cluster's NSG entries stay",
+        "leader: is paused",
+        "autoscaler: grows a set",
+        "no VM is deleted unasked",
+        "an eviction taints its Node within 3 s",
     ] {
         assert!(printed.contains(exercised), "these seeds no longer come to {exercised:?}:\n{printed}");
     }
