@@ -1,8 +1,9 @@
 //! Keeps a plan for all Services current. It does no I/O and reads no clock.
 //!
-//! The planner is told of each change, notes which Services that outdates (`state`), finds the groups that those are in
+//! The planner is told of each change, notes which Services that outdates (`state`, `affected`), finds the groups that those are in
 //! (`groups`), plans each such group anew (`group`), and keeps every other result (`plans`).
 
+mod affected;
 mod group;
 mod groups;
 mod identity;
@@ -223,11 +224,12 @@ impl Planner {
 
     /// Gives the Services that were planned.
     fn plan_services(&mut self) -> HashSet<Uid> {
-        let Outdated { all_services, mut services, nodes, pools } = std::mem::take(&mut self.outdated);
+        let Outdated { all_services, mut services, nodes, pools, nsg_ports, capacity } =
+            std::mem::take(&mut self.outdated);
         // Whether a Node may be drained depends on the Local Services that use its pools.
         let may_change_drains = !services.is_empty() && !self.pools.drain.nodes.is_empty();
         self.outdated.pools = pools || nodes || may_change_drains;
-        if all_services || nodes {
+        if all_services || nodes || nsg_ports {
             self.state.index_nsg_ports();
         }
         if nodes {
@@ -242,6 +244,8 @@ impl Planner {
             services.extend(self.all_uids());
             // What was promised may be in Azure by now, and would count twice.
             self.capacity = Capacity::default();
+        } else if capacity {
+            services.iter().for_each(|uid| self.capacity.release(uid));
         }
 
         let inputs = self.state.inputs();

@@ -10,7 +10,7 @@ use super::{
     group::{GroupWork, ServicePlan},
 };
 use crate::{
-    Uid,
+    Pending, Uid,
     actual::Query,
     diff::{self, backend_pool::PoolUsers},
     multimap::MultiMap,
@@ -34,6 +34,8 @@ pub(super) struct Plans {
     pool_users: PoolUsers,
     /// Services that are frozen by a limit, which any other Service's change may make room under.
     over_limit: BTreeSet<Uid>,
+    /// Services that have no model, or wait for more than their public IPs.
+    unfinished: BTreeSet<Uid>,
 }
 
 /// The writes of resources that many groups share.
@@ -55,6 +57,10 @@ impl Plans {
 
     pub(super) fn over_limit(&self) -> &BTreeSet<Uid> {
         &self.over_limit
+    }
+
+    pub(super) fn unfinished(&self) -> &BTreeSet<Uid> {
+        &self.unfinished
     }
 
     pub(super) fn rechecks(&self) -> &BTreeMap<Uid, Query> {
@@ -90,6 +96,7 @@ impl Plans {
         }
         self.rechecks.remove(uid);
         self.over_limit.remove(uid);
+        self.unfinished.remove(uid);
         let pools = plan.as_ref().map_or(&[][..], |plan| &plan.pools);
         let mut changes_pools = false;
         for key in before.pools.iter().filter(|key| !pools.contains(key)) {
@@ -116,6 +123,12 @@ impl Plans {
         self.rechecks.extend(plan.recheck.clone().map(|query| (uid.clone(), query)));
         if matches!(plan.problem, Some(Problem::Limit { .. })) {
             self.over_limit.insert(uid.clone());
+        }
+        if plan.model.is_none()
+            || plan.problem.is_some()
+            || plan.pending.iter().any(|pending| *pending != Pending::PublicIp)
+        {
+            self.unfinished.insert(uid.clone());
         }
         self.by_service.insert(uid.clone(), plan);
         changes_pools

@@ -10,7 +10,12 @@ use azure_ccm_arm::{
     network::{Pool, PublicIp},
 };
 
-use super::{Endpoints, Inputs, Planner, PoolMemory, ServiceIndex, Writes, groups::Shared, inputs::NsgPortIndex};
+use super::{
+    Endpoints, Inputs, Planner, PoolMemory, ServiceIndex, Writes,
+    affected::{self, Affected},
+    groups::Shared,
+    inputs::NsgPortIndex,
+};
 use crate::{
     Node, Service, Settings, Uid,
     actual::{AzureState, Observation, Presence, Query, address_of, ip_members},
@@ -45,6 +50,9 @@ pub(super) struct Outdated {
     pub(super) services: BTreeSet<Uid>,
     pub(super) nodes: bool,
     pub(super) pools: bool,
+    pub(super) nsg_ports: bool,
+    /// What was promised to `services` may be in Azure by now.
+    pub(super) capacity: bool,
 }
 
 impl State {
@@ -160,13 +168,41 @@ impl Planner {
             Observation::PoolReferences(..) => self.outdated.pools = true,
             Observation::AddressUse(_) => self.outdated.nodes = true,
             Observation::MemberVms(..) => {}
-            Observation::LoadBalancer(..) => {
-                self.outdated.all_services = true;
+            Observation::Nsg(_) => return self.observe_nsg(observation),
+            Observation::LoadBalancer(lb, presence) => {
+                let State { settings, azure, .. } = &self.state;
+                let before = azure.load_balancer(*lb).presence().and_then(Presence::document);
+                let versions = before.zip(presence.document());
+                self.outdate(
+                    versions.and_then(|(before, after)| affected::by_load_balancer(settings, azure, before, after)),
+                );
                 self.outdated.pools = true;
             }
             _ => self.outdated.all_services = true,
         }
         self.state.azure.apply(&self.state.settings, observation);
+    }
+
+    fn observe_nsg(&mut self, observation: Observation) {
+        let before = self.state.azure.nsg().cloned();
+        self.state.azure.apply(&self.state.settings, observation);
+        let azure = &self.state.azure;
+        self.outdate(before.zip(azure.nsg()).and_then(|(before, after)| affected::by_nsg(azure, &before, after)));
+        self.outdated.nsg_ports = true;
+    }
+
+    /// `None` is every Service. The writes that are planned for unfinished ones were made from the version before.
+    fn outdate(&mut self, affected: Option<Affected>) {
+        let Some(Affected { name_prefixes, shared }) = affected else {
+            self.outdated.all_services = true;
+            return;
+        };
+        let named = name_prefixes.iter().filter_map(|prefix| self.state.services.with_prefix(prefix));
+        let sharing = shared.iter().flat_map(|shared| self.groups.sharing(shared));
+        for uid in named.map(|record| record.parsed.uid()).chain(sharing).chain(self.plans.unfinished()) {
+            self.outdated.services.insert(uid.clone());
+        }
+        self.outdated.capacity = true;
     }
 
     fn outdate_users_of(&mut self, id: &ResourceId, presence: Option<&Presence<PublicIp>>) {

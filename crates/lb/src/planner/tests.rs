@@ -300,3 +300,28 @@ fn a_member_leaves_an_ip_based_pool_only_on_evidence() {
         assert_eq!(ip_members(pool).count(), if stays { 2 } else { 1 }, "{case}");
     }
 }
+
+#[test]
+fn a_new_version_of_a_load_balancer_plans_only_the_services_that_it_concerns() {
+    let mut fixture = Fixture::new(service(&[]));
+    for number in 1..=10_u8 {
+        let uid = format!("{number:08x}-0000-0000-0000-000000000000");
+        let address = format!("10.0.1.{number}");
+        let pinned = [("azure-load-balancer-internal", "true"), ("azure-load-balancer-ipv4", &address)];
+        fixture.planner.apply_service(Arc::new(Service {
+            name: address.clone(),
+            uid: uid.as_str().into(),
+            ..service(&pinned)
+        }));
+    }
+    fixture.settle();
+    let index = &fixture.planner.inputs().azure.load_balancers()[1];
+    let lb = index.lb;
+    let mut edited = json!(**index.document());
+    edited["etag"] = "2".into();
+    edited["properties"]["loadBalancingRules"][3]["properties"]["idleTimeoutInMinutes"] = 30.into();
+    let edited: LoadBalancer = serde_json::from_value(edited).unwrap();
+    fixture.planner.observe(Observation::LoadBalancer(lb, Presence::Present(edited.into())));
+    let plan = fixture.planner.plan();
+    assert_eq!((plan.changed.len(), plan.operations.len()), (1, 1));
+}
