@@ -46,7 +46,7 @@ enum Event {
     AllVmsAreLost,
     OtherClusterChanges,
     ServicesAreRestored,
-    EventIsScheduled,
+    NoticeIsGiven,
     AutoscalerActs,
     ProcessesArePaused,
 }
@@ -63,7 +63,7 @@ const EVENT_WEIGHTS: [(Event, usize); 14] = [
     (Event::AllVmsAreLost, 3),
     (Event::OtherClusterChanges, 3),
     (Event::ServicesAreRestored, 1),
-    (Event::EventIsScheduled, 8),
+    (Event::NoticeIsGiven, 8),
     (Event::AutoscalerActs, 8),
     (Event::ProcessesArePaused, 1),
 ];
@@ -154,7 +154,7 @@ impl Scenario {
         for (event, weight) in EVENT_WEIGHTS {
             let is_possible = match event {
                 Event::LeaderIsDisturbed | Event::ServicesAreRestored | Event::ProcessesArePaused => !self.is_long_run,
-                Event::EventIsScheduled => layout.has_node_managers,
+                Event::NoticeIsGiven => layout.has_node_managers,
                 Event::AutoscalerActs => layout.has_autoscaler,
                 _ => true,
             };
@@ -200,7 +200,7 @@ impl Scenario {
             Event::WatchesBreak => self.break_the_watches(),
             Event::AllVmsAreLost => self.world.lock().lose_all_vms(),
             Event::OtherClusterChanges => self.world.lock().change_the_other_cluster(),
-            Event::EventIsScheduled => self.world.lock().schedule_an_event(),
+            Event::NoticeIsGiven => self.world.lock().schedule_an_event(),
             Event::AutoscalerActs => autoscale(&self.world),
             Event::ProcessesArePaused => self.pause_processes().await,
             Event::ServicesAreRestored => {

@@ -1,6 +1,9 @@
 //! Nothing is left in Azure that no Service or Node needs.
 
-use std::{collections::BTreeSet, net::IpAddr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
 
 use azure_ccm_arm_sim::json::{address, children, either, items, linked_name, text};
 use serde_json::Value;
@@ -25,6 +28,10 @@ pub(crate) struct Orphans {
     /// Public IPs that no status had when a process started. If their Services want others by then, nothing tells them from
     /// what upstream left, which a takeover must not delete. They go with their Services at the latest.
     unpublished: BTreeSet<String>,
+    /// Addresses that only a status tied to their Service, until the API server wiped that.
+    wiped: BTreeSet<IpAddr>,
+    /// By name prefix: every address that a Service has had in its status.
+    pub(super) once_published: BTreeMap<String, BTreeSet<IpAddr>>,
 }
 
 impl Orphans {
@@ -34,6 +41,10 @@ impl Orphans {
         let frontends = network.frontends().filter(|frontend| text(&frontend["name"]).starts_with(&prefix));
         let public_ips = network.public_ips.iter().filter(|public_ip| text(&public_ip["name"]).contains(&prefix));
         self.addresses.extend(published(service));
+        // The entries of an address that it had before may not have been removed yet.
+        let nsg = network.nsg.to_string();
+        let earlier = self.once_published.remove(&prefix).unwrap_or_default();
+        self.addresses.extend(earlier.into_iter().filter(|address| nsg.contains(&format!("\"{address}\""))));
         self.addresses.extend(listeners.map(|listener| listener.address));
         self.addresses.extend(frontends.filter_map(|frontend| network.frontend_address(frontend)));
         self.addresses.extend(public_ips.filter_map(|public_ip| address(&public_ip["properties"]["ipAddress"])));
@@ -93,9 +104,22 @@ impl World {
                 self.checks.orphans.unpublished.insert(text(&public_ip["name"]).into());
             }
         }
-        if network.nsg.to_string().contains(&FREE_ADDRESS.to_string()) {
+        let nsg = network.nsg.to_string();
+        let orphans = &mut self.checks.orphans;
+        orphans.wiped.retain(|address| nsg.contains(&format!("\"{address}\"")));
+        orphans.addresses.extend(&orphans.wiped);
+        if nsg.contains(&FREE_ADDRESS.to_string()) {
             self.checks.orphans.addresses.insert(FREE_ADDRESS);
         }
+    }
+
+    /// A Service that turns into a ClusterIP Service loses its status at once. If it has just moved off an address, then only the
+    /// running process still knows whose the entries for that are.
+    pub(crate) fn record_wiped_status(&mut self, name: &str) {
+        let Some(service) = self.kubernetes.get(Kind::Services, name) else { return };
+        let network = Network::read(&self.azure);
+        let is_left = |address: &IpAddr| !network.has_rule_of(&name_prefix(service), *address);
+        self.checks.orphans.wiped.extend(published(service).into_iter().filter(is_left));
     }
 
     fn wanted_services(&self) -> impl Iterator<Item = &Value> {

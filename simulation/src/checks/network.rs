@@ -119,7 +119,11 @@ impl Listener<'_> {
         let linked = |field: &str| linked_name(&self.frontend["properties"][field]);
         let has_asked_address = if spec.is_internal {
             let subnet = if spec.is_on_ingress_subnet { "ingress" } else { "nodes" };
-            linked("subnet") == subnet && (!spec.is_shared || SHARED_PRIVATE_ADDRESS.parse() == Ok(self.address))
+            // A Service that names no subnet keeps a published address on another's frontend, wherever that is.
+            let is_on_anothers =
+                self.name().get(..32).is_some_and(|prefix| !text(&self.frontend["name"]).starts_with(prefix));
+            let is_in_subnet = linked("subnet") == subnet || (is_on_anothers && !spec.is_on_ingress_subnet);
+            is_in_subnet && (!spec.is_shared || SHARED_PRIVATE_ADDRESS.parse() == Ok(self.address))
         } else {
             !self.is_internal() && (linked("publicIPAddress") == OWNERS_PUBLIC_IP) == spec.is_shared
         };

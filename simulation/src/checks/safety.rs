@@ -6,7 +6,7 @@ use azure_ccm_arm_sim::{Call, json::address};
 use serde_json::Value;
 
 use super::{
-    network::{Client, Network, published},
+    network::{Client, Network, name_prefix, published},
     require,
 };
 use crate::{
@@ -134,6 +134,7 @@ impl World {
         if addresses == published(before) {
             return;
         }
+        self.checks.orphans.once_published.entry(name_prefix(before)).or_default().extend(published(before));
         let held = self.checks.history.held_addresses(name(before));
         let keeps_all = held.iter().all(|held| addresses.contains(held));
         let verdict = require!(keeps_all, "{} had {held:?}, and gets {addresses:?}", name(before));

@@ -290,7 +290,8 @@ impl PublicIpDiff<'_> {
         let azure = self.inputs.azure;
         let has_entries =
             address_of(actual).zip(azure.nsg()).is_some_and(|(address, nsg)| !nsg.positions_for(address).is_empty());
-        has_entries && leaving.iter().any(|left| self.nsg_pending.contains(left.uid()))
+        let may_be_getting_entries = self.inputs.writes.is_writing(&Query::Nsg);
+        (has_entries || may_be_getting_entries) && leaving.iter().any(|left| self.nsg_pending.contains(left.uid()))
     }
 
     /// Whether a Service that the tag names would lose nothing if the public IP became the user's: it pins the address, or is

@@ -163,7 +163,7 @@ impl Engine {
         self.backoff.nodes_changed();
         self.guard.nodes_changed();
         self.reporter.unsettle();
-        self.timers.debounce(self.backlog + self.planner.inputs().nodes.member_count() / NODES_PER_CHANGE);
+        self.timers.debounce(self.backlog, self.planner.inputs().nodes.member_count() / NODES_PER_CHANGE);
     }
 
     /// A Node has become Ready. If its VM could not join a pool while it was stopped, it is tried again at once.

@@ -201,7 +201,7 @@ impl Engine {
     }
 
     fn debounce(&mut self) {
-        self.timers.debounce(self.backlog + self.queue.len() + self.member_sync.len());
+        self.timers.debounce(self.backlog, self.queue.len() + self.member_sync.len());
     }
 
     fn look_for_drift(&mut self) {

@@ -67,8 +67,10 @@ impl Engine {
     /// Whether a load balancer has answered 404 once, and an earlier process may have put a Service on it.
     fn is_second_look_after_restart(&self, lb: LbId) -> bool {
         let inputs = self.planner.inputs();
+        // Services that are restored from a backup all look new, and only the NSG shows that there were others.
+        let has_nsg_entries = inputs.azure.nsg().is_some_and(|nsg| !nsg.rules().is_empty());
         matches!(inputs.azure.load_balancer(lb).presence(), Some(Presence::SeemsAbsent))
-            && inputs.services.all().any(|record| !record.history.is_new)
+            && (has_nsg_entries || inputs.services.all().any(|record| !record.history.is_new))
     }
 
     pub(super) fn read_options(&self, query: &Query) -> ReadOptions {

@@ -9,7 +9,10 @@ const DRIFT_PERIOD: Duration = Duration::from_mins(5);
 const DEBOUNCE: Duration = Duration::from_millis(20);
 /// The same while many operations run, which end one by one.
 const BUSY_DEBOUNCE: Duration = Duration::from_millis(200);
-/// How many operations that takes.
+/// A reconcile costs in proportion to the Services that wait, so with hundreds of them it comes less often.
+const DEBOUNCE_PER_SERVICE: Duration = Duration::from_millis(1);
+const MAX_DEBOUNCE: Duration = Duration::from_millis(600);
+/// How many operations make the engine busy.
 const BUSY: usize = 30;
 
 #[derive(Debug)]
@@ -58,10 +61,12 @@ impl Timers {
         self.wake_at(Instant::now());
     }
 
-    /// Something has changed while this many operations are wanted or running.
-    pub(super) fn debounce(&mut self, operations: usize) {
+    /// Something has changed while `backlog` changes of Services are wanted, and `running` operations run.
+    pub(super) fn debounce(&mut self, backlog: usize, running: usize) {
         self.is_work_near = true;
-        self.wake_at(Instant::now() + if operations < BUSY { DEBOUNCE } else { BUSY_DEBOUNCE });
+        let for_backlog = DEBOUNCE_PER_SERVICE * u32::try_from(backlog).unwrap_or(u32::MAX);
+        let delay = if backlog + running < BUSY { DEBOUNCE } else { for_backlog.clamp(BUSY_DEBOUNCE, MAX_DEBOUNCE) };
+        self.wake_at(Instant::now() + delay);
     }
 
     /// Forgets every deadline, since a reconcile registers anew those that still hold. Gives whether it is time to look for

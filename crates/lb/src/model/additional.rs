@@ -19,8 +19,7 @@ pub(super) fn check(
         }
         let is_known = is_own || record.parsed.has_published(Some(*address));
         let writes_nsg_rules = !model.nsg_rules.ports.is_empty();
-        let is_frontend = inputs.azure.frontend_with_address(*address).is_some();
-        if writes_nsg_rules && !is_known && !is_frontend && !spec::is_public(*address) {
+        if writes_nsg_rules && !is_known && !spec::is_public(*address) {
             return Err(Problem::PrivateAdditionalAddress(*address));
         }
     }

@@ -146,3 +146,32 @@ async fn a_new_public_ip_that_azure_denies_having_is_not_left_behind() {
     assert!(!world.sim.get(&address_id("web")).is_null());
     world.assert_clears().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_public_ip_outlasts_an_entry_that_is_still_being_written() {
+    let mut world = World::new(by_ip());
+    world.sim.configure(|knobs| knobs.operation_time = Duration::from_secs(5));
+    world.add(service("web", &[80], &[RANGE]));
+    while !has(&world, "nsg allow") {
+        world.run_until(Duration::from_millis(200), |_| false).await;
+    }
+    world.delete("web");
+    world.run(2).await;
+    world.restart();
+    world.assert_clears().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_false_404_after_a_restore_takes_no_deny_rule_off_the_nodes() {
+    let mut world = World::new(by_ip());
+    world.add(service("web", &[80], &[INTERNAL, RANGE, DENY, ON_NODES]));
+    world.add(service("other", &[80], &[ON_NODES]));
+    world.settle().await;
+    let node = world.machines[0].vm.addresses[0];
+    let port = world.lose("web").ports[0].node_port.unwrap();
+    let ends = tokio::time::Instant::now() + Duration::from_secs(4);
+    let is_denied = move |call: &azure_ccm_arm_sim::Call| call.path.ends_with("-internal") && call.at < ends;
+    world.sim.inject(move |call| is_denied(call).then(|| Fault::code(404, "ResourceNotFound")));
+    world.restart();
+    world.run_while(|world| !admits(&world.sim, "10.0.9.9", node, port)).await;
+}

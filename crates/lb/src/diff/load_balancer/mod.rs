@@ -273,8 +273,11 @@ impl ServiceDiff<'_> {
         frontends.retain(|name| {
             names::prefix_in(name).is_some() && !wanted.frontends.contains(name) && !self.is_kept_by_others(index, name)
         });
+        // An open Service's old entries go only once its new rules are in place.
+        let is_on_its_way =
+            self.desired.model().is_some_and(|model| !are_rules_in_place(self.inputs, &record.parsed, model));
         let outlasts_entries = |name: &Name| {
-            let has_entries_to_remove = self.is_nsg_pending || index.is_frontend_used(name);
+            let has_entries_to_remove = self.is_nsg_pending || is_on_its_way || index.is_frontend_used(name);
             let is_shared = index.is_used_by_others(name, prefix);
             has_entries_to_remove
                 && !is_shared

@@ -413,6 +413,13 @@ impl ClaimsBuilder<'_> {
         if !self.inputs.may_have_node_entries(record) {
             return;
         }
+        // A load balancer that only seems absent may have rules that send traffic to the Nodes.
+        if let Some(index) = azure.load_balancers().iter().find(|index| !index.is_certain()) {
+            let pending = if parsed.is_deleting() { Pending::Cleanup } else { Pending::Settings };
+            self.findings
+                .push((self.desired.uid().clone(), Finding::WaitsForRead(pending, Query::LoadBalancer(index.lb))));
+            return;
+        }
         self.claims.push(Claim::Release(NsgTie::to_nodes(nodes, self.nsg.destinations())));
         self.release_former_nodes();
     }
