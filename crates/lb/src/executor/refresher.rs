@@ -210,14 +210,8 @@ impl Refresher {
                 Observation::PublicIp(id, Some(presence))
             }
             (Query::PrivateLink(id), Reading::PrivateLink(presence)) => Observation::PrivateLink(id, Some(presence)),
-            (Query::PublicIps(group), Reading::PublicIps(mut listing, all)) => {
-                // An earlier process may have made a public IP just before it ended, which lists do not show yet.
-                let may_miss_some =
-                    began < self.started + LIST_LAG && inputs.services.all().any(|record| !record.history.is_new);
-                if listing == Listing::Listed && may_miss_some {
-                    listing = Listing::ListedEarly;
-                    self.invalidate_at(query.clone(), self.started + LIST_LAG);
-                }
+            (Query::PublicIps(group), Reading::PublicIps(listing, all)) => {
+                let listing = self.mark_if_early(inputs, query, listing, began);
                 let list = List { group: &group, kind: Kind::PublicIPAddress, listing: &listing, began };
                 let merged = self.merge(inputs, &list, azure.public_ips.collection(), all, Query::PublicIp);
                 let mut observations: Vec<_> =
@@ -226,6 +220,7 @@ impl Refresher {
                 return observations;
             }
             (Query::PrivateLinks(group), Reading::PrivateLinks(listing, all)) => {
+                let listing = self.mark_if_early(inputs, query, listing, began);
                 let list = List { group: &group, kind: Kind::PrivateLinkService, listing: &listing, began };
                 let merged = self.merge(inputs, &list, &azure.private_links, all, Query::PrivateLink);
                 let mut observations: Vec<_> =
@@ -249,6 +244,17 @@ impl Refresher {
             _ => return Vec::new(),
         };
         vec![observation]
+    }
+
+    /// An earlier process may have made a resource just before it ended, which lists do not show yet. Such a list is read again.
+    fn mark_if_early(&mut self, inputs: &Inputs<'_>, query: &Query, listing: Listing, began: Instant) -> Listing {
+        let may_miss_some =
+            began < self.started + LIST_LAG && inputs.services.all().any(|record| !record.history.is_new);
+        if listing != Listing::Listed || !may_miss_some {
+            return listing;
+        }
+        self.invalidate_at(query.clone(), self.started + LIST_LAG);
+        Listing::ListedEarly
     }
 
     /// A 404 is believed if it is the second in a row, and some seconds after the first.

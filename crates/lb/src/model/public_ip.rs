@@ -240,7 +240,10 @@ impl ManagedChooser<'_> {
     fn is_replaceable(&self, public_ip: &PublicIp) -> bool {
         let parsed = &self.record.parsed;
         let frontend = self.inputs.azure.frontend_with_ip(&FrontendIp::Public(public_ip.id.clone()));
-        managed_for(self.inputs.settings, public_ip).is_some_and(|services| services == [parsed.key.clone()])
+        // An inherited public IP is taken over first: a replacement made sooner would leave the predecessor's rules on it.
+        let is_taken_over = self.ids.all().any(|id| *id == public_ip.id) || parsed.has_published(address_of(public_ip));
+        is_taken_over
+            && managed_for(self.inputs.settings, public_ip).is_some_and(|services| services == [parsed.key.clone()])
             && !frontend.is_some_and(|(index, frontend)| index.is_used_by_others(&frontend.name, &parsed.name_prefix))
             && !parsed.refs.retains_public_ip
             && self.inputs.services.pinning(public_ip).next().is_none()
