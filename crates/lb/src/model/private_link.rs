@@ -8,7 +8,7 @@ use azure_ccm_arm::{
 use super::{Allocations, Blocked, PrivateLinkModel, ServiceModel, private_ip, require_listed};
 use crate::{
     Settings,
-    actual::{Listing, Presence, Query},
+    actual::{Presence, Query},
     history::ServiceRecord,
     names,
     planner::Inputs,
@@ -55,10 +55,7 @@ pub(super) fn resolve(
         (None, None) => {
             let name = link_spec.name.clone().unwrap_or_else(|| names::private_link(&frontend.name));
             let id = group.resource(Kind::PrivateLinkService, name);
-            // An earlier process may have made the private link service so lately that only a GET shows it.
-            let is_list_early = inputs.azure.private_links.listing(group) == Some(&Listing::ListedEarly);
-            let may_be_hidden = is_list_early && frontend.exists && !record.history.is_new;
-            require_free(inputs, parsed, &id, link_spec.name.is_some() || may_be_hidden)?;
+            require_free(inputs, parsed, &id, link_spec.name.is_some())?;
             (id, link_spec.has_settings || !is_left_to_neighbour(inputs, record, model, allocations))
         }
     };
@@ -90,14 +87,14 @@ fn owns(
 
 /// A name that a user chose may be anyone's, and a PUT would overwrite theirs. One of the Service's own is about to be
 /// deleted with the frontend that it is on.
-fn require_free(inputs: &Inputs<'_>, parsed: &ParsedService, id: &ResourceId, needs_get: bool) -> Result<(), Blocked> {
+fn require_free(inputs: &Inputs<'_>, parsed: &ParsedService, id: &ResourceId, is_chosen: bool) -> Result<(), Blocked> {
     match inputs.azure.private_links.presence(id) {
         Some(Presence::Present(link)) => {
             let owner = tags::PRIVATE_LINK_OWNER.read(link);
             let is_own = is_ours(inputs.settings, link) && owner.is_some_and(|owner| parsed.key == owner);
             if is_own { Ok(()) } else { Err(foreign(link)) }
         }
-        None if needs_get => Err(Blocked::Unread(Query::PrivateLink(id.clone()))),
+        None if is_chosen => Err(Blocked::Unread(Query::PrivateLink(id.clone()))),
         _ => Ok(()),
     }
 }
