@@ -147,11 +147,14 @@ impl PublicIpDiff<'_> {
             {
                 return self.retain(actual, retaining, &leaving);
             }
+            // While the Service that the public IP was made for uses it, another's name can go without evidence of a release.
+            let has_stale_name = !leaving.is_empty() && self.users.iter().any(|user| !user.frontend.is_pinned);
+            let lacks_name = self.users.iter().any(|user| !services.contains(user.key()));
             if remaining.is_empty() {
                 if let Some(deletion) = self.delete(actual, &leaving) {
                     return Some(deletion);
                 }
-            } else if !cleaning_up.is_empty() || self.users.iter().any(|user| !services.contains(user.key())) {
+            } else if !cleaning_up.is_empty() || has_stale_name || lacks_name {
                 tags::SERVICES.write(&mut body, Some(&tags::join_services(&remaining)));
                 *services = remaining;
             }
