@@ -107,8 +107,9 @@ impl Scenario {
         self.evict_a_vm().await?;
         if !self.is_long_run && self.world.lock().has_a_served_service() {
             let choice = self.world.lock().rng.u8(..4);
+            let is_name_in_use = self.world.lock().has_a_service_under_its_name();
             match choice {
-                0 => self.run_under_another_name().await?,
+                0 if is_name_in_use => self.run_under_another_name().await?,
                 1 => self.run_a_cluster_of_the_same_name().await?,
                 _ => {}
             }

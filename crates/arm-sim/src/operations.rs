@@ -41,6 +41,8 @@ struct Operation {
     old_document: Option<Arc<Value>>,
     /// What a GET shows while the resource is being deleted.
     deleted_document: Option<Value>,
+    /// The resources of the operations that this one has canceled, such as another subnet of the same virtual network.
+    superseded: Vec<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -107,8 +109,10 @@ impl Operations {
         self.updating_until.get(&id.to_lowercase()).is_some_and(|until| Instant::now() < *until)
     }
 
-    fn start(&mut self, operation: Operation) -> usize {
+    fn start(&mut self, mut operation: Operation) -> usize {
         for earlier in self.running_on(&operation.resource) {
+            operation.superseded.append(&mut self.all[earlier].superseded);
+            operation.superseded.push(self.all[earlier].resource.clone());
             self.all[earlier].status = Status::Canceled;
             self.all[earlier].old_document = None;
             self.running.retain(|index| *index != earlier);
@@ -131,6 +135,7 @@ impl Sim {
             poll_retry_after: 0,
             old_document: None,
             deleted_document: None,
+            superseded: Vec::new(),
         });
     }
 
@@ -186,6 +191,7 @@ impl State {
             poll_retry_after: timing.poll_retry_after,
             old_document: Some(write.old_document),
             deleted_document: write.deleted_document,
+            superseded: Vec::new(),
         });
         if write.is_immediate {
             self.finish_operation(number);
@@ -237,7 +243,10 @@ impl State {
         let resource = operation.resource.clone();
 
         let state = if has_failed { "Failed" } else { "Succeeded" };
-        self.store.edit(&resource, |document| document["properties"]["provisioningState"] = state.into());
+        let superseded = std::mem::take(&mut operation.superseded);
+        for id in superseded.iter().filter(|id| **id != resource).chain([&resource]) {
+            self.store.edit(id, |document| document["properties"]["provisioningState"] = state.into());
+        }
         if let ResourceState::Late(lag) = self.knobs.resource_state {
             self.operations.updating_until.insert(resource.clone(), ended_at + lag);
         }

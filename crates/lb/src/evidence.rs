@@ -11,7 +11,7 @@ use azure_ccm_vmset::PoolTarget;
 
 use crate::{
     Node, Orphan, Settings,
-    actual::{AddressUse, AzureState, FrontendIp, NsgIndex, address_of},
+    actual::{AddressUse, AzureState, NsgIndex, address_of},
     history::ServiceRecord,
     names,
     node::{Membership, Nodes},
@@ -56,15 +56,15 @@ impl ReleasedPublicIp {
         if !has_cluster_tag && !is_named_after(settings, &public_ip.name, &parsed.name_prefix) {
             return None;
         }
-        let is_attached = azure.frontend_with_ip(&FrontendIp::Public(public_ip.id.clone())).is_some()
-            || azure.outside_user(public_ip).is_some();
+        let is_attached =
+            azure.frontend_with_public_ip(&public_ip.id).is_some() || azure.outside_user(public_ip).is_some();
         (!is_attached && is_given_up(public_ip, record)).then(|| Self(Arc::clone(public_ip)))
     }
 
     /// For an orphan that `prune` was told to delete, once no frontend has it.
     pub(crate) fn pruned(azure: &AzureState, orphan: &Orphan) -> Option<Self> {
         let public_ip = azure.public_ips.collection().document(&orphan.id)?;
-        let is_attached = azure.frontend_with_ip(&FrontendIp::Public(orphan.id.clone())).is_some();
+        let is_attached = azure.frontend_with_public_ip(&orphan.id).is_some();
         (!is_attached).then(|| Self(Arc::clone(public_ip)))
     }
 

@@ -1,5 +1,7 @@
 //! What is amiss with a Service and does not stop it from being served. Each message names the cause and the remedy.
 
+use std::collections::BTreeSet;
+
 use azure_ccm_arm::Name;
 
 /// The text of a Warning event on a Service.
@@ -43,6 +45,20 @@ pub enum Warning {
         "the NSG has a deny rule over all ports of the Nodes, which also stops traffic between Nodes; take the Nodes out of the rule k8s-azure-lb_deny-all, and one for this Service's node ports takes its place"
     )]
     NodesDeniedOnAllPorts,
+    #[error(
+        "NSG rule {rule} shuts out {client} on port {}, which the Service admits; that rule is someone else's, so change it or its priority",
+        listed(ports)
+    )]
+    ShutByNsgRule { rule: Name, client: String, ports: BTreeSet<u16> },
+    #[error(
+        "NSG rule {rule} opens port {} to sources that the Service does not admit; that rule is someone else's, so narrow it",
+        listed(ports)
+    )]
+    OpenedByNsgRule { rule: Name, ports: BTreeSet<u16> },
+}
+
+fn listed(ports: &BTreeSet<u16>) -> String {
+    ports.iter().map(u16::to_string).collect::<Vec<_>>().join(", ")
 }
 
 impl Warning {
@@ -58,6 +74,8 @@ impl Warning {
             Self::TcpProbeKept(_) => "HealthProbeKept",
             Self::IpTagsKept(_) | Self::IpTagsRewritten(_) => "IPTagsKept",
             Self::NodesDeniedOnAllPorts => "NodesDeniedOnAllPorts",
+            Self::ShutByNsgRule { .. } => "ShutByNSGRule",
+            Self::OpenedByNsgRule { .. } => "OpenedByNSGRule",
         }
     }
 }

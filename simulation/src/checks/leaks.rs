@@ -88,7 +88,13 @@ impl World {
         // Links outlast their annotation, so only the end shows a leak.
         if self.specs.is_empty() {
             for link in self.azure.all("privateLinkServices") {
-                require!(self.checks.orphans.explain_name(&link), "{} is left", link["id"])?;
+                // A link stays with its frontend, which may have passed to another Service before that was restored.
+                let on = linked_name(&link["properties"]["loadBalancerFrontendIpConfigurations"][0]);
+                let frontend = network.frontends().find(|frontend| frontend["name"] == on);
+                let orphans = &self.checks.orphans;
+                let is_on_orphan =
+                    orphans.explain_address(frontend.and_then(|frontend| network.frontend_address(frontend)));
+                require!(is_on_orphan || orphans.explain_name(&link), "{} is left", link["id"])?;
             }
             self.nsg_is_clear(network)?;
         }

@@ -70,11 +70,14 @@ impl World {
         after: &BTreeSet<Exposure>,
     ) {
         let writes_nsg = call.shape.starts_with("networksecuritygroups");
+        let writes_pool = call.shape.contains("backendaddresspools");
         let may_lack_deny_rule = !writes_nsg && self.checks.damaged_at.is_some_and(|at| at.elapsed() < MAX_DRIFT);
         let is_unasked = |exposure: &&Exposure| {
             let mut specs = self.checks.history.recent_specs(&exposure.rule);
             match exposure.client {
                 Client::Neighbour if may_lack_deny_rule || (exposure.member.is_some() && !writes_nsg) => false,
+                // An orphan's rule admits whom it did, and has traffic again once its pool has members.
+                Client::Stranger if writes_pool && self.is_of_orphan(exposure) => false,
                 Client::Neighbour if self.is_taken_over(exposure) => false,
                 Client::Neighbour => !specs.any(|spec| spec.admits_the_virtual_network()),
                 Client::Stranger | Client::Office | Client::Probe => !specs.any(|spec| spec.admits_the_internet()),
@@ -87,11 +90,14 @@ impl World {
 
     /// A Service that pins the address of an orphaned rule takes the port over, and decides who is admitted there.
     fn is_taken_over(&self, exposure: &Exposure) -> bool {
-        let is_orphan = self.checks.orphans.prefixes.iter().any(|prefix| exposure.rule.starts_with(prefix));
         let takes_it = |spec: &ServiceSpec| {
             spec.pins(exposure.address) && spec.ports[0].port == exposure.port && spec.admits_the_virtual_network()
         };
-        is_orphan && self.specs.values().any(takes_it)
+        self.is_of_orphan(exposure) && self.specs.values().any(takes_it)
+    }
+
+    fn is_of_orphan(&self, exposure: &Exposure) -> bool {
+        self.checks.orphans.prefixes.iter().any(|prefix| exposure.rule.starts_with(prefix))
     }
 
     pub(super) fn check_nothing_is_lost(&mut self, call: &Call, network: &Network) {

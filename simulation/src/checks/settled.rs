@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, net::IpAddr};
 
-use azure_ccm_arm_sim::json::{address, items, text};
+use azure_ccm_arm_sim::json::{address, items, linked_name, text};
 use serde_json::Value;
 
 use super::{
@@ -14,7 +14,7 @@ use crate::{
     actors::{EXCLUDED, Machine, Power, ServiceSpec, UNINITIALIZED},
     kubernetes::{Kind, condition, has_taint, name},
     layout::PoolType,
-    world::{LOAD_BALANCER_NAMES, World},
+    world::{CLUSTER_NAME, LOAD_BALANCER_NAMES, World},
 };
 
 impl World {
@@ -31,9 +31,22 @@ impl World {
         self.nothing_is_left_over(&network)
     }
 
-    /// Whether a settled cluster has a Service whose address is named for the cluster, or is on its load balancer.
     pub(crate) fn has_a_served_service(&self) -> bool {
         self.specs.values().any(ServiceSpec::is_servable)
+    }
+
+    /// Whether a Service's load balancer, pool or public IP has the cluster's name. If none has, a new name harms nothing.
+    pub(crate) fn has_a_service_under_its_name(&self) -> bool {
+        let prefixes: Vec<_> = self.kubernetes.all(Kind::Services).map(name_prefix).collect();
+        let network = Network::read(&self.azure);
+        let mut listeners = network.listeners();
+        listeners.any(|listener| {
+            let public_ip = linked_name(&listener.frontend["properties"]["publicIPAddress"]);
+            let pool = linked_name(&listener.rule["properties"]["backendAddressPool"]);
+            let names = [text(&listener.load_balancer["name"]), pool, public_ip];
+            prefixes.iter().any(|prefix| listener.name().starts_with(prefix))
+                && names.iter().any(|name| name.starts_with(CLUSTER_NAME))
+        })
     }
 
     fn node_is_settled(&self, network: &Network, machine: &Machine) -> Result<(), String> {

@@ -75,6 +75,8 @@ const PROBE_CONTEXTS: &[(&str, &str)] = &[
     ("port_80_no_probe_rule", "true"),
     ("port_80_health-probe_port", "8080"),
     ("port_80_health-probe_interval", "5"),
+    ("azure-load-balancer-health-probe-interval", "20"),
+    ("azure-load-balancer-health-probe-num-of-probe", "3"),
     ("port_31000_health-probe_num-of-probe", "2"),
 ];
 
@@ -199,6 +201,7 @@ async fn the_values_for_probes_are_denied_exactly_where_the_parser_reads_and_ref
         let settings = install_denying_policy(&cluster, values).await?;
         let mut random = fastrand::Rng::with_seed(1);
         let rows: Vec<_> = annotation_reference().iter().filter(|row| row.key.contains("health-probe")).collect();
+        let mut slow_probes = 0;
         for _ in 0..300 {
             let port = random.choice([80, 80, 443, HEALTH_CHECK_PORT]).unwrap();
             let key = random.choice(&rows).unwrap().key.replace("<port>", &port.to_string());
@@ -214,9 +217,13 @@ async fn the_values_for_probes_are_denied_exactly_where_the_parser_reads_and_ref
             };
 
             let is_denied = is_rightly_denied(&cluster, &settings, &case).await?;
-            let is_refused = validate(&settings, case.parsed()).is_err_and(|failure| failure.message.contains(&key));
+            let refusal = validate(&settings, case.parsed()).err().map(|failure| failure.message).unwrap_or_default();
+            let is_too_slow = refusal.contains("takes 120 s or more");
+            slow_probes += usize::from(is_too_slow);
+            let is_refused = is_too_slow || refusal.contains(&key);
             assert!(is_denied || !is_refused, "{mode}: {case:?}");
         }
+        assert!(slow_probes > 0, "{mode}");
     }
     Ok(())
 }

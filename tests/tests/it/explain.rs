@@ -4,7 +4,8 @@ use anyhow::Result;
 use azure_ccm_arm_sim::{Fault, network_id};
 use azure_ccm_tests::{
     Cluster,
-    objects::{self, SERVICES, SLICES, items},
+    objects::{self, SERVICES, SLICES, items, text},
+    until,
 };
 use serde_json::{Value, json};
 
@@ -68,13 +69,26 @@ async fn what_keeps_clients_from_a_served_service_is_named() -> Result<()> {
     add_denial(&cluster, "no-http", 110, "Internet");
     assert_broken(&cluster, "web", "(NSG rule no-http, priority 110): that shuts out Internet").await?;
     let (status, said) = cluster.run("plan", &[]).await?;
-    let is_denial = |line: &str| line.starts_with("! service shop/web is shut") && line.contains("NSG rule no-http");
+    let is_denial = |line: &str| line.starts_with("! service shop/web is warned") && line.contains("NSG rule no-http");
     assert!(status == 2 && said.lines().any(is_denial) && !said.contains("shop/linked"), "{said}");
 
     let report: Value = serde_json::from_str(&cluster.run("explain service shop/web --output json", &[]).await?.1)?;
     assert_eq!(report["ok"], false);
     assert_eq!(report["paths"][0]["admissions"][0]["decisions"][1]["rule"], "no-http");
     assert_eq!(items(&report["links"]).iter().filter(|link| link["state"] == "broken").count(), 1);
+
+    let port = format!("--secure-port={}", Cluster::free_port()?);
+    api.delete(&format!("{SLICES}/{}", text(&api.list(SLICES).await?[0]["metadata"]["name"]))).await?;
+    api.patch(&format!("{SERVICES}/web"), json!({"metadata": {"annotations": {"look": "again"}}})).await?;
+    await_condition(api, "web", "Degraded=True/ShutByNSGRule").await?;
+    let dry_run = cluster.controller_manager(&["--dry-run", &port])?;
+    let has_said =
+        |service: &str, words: &str| dry_run.log().lines().any(|line| line.contains(service) && line.contains(words));
+    let expected =
+        [("shop/local", "has no ready endpoint"), ("shop/web", "is degraded"), ("local", "rule no-http shuts out")];
+    until("the dry run says so", async || Ok(expected.iter().all(|(service, words)| has_said(service, words))))
+        .await
+        .map_err(|error| error.context(dry_run.log()))?;
     Ok(())
 }
 

@@ -34,6 +34,31 @@ async fn an_event_names_a_retained_address_and_another_service_takes_it_up() -> 
 }
 
 #[tokio::test]
+async fn a_service_that_moves_retains_its_address_and_can_go_back_to_it() -> Result<()> {
+    let cluster = cluster_with([objects::service("web", &[("azure-pip-retain", "true")])]).await?;
+    let Cluster { api, sim, .. } = &cluster;
+    let _manager = cluster.controller_manager(&["--controllers=service"])?;
+    until("served", async || Ok(api.address("web").await?.is_some())).await?;
+    let address = api.address("web").await?;
+    let name = text(&sim.all("publicIPAddresses")[0]["name"]).to_owned();
+    let annotate = async |internal: &str, public_ip: &str| {
+        let annotations = json!({
+            "service.beta.kubernetes.io/azure-load-balancer-internal": internal,
+            "service.beta.kubernetes.io/azure-pip-name": public_ip,
+        });
+        api.patch(&format!("{SERVICES}/web"), json!({"metadata": {"annotations": annotations}})).await
+    };
+
+    annotate("true", "").await?;
+    let advice = format!("azure-pip-name: {name}");
+    until("told", async || Ok(api.events("web").await?.iter().any(|event| event.contains(&advice)))).await?;
+    until("moved", async || Ok(api.address("web").await? != address)).await?;
+    assert!(sim.all("publicIPAddresses")[0]["tags"]["k8s-azure-service"].is_null());
+    annotate("false", &name).await?;
+    until("back", async || Ok(api.address("web").await? == address)).await.map(drop)
+}
+
+#[tokio::test]
 async fn prune_lists_orphans_and_deletes_them_only_with_yes() -> Result<()> {
     let cluster = cluster_with(["web", "lost"].map(|name| objects::service(name, &[]))).await?;
     let Cluster { api, sim, .. } = &cluster;

@@ -1,10 +1,8 @@
 //! The command line: with no command the controllers run; the commands inspect a cluster, and `prune` tidies it.
 
 mod current;
-mod denials;
 mod diff;
 mod doctor;
-mod endpoints;
 mod explain;
 mod plan;
 mod printer;

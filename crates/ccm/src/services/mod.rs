@@ -12,18 +12,22 @@
 //! | `drains` | Records on Nodes which pool members we have taken down. |
 //! | `events`, `measures` | Events, and metrics. |
 //! | `dry_run` | Runs the engine once, for `plan` and `explain`. |
+//! | `dry_run_notes` | What `--dry-run` logs of Services besides writes. |
+//! | `ready_endpoints` | Lists where Local Services have ready endpoints, for all three. |
 //! | `survey` | Has the engine read Azure, for `prune`. |
 
 mod condition_queue;
 mod conditions;
 mod drains;
 mod dry_run;
+mod dry_run_notes;
 mod events;
 mod feed;
 mod measures;
 mod members;
 mod namespaces;
 mod patches;
+pub(crate) mod ready_endpoints;
 mod survey;
 mod views;
 
@@ -74,6 +78,7 @@ pub(crate) async fn run(context: Arc<Context>, nodes: Index<NodeView>) {
     tokio::select! {
         () = services.clone().follow(Api::all(context.clients.unfenced()), watcher::Config::default()) => {}
         () = watch_slices => {}
+        () = dry_run_notes::run(&context, services.clone()), if context.clients.is_dry_run() => {}
         () = control(&context, settings, nodes, services.clone(), slices.clone()) => {}
     }
 }

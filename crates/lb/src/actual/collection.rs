@@ -51,6 +51,12 @@ impl<T> Collection<T> {
         self.resources.get(id)
     }
 
+    /// Whether an earlier process may have made the resource so lately that only a GET would show it.
+    pub(crate) fn may_be_unlisted(&self, id: &ResourceId) -> bool {
+        self.presence(id).is_none()
+            && id.group().is_some_and(|group| self.listing(&group) == Some(&Listing::ListedEarly))
+    }
+
     pub(crate) fn entries(&self) -> impl Iterator<Item = (&ResourceId, &Presence<T>)> {
         self.resources.iter()
     }

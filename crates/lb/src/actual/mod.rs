@@ -212,6 +212,20 @@ impl AzureState {
         self.load_balancers.iter().find_map(|index| Some((index, index.frontend_with_ip(ip)?)))
     }
 
+    pub(crate) fn frontend_with_public_ip(&self, id: &ResourceId) -> Option<(&LoadBalancerIndex, &Frontend)> {
+        self.frontend_with_ip(&FrontendIp::Public(id.clone()))
+    }
+
+    pub(crate) fn has_frontend_in(&self, subnet: &ResourceId) -> bool {
+        let mut frontends = self.load_balancers.iter().flat_map(|index| index.frontends());
+        frontends.any(|frontend| frontend.properties.subnet.as_ref().is_some_and(|used| used.id == *subnet))
+    }
+
+    /// A load balancer that has answered 404 only once, and so may hide any Service's frontends and rules.
+    pub(crate) fn doubtful_load_balancer(&self) -> Option<LbId> {
+        self.load_balancers.iter().find(|index| !index.is_certain()).map(|index| index.lb)
+    }
+
     /// The frontend that has this address, be it private or that of a public IP.
     pub(crate) fn frontend_with_address(&self, address: IpAddr) -> Option<(&LoadBalancerIndex, &Frontend)> {
         let public_ips =

@@ -24,6 +24,8 @@ const OUR_PRIORITIES: RangeInclusive<i32> = 500..=4096;
 pub(crate) struct NsgIndex {
     document: Arc<SecurityGroup>,
     rules: Vec<NsgRule>,
+    /// The positions of all other rules in the document.
+    foreign: Vec<usize>,
     /// Positions in `rules`.
     by_destination: HashMap<IpAddr, Vec<usize>>,
     by_owner: HashMap<Name, Vec<usize>>,
@@ -54,7 +56,14 @@ fn either<'a>(one: &'a Option<String>, many: &'a [String]) -> impl Iterator<Item
 
 impl NsgIndex {
     pub(super) fn new(document: Arc<SecurityGroup>) -> Self {
-        let rules: Vec<_> = document.properties.rules.iter().filter_map(NsgRule::read).collect();
+        let mut rules = Vec::new();
+        let mut foreign = Vec::new();
+        for (position, rule) in document.properties.rules.iter().enumerate() {
+            match NsgRule::read(rule) {
+                Some(rule) => rules.push(rule),
+                None => foreign.push(position),
+            }
+        }
         let mut by_destination = HashMap::<_, Vec<_>>::new();
         let mut by_owner = HashMap::<_, Vec<_>>::new();
         for (position, rule) in rules.iter().enumerate() {
@@ -65,7 +74,7 @@ impl NsgIndex {
                 by_owner.entry(owner.clone()).or_default().push(position);
             }
         }
-        Self { document, rules, by_destination, by_owner }
+        Self { document, rules, foreign, by_destination, by_owner }
     }
 
     pub(crate) fn document(&self) -> &Arc<SecurityGroup> {
@@ -74,6 +83,11 @@ impl NsgIndex {
 
     pub(crate) fn rules(&self) -> &[NsgRule] {
         &self.rules
+    }
+
+    /// The rules that no cloud controller manager made.
+    pub(crate) fn foreign_rules(&self) -> impl Iterator<Item = &SecurityRule> {
+        self.foreign.iter().map(|position| &self.document.properties.rules[*position])
     }
 
     pub(crate) fn destinations(&self) -> impl Iterator<Item = IpAddr> {

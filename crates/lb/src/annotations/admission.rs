@@ -11,10 +11,14 @@ use std::sync::Arc;
 use serde::Serialize;
 
 use super::{ALL, ANY_PORT, Annotation, PREFIX, REFERENCE, SWITCH};
-use crate::{Failure, FailureKind, Service, Settings, Warning, spec::ParsedService};
+use crate::{
+    Failure, FailureKind, Service, Settings, Warning,
+    spec::{DEFAULT_TIMING, MAX_PROBE_SECONDS, ParsedService},
+};
 
 /// What Rust counts as white space, as the inside of a character class. RE2's `\s` is less.
 const SPACE: &str = r"\s\x0b\x{85}\p{Z}";
+const NUMBER: &str = r"\+?0*\d{1,5}";
 const IPV4: &str = r"(0*(25[0-5]|2[0-4]\d|1?\d?\d)\.){3}0*(25[0-5]|2[0-4]\d|1?\d?\d)";
 /// CEL's own `isIP` is newer than the policy API, and refuses IPv4-mapped addresses.
 const IPV6: &str = r"[\da-fA-F]*:[\da-fA-F:.]+";
@@ -68,7 +72,11 @@ enum Form {
 pub fn admission_rules() -> AdmissionRules {
     AdmissionRules {
         variables: variables(),
-        values: ALL.iter().filter_map(|annotation| value_validation(*annotation)).collect(),
+        values: ALL
+            .iter()
+            .filter_map(|annotation| value_validation(*annotation))
+            .chain([probe_time_validation()])
+            .collect(),
         keys: vec![key_validation()],
     }
 }
@@ -97,8 +105,8 @@ fn form_of(annotation: Annotation) -> Option<(Form, Vec<String>)> {
     let is_probed = || "port in variables.probedPorts".to_owned();
     let is_timed = || "port in variables.timedPorts".to_owned();
     let some_port_lacks = |overriding: Annotation| format!("variables.timedPorts.exists(port, {})", absent(overriding));
-    let interval = Form::Number { min: 5, max: 59 };
-    let count = Form::Number { min: 2, max: 23 };
+    let interval = Form::Number { min: DEFAULT_TIMING.interval, max: 59 };
+    let count = Form::Number { min: DEFAULT_TIMING.threshold, max: 23 };
     Some(match annotation {
         A::PortNoRule | A::PortNoProbe => (Form::Switch, vec!["port in variables.ports".into()]),
         _ if annotation.reference().value == SWITCH => (Form::Switch, vec![]),
@@ -146,7 +154,7 @@ impl Form {
             Self::Switch => (or_empty("(?i:true|false)"), "\"true\" or \"false\""),
             Self::Name => (or_empty(r"([\w.()-]|[^\x00-\x7f])+"), "a name of letters, digits, _ . and -"),
             Self::Number { min, max } => {
-                return (r"\+?0*\d{1,5}".into(), format!("a whole number from {min} to {max}"));
+                return (NUMBER.into(), format!("a whole number from {min} to {max}"));
             }
             Self::Ipv4 => (or_empty(IPV4), "an IPv4 address"),
             Self::Ipv6 => (or_empty(IPV6), "an IPv6 address"),
@@ -268,6 +276,41 @@ fn value_validation(annotation: Annotation) -> Option<Validation> {
     }
     let message = format!("{PREFIX}{short_key} must be {}", form.pattern().1);
     Some(Validation { expression, message, message_expression: None })
+}
+
+/// A port's probe has its own interval and count, or else the Service's, or else the defaults.
+fn probe_time_validation() -> Validation {
+    use Annotation as A;
+    let has = |annotation: Annotation| format!("({}) in variables.all", key(annotation));
+    let number = |annotation: Annotation| {
+        let value = format!("variables.all[{}].trim()", key(annotation));
+        // A value that is no number has a validation of its own.
+        format!(r"({value}.matches(r'^{NUMBER}$') ? int({value}) : 0)")
+    };
+    let in_force = |for_port: Annotation, for_service: Annotation, default: u16| {
+        format!(
+            "({} ? {} : {} ? {} : {default})",
+            has(for_port),
+            number(for_port),
+            has(for_service),
+            number(for_service)
+        )
+    };
+    let has_changed = |for_port: Annotation, for_service: Annotation| {
+        format!("({} ? {} : {}) in variables.changed", has(for_port), key(for_port), key(for_service))
+    };
+    let interval = in_force(A::PortProbeInterval, A::ProbeInterval, DEFAULT_TIMING.interval);
+    let count = in_force(A::PortProbeCount, A::ProbeCount, DEFAULT_TIMING.threshold);
+    let expression = format!(
+        "variables.timedPorts.all(port, !({} || {}) || {interval} * {count} < {MAX_PROBE_SECONDS})",
+        has_changed(A::PortProbeInterval, A::ProbeInterval),
+        has_changed(A::PortProbeCount, A::ProbeCount)
+    );
+    let interval_key = A::ProbeInterval.reference().key;
+    let message = format!(
+        "{PREFIX}{interval_key} times the number of probes must be under {MAX_PROBE_SECONDS}, also for each port"
+    );
+    Validation { expression, message, message_expression: None }
 }
 
 fn key_validation() -> Validation {

@@ -10,7 +10,7 @@ use azure_ccm_arm::{
 use super::{Desired, Finding, Findings, load_balancer::Changes, subnet, user_tags};
 use crate::{
     Pending,
-    actual::{Listing, Query},
+    actual::Query,
     model::{self, Blocked, PrivateLinkModel},
     names,
     operation::{Fingerprint, Operation, OperationKind, Request, Requester},
@@ -46,7 +46,8 @@ pub(super) fn diff(
         if !changes.are_rules_in_place(uid) {
             continue;
         }
-        if may_be_hidden(inputs, desired, link) {
+        // Only the write waits for this read: a Service without a model would not count towards the limit of links.
+        if !desired.record.history.is_new && inputs.azure.private_links.may_be_unlisted(&link.id) {
             let query = Query::PrivateLink(link.id.clone());
             findings.push((uid.clone(), Finding::WaitsForRead(Pending::PrivateLink, query)));
             continue;
@@ -57,13 +58,6 @@ pub(super) fn diff(
         }
     }
     operations
-}
-
-/// An earlier process may have made a private link service so lately that only a GET shows it.
-fn may_be_hidden(inputs: &Inputs<'_>, desired: &Desired<'_>, link: &PrivateLinkModel) -> bool {
-    let links = &inputs.azure.private_links;
-    let is_list_early = link.id.group().is_some_and(|group| links.listing(&group) == Some(&Listing::ListedEarly));
-    is_list_early && !desired.record.history.is_new && links.presence(&link.id).is_none()
 }
 
 /// Azure refuses to remove or replace a frontend that has a private link service.

@@ -13,7 +13,7 @@ use azure_ccm_arm::{
 use super::{Desired, DesiredState, Finding, Findings, load_balancer::are_rules_in_place, user_tags};
 use crate::{
     Pending, Uid,
-    actual::{FrontendIp, LoadBalancerIndex, Query, address_of, dns_label_of, ip_tags_of},
+    actual::{LoadBalancerIndex, Query, address_of, dns_label_of, ip_tags_of},
     evidence::{self, ReleasedPublicIp},
     history::ServiceRecord,
     model::{FrontendModel, PublicIpModel, ServiceModel},
@@ -78,7 +78,7 @@ pub(super) fn diff(
 /// Whether a frontend can be given this public IP now. Azure refuses one that is being written.
 pub(super) fn is_usable(inputs: &Inputs<'_>, id: &ResourceId) -> bool {
     let Some(actual) = inputs.azure.public_ips.get(id) else { return false };
-    if inputs.azure.frontend_with_ip(&FrontendIp::Public(id.clone())).is_some() {
+    if inputs.azure.frontend_with_public_ip(id).is_some() {
         return true;
     }
     let state = &actual.properties.provisioning_state;
@@ -107,7 +107,7 @@ impl PublicIpDiff<'_> {
 
     /// The load balancer that the public IP is on, and the name of its frontend.
     fn attachment(&self) -> Option<(&LoadBalancerIndex, &Name)> {
-        let (index, frontend) = self.inputs.azure.frontend_with_ip(&FrontendIp::Public(self.id.clone()))?;
+        let (index, frontend) = self.inputs.azure.frontend_with_public_ip(self.id)?;
         Some((index, &frontend.name))
     }
 

@@ -281,6 +281,12 @@ impl MemberSync {
         self.confirmed.values().flatten().any(|(id, is_in)| *is_in && id == pool)
     }
 
+    /// As [`Self::has_confirmed_join`], without the models, which carry no traffic.
+    pub(super) fn has_confirmed_machine(&self, pool: &ResourceId) -> bool {
+        let machines = self.confirmed.iter().filter(|(target, _)| matches!(target, PoolTarget::Machine(_)));
+        machines.flat_map(|(_, known)| known).any(|(id, is_in)| *is_in && id == pool)
+    }
+
     /// Ends a target's backoff. Gives whether it had one.
     pub(super) fn retry_now(&mut self, target: &PoolTarget) -> bool {
         self.attempts.remove(target).is_some()

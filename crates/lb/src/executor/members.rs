@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use azure_ccm_arm::{Call, Cause, Etag, Priority, ResourceId};
+use azure_ccm_arm::{Call, Cause, Etag, Priority, ResourceId, network::Pool};
 use azure_ccm_vmset::{PoolChange, PoolTarget};
 use tokio::time::Instant;
 
@@ -73,6 +73,11 @@ impl Engine {
         }
         if !self.member_sync.is_busy() {
             self.refresh_changed_pools();
+        }
+        let mut decided = self.planner.inputs().pools.unconfirmed.clone();
+        decided.retain(|pool| self.member_sync.has_confirmed_machine(pool) || !self.member_sync.is_progressing(pool));
+        if !decided.is_empty() {
+            self.planner.edit_pool_memory(|memory| memory.unconfirmed.retain(|pool| !decided.contains(pool)));
         }
         let stuck = self.member_sync.stuck_leavers();
         if stuck != self.planner.inputs().pools.stuck_leavers {
@@ -280,6 +285,28 @@ impl Engine {
         for pool in of_nodes.map(|pool| index.pool_id(&pool.name)).collect::<Vec<_>>() {
             self.pools.with_hidden_instances.insert(pool.clone());
             self.refresher.invalidate(Query::PoolReferences(pool));
+        }
+    }
+
+    /// The cluster's pools on the load balancer of `query` that have NICs and no rule.
+    pub(super) fn unused_nic_pools(&self, query: &Query) -> Vec<ResourceId> {
+        let Query::LoadBalancer(lb) = query else { return Vec::new() };
+        let inputs = self.planner.inputs();
+        let index = inputs.azure.load_balancer(*lb);
+        let is_unused = |pool: &&Pool| {
+            inputs.settings.cluster_pool_family(&pool.name).is_some()
+                && !pool.properties.ip_configurations.is_empty()
+                && index.rules_using_pool(&pool.name) == 0
+        };
+        index.pools().iter().filter(is_unused).map(|pool| index.pool_id(&pool.name)).collect()
+    }
+
+    pub(super) fn confirm_pools_that_came_into_use(&mut self, lb: LbId, mut unused_before: Vec<ResourceId>) {
+        let index = self.planner.inputs().azure.load_balancer(lb);
+        unused_before.retain(|pool| index.rules_using_pool(&pool.name()) > 0);
+        if !unused_before.is_empty() {
+            self.check_members_again(|pool| unused_before.contains(pool));
+            self.planner.edit_pool_memory(|memory| memory.unconfirmed.extend(unused_before));
         }
     }
 

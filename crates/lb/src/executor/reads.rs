@@ -6,7 +6,7 @@ use azure_ccm_arm::{Call, Priority};
 
 use super::{
     Engine, Failures,
-    azure::{MAX_QUEUE_WAIT, ReadOptions},
+    azure::{MAX_QUEUE_WAIT, On404, ReadOptions},
     backoff::{Scope, Task},
 };
 use crate::{
@@ -83,13 +83,17 @@ impl Engine {
             Query::Subnet(id) => azure.subnets.get(id).is_some_and(Option::is_some),
             _ => false,
         };
-        let is_expected = is_held || self.past_writes.may_exist(query);
+        let is_attached = matches!(query, Query::PublicIp(id) if azure.frontend_with_public_ip(id).is_some());
+        let is_expected = is_held || is_attached || self.past_writes.may_exist(query);
+        let may_be_unlisted =
+            self.refresher.is_too_new_for_lists(query) || (is_attached && self.refresher.has_just_started());
         let may_hide_services = matches!(query, Query::LoadBalancer(lb) if self.is_second_look_after_restart(*lb));
-        let mut options = ReadOptions {
-            is_expected,
-            checks_list: is_expected || may_hide_services || self.refresher.is_due_in_lists(query),
-            ..ReadOptions::default()
-        };
+        let mut options = ReadOptions { is_expected, ..ReadOptions::default() };
+        if is_expected && may_be_unlisted {
+            options.on_404 = On404::Fail;
+        } else if is_expected || may_hide_services || self.refresher.is_due_in_lists(query) {
+            options.on_404 = On404::CheckList;
+        }
         if matches!(query, Query::PoolReferences(_) | Query::VmAddresses | Query::MemberVms(_)) {
             let of_nodes = inputs.nodes.members().filter_map(|node| node.machine.found()?.vm().group());
             options.vm_groups = of_nodes.chain([inputs.settings.vm_group.clone()]).collect();

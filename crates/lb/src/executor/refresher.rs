@@ -19,7 +19,7 @@ use crate::{
 
 /// How far a list may be behind a GET.
 const LIST_LAG: Duration = Duration::from_secs(30);
-/// How long a creation is remembered if its public IP is not read again.
+/// How long a creation is remembered if its resource is not read again.
 const MAX_UNLISTED: Duration = Duration::from_mins(10);
 /// However often users force a sync, a resource is read for that at most once in this time.
 const FORCED_READ_INTERVAL: Duration = Duration::from_secs(5);
@@ -40,7 +40,7 @@ pub(super) struct Refresher {
     second_looks: HashMap<Query, Instant>,
     /// Resources that a write may have changed since they were last read.
     written: HashSet<Query>,
-    /// Public IPs that a write may have made lately, with the time from which lists show them.
+    /// Resources that a write may have made lately, with the time from which lists show them.
     unlisted: HashMap<Query, Instant>,
 }
 
@@ -101,13 +101,22 @@ impl Refresher {
         self.written.insert(query.clone());
     }
 
-    /// A Service is not let go on 404s for a public IP that may have been made, until a list can agree with them.
+    /// 404s for a resource that may have been made count for nothing until a list can agree with them.
     pub(super) fn may_be_made(&mut self, query: &Query) {
         self.unlisted.insert(query.clone(), Instant::now() + LIST_LAG);
     }
 
     pub(super) fn deleted(&mut self, query: &Query) {
         self.unlisted.remove(query);
+    }
+
+    pub(super) fn is_too_new_for_lists(&self, query: &Query) -> bool {
+        self.unlisted.get(query).is_some_and(|listed_at| Instant::now() < *listed_at)
+    }
+
+    /// Whether lists may still lack what an earlier process made last.
+    pub(super) fn has_just_started(&self) -> bool {
+        self.started.elapsed() < LIST_LAG
     }
 
     pub(super) fn is_due_in_lists(&self, query: &Query) -> bool {

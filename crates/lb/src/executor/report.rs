@@ -254,7 +254,7 @@ impl Engine {
             model: plan.model.clone(),
             pending,
             failure,
-            warnings: plan.warnings.clone(),
+            warnings: self.planner.warnings_of(uid),
         })
     }
 

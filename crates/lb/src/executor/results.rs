@@ -18,7 +18,7 @@ use super::{
 use crate::{
     Failure, FailureKind, Uid,
     actual::{Presence, Query},
-    operation::{Action, OperationKind, Request},
+    operation::{Action, Operation, OperationKind, Request},
     settings::LbId,
 };
 
@@ -107,6 +107,7 @@ impl Engine {
     }
 
     pub(super) fn observe(&mut self, query: &Query, reading: Reading, began: Instant) {
+        let unused_pools = self.unused_nic_pools(query);
         for observation in self.refresher.observations(&self.planner.inputs(), query, reading, began) {
             self.planner.observe(observation);
         }
@@ -115,7 +116,10 @@ impl Engine {
         self.planner.end_write(query);
         self.reporter.outdate_orphans();
         match query {
-            Query::LoadBalancer(lb) => self.load_balancer_read(*lb),
+            Query::LoadBalancer(lb) => {
+                self.load_balancer_read(*lb);
+                self.confirm_pools_that_came_into_use(*lb, unused_pools);
+            }
             Query::VmAddresses => self.guard.nodes_changed(),
             _ => {}
         }
@@ -126,7 +130,7 @@ impl Engine {
         let resource = &operation.resource;
         if may_have_taken_effect(&written) {
             self.refresher.written(resource);
-            if operation.kind == OperationKind::CreatePublicIp {
+            if self.is_creation(operation) && !matches!(written, Ok(Written::Outdated)) {
                 self.refresher.may_be_made(resource);
             }
             if let Action::Send(Request::PutPool { id, body, .. }) = &operation.action {
@@ -175,7 +179,9 @@ impl Engine {
             }
             Err(error) => {
                 self.write_failed(&running, &error);
-                if operation.kind == OperationKind::WriteLoadBalancer && matches!(error, Error::UnknownOutcome(_)) {
+                let is_put =
+                    matches!(operation.kind, OperationKind::WriteLoadBalancer | OperationKind::WritePrivateLink);
+                if is_put && matches!(error, Error::UnknownOutcome(_) | Error::Failed(_)) {
                     self.past_writes.put.insert(resource.clone());
                 }
                 // Azure does nothing for a request that it throttles.
@@ -185,6 +191,16 @@ impl Engine {
                     self.refresher.invalidate(resource.clone());
                 }
             }
+        }
+    }
+
+    fn is_creation(&self, operation: &Operation) -> bool {
+        match (&operation.action, &operation.resource) {
+            (Action::LoadBalancerBatch(batch), _) => !batch.exists(),
+            (Action::Send(Request::PutPrivateLink(_)), Query::PrivateLink(id)) => {
+                self.planner.inputs().azure.private_links.get(id).is_none()
+            }
+            _ => operation.kind == OperationKind::CreatePublicIp,
         }
     }
 
@@ -304,6 +320,10 @@ impl Engine {
             match id.kind() {
                 Some(Kind::PublicIPAddress) if azure.public_ips.get(id).is_some() => {
                     doubted.push(Query::PublicIp(id.clone()))
+                }
+                // A subnet that no Service names any more can still hold up a load balancer that has a frontend in it.
+                Some(Kind::Subnet) if azure.subnets.contains_key(id) || azure.has_frontend_in(id) => {
+                    doubted.push(Query::Subnet(id.clone()))
                 }
                 Some(Kind::PrivateLinkService) => doubted.push(Query::PrivateLink(id.clone())),
                 _ if operation.kind == OperationKind::DeletePublicIp => {

@@ -218,6 +218,11 @@ impl Engine {
                     || !self.member_sync.is_joining(self.azure.settings.load_balancer_id(lb))
             }
             Query::PublicIp(_) => picks.public_ip_writes < MAX_RUNNING_PUBLIC_IP_WRITES,
+            // Azure locks the whole virtual network for a subnet's write, and may cancel one write for the next.
+            Query::Subnet(_) => {
+                let running = self.queue.writes().map(|write| &write.operation.resource);
+                !running.chain(&picks.resources).any(|resource| matches!(resource, Query::Subnet(_)))
+            }
             _ => true,
         }
     }

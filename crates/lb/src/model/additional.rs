@@ -3,27 +3,53 @@
 
 use std::{collections::BTreeSet, net::IpAddr};
 
-use super::{Allocations, ServiceModel, SourceRules};
-use crate::{actual::is_forwarded_port, history::ServiceRecord, planner::Inputs, problem::Problem, spec, tags};
+use super::{Allocations, Blocked, ServiceModel, SourceRules};
+use crate::{
+    actual::{Query, is_forwarded_port},
+    history::ServiceRecord,
+    planner::Inputs,
+    problem::Problem,
+    spec, tags,
+};
 
 pub(super) fn check(
     inputs: &Inputs<'_>,
     record: &ServiceRecord,
     model: &ServiceModel,
     allocations: &Allocations<'_>,
-) -> Result<(), Problem> {
+) -> Result<(), Blocked> {
     for address in &model.additional_addresses {
         let is_own = model.frontends.iter().any(|frontend| frontend.address == Some(*address));
         if !is_own && let Some(why) = conflict(inputs, record, model, allocations, *address) {
-            return Err(Problem::AdditionalAddressTaken(*address, why));
+            return Err(Problem::AdditionalAddressTaken(*address, why).into());
         }
         let is_known = is_own || record.parsed.has_published(Some(*address));
         let writes_nsg_rules = !model.nsg_rules.ports.is_empty();
         if writes_nsg_rules && !is_known && !spec::is_public(*address) {
-            return Err(Problem::PrivateAdditionalAddress(*address));
+            return Err(Problem::PrivateAdditionalAddress(*address).into());
+        }
+        if !is_known && let Some(query) = unread_owner(inputs, allocations, *address) {
+            return Err(Blocked::Unread(query));
         }
     }
     Ok(())
+}
+
+/// What may show that an address is on another Service's frontend after all.
+fn unread_owner(inputs: &Inputs<'_>, allocations: &Allocations<'_>, address: IpAddr) -> Option<Query> {
+    let azure = inputs.azure;
+    if azure.frontend_with_address(address).is_some() {
+        return None;
+    }
+    if let Some(lb) = azure.doubtful_load_balancer() {
+        return Some(Query::LoadBalancer(lb));
+    }
+    let publishing = allocations.group.iter().filter(|other| other.parsed.has_published(Some(address)));
+    let frontends =
+        publishing.flat_map(|other| azure.load_balancers().iter().flat_map(|index| other.frontends_on(index)));
+    let mut public_ips = frontends.filter_map(|frontend| frontend.properties.public_ip.as_ref());
+    let unread = public_ips.find(|public_ip| azure.public_ips.get(&public_ip.id).is_none())?;
+    Some(Query::PublicIp(unread.id.clone()))
 }
 
 fn conflict(

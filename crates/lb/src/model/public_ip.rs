@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     Warning,
-    actual::{FrontendIp, Listing, Presence, Query, address_of, dns_label_of, ip_tags_of},
+    actual::{FrontendIp, Presence, Query, address_of, dns_label_of, ip_tags_of},
     evidence::managed_for,
     history::ServiceRecord,
     planner::Inputs,
@@ -38,7 +38,9 @@ pub(super) fn resolve<'a>(
             let chooser = ManagedChooser { inputs, record, spec, family: family.family, ids, earlier };
             let model = chooser.choose()?;
             for id in [&model.id].into_iter().chain(&model.replacement) {
-                require_read_after_restart(inputs, record, id)?;
+                if !record.history.is_new && public_ips.collection().may_be_unlisted(id) {
+                    return Err(Blocked::Unread(Query::PublicIp(id.clone())));
+                }
             }
             PublicIpModel { ip_prefix: ip_prefix.clone(), ..model }
         }
@@ -54,7 +56,7 @@ pub(super) fn resolve<'a>(
         }
     };
     let actual = public_ips.get(&model.id);
-    let existing = inputs.azure.frontend_with_ip(&FrontendIp::Public(model.id.clone()));
+    let existing = inputs.azure.frontend_with_public_ip(&model.id);
     if let Some(actual) = actual {
         check_fit(inputs, actual, family.family, existing.is_some())
             .map_err(|problem| Blocked::found_in(Query::PublicIp(actual.id.clone()), problem))?;
@@ -73,16 +75,6 @@ pub(super) fn resolve<'a>(
         existing: existing.map(|(index, frontend)| (index.lb, frontend.name.clone())),
         source: FrontendAddress::Public(model),
     })
-}
-
-/// An earlier process may have made a public IP so lately that only a GET shows it.
-fn require_read_after_restart(inputs: &Inputs<'_>, record: &ServiceRecord, id: &ResourceId) -> Result<(), Blocked> {
-    let public_ips = inputs.azure.public_ips.collection();
-    let is_list_early = id.group().is_some_and(|group| public_ips.listing(&group) == Some(&Listing::ListedEarly));
-    if is_list_early && !record.history.is_new && public_ips.presence(id).is_none() {
-        return Err(Blocked::Unread(Query::PublicIp(id.clone())));
-    }
-    Ok(())
 }
 
 impl PublicIpModel {
@@ -195,7 +187,7 @@ impl ManagedChooser<'_> {
                 && azure.public_ips.with_address(**address).next().is_none()
                 && azure.frontend_with_ip(&FrontendIp::Private(**address)).is_none()
         };
-        let may_exist = azure.frontend_with_ip(&FrontendIp::Public(id.clone())).is_some()
+        let may_exist = azure.frontend_with_public_ip(id).is_some()
             || self.record.parsed.service.published.iter().any(|address| is_unexplained(&address));
         if may_exist && !matches!(azure.public_ips.collection().presence(id), Some(Presence::Absent)) {
             return Err(Blocked::Unread(Query::PublicIp(id.clone())));
@@ -228,7 +220,7 @@ impl ManagedChooser<'_> {
     }
 
     fn is_attached(&self, public_ip: &PublicIp) -> bool {
-        self.inputs.azure.frontend_with_ip(&FrontendIp::Public(public_ip.id.clone())).is_some()
+        self.inputs.azure.frontend_with_public_ip(&public_ip.id).is_some()
     }
 
     fn has_wanted_ip_tags(&self, public_ip: &PublicIp) -> bool {
@@ -239,7 +231,7 @@ impl ManagedChooser<'_> {
     /// An address that is the user's, that is to be retained, or that another Service shares or pins, is never replaced.
     fn is_replaceable(&self, public_ip: &PublicIp) -> bool {
         let parsed = &self.record.parsed;
-        let frontend = self.inputs.azure.frontend_with_ip(&FrontendIp::Public(public_ip.id.clone()));
+        let frontend = self.inputs.azure.frontend_with_public_ip(&public_ip.id);
         // An inherited public IP is taken over first: a replacement made sooner would leave the predecessor's rules on it.
         let is_taken_over = self.ids.all().any(|id| *id == public_ip.id) || parsed.has_published(address_of(public_ip));
         is_taken_over

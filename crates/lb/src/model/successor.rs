@@ -45,7 +45,7 @@ pub(super) fn inherited_public_ip<'a>(
     };
     // An earlier predecessor may have left one too, so the one that is most in use comes first.
     let disuse = |public_ip: &&PublicIp| {
-        let frontend = inputs.azure.frontend_with_ip(&FrontendIp::Public(public_ip.id.clone()));
+        let frontend = inputs.azure.frontend_with_public_ip(&public_ip.id);
         let has_rules = frontend.is_some_and(|(index, frontend)| index.is_frontend_used(&frontend.name));
         (!parsed.has_published(address_of(public_ip)), !has_rules, frontend.is_none())
     };
@@ -56,7 +56,7 @@ pub(super) fn inherited_public_ip<'a>(
 pub(crate) fn predecessors_by_public_ip(inputs: &Inputs<'_>, record: &ServiceRecord) -> Vec<Name> {
     let inherited = record.parsed.managed_ids().filter_map(|(family, _)| inherited_public_ip(inputs, record, family));
     let frontends = inherited.filter_map(|public_ip| {
-        let (index, frontend) = inputs.azure.frontend_with_ip(&FrontendIp::Public(public_ip.id.clone()))?;
+        let (index, frontend) = inputs.azure.frontend_with_public_ip(&public_ip.id)?;
         let parts = index.rules_on(&frontend.name).map(|rule| &rule.name).chain([&frontend.name]);
         let mut prefixes = parts.filter_map(names::prefix_in);
         prefixes.find(|prefix| is_named_after(inputs.settings, &public_ip.name, prefix))

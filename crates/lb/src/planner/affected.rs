@@ -93,6 +93,7 @@ pub(super) fn by_nsg(azure: &AzureState, before: &NsgIndex, after: &NsgIndex) ->
     let (old, new) = (before.document(), after.document());
     let is_comparable = old.etag != new.etag
         && old.properties.provisioning_state == new.properties.provisioning_state
+        && before.foreign_rules().map(|rule| &rule.properties).eq(after.foreign_rules().map(|rule| &rule.properties))
         && !before.rules().iter().chain(after.rules()).any(NsgRule::has_older_name);
     if !is_comparable {
         return None;

@@ -8,8 +8,8 @@ use azure_ccm_vmset::PoolTarget;
 
 use super::Inputs;
 use crate::{
-    Uid,
-    actual::{LoadBalancerIndex, Query, address_of, ip_members, pools_of, service_pools},
+    Settings, Uid,
+    actual::{LoadBalancerIndex, OtherLoadBalancer, Query, address_of, ip_members, pools_of, service_pools},
     evidence::is_named_after,
     history::ServiceRecord,
     names, tags,
@@ -28,6 +28,10 @@ pub enum IdentityMismatch {
         "nothing is written to Azure, since load balancer {0} serves only Services and running VMs that this cluster does not know; if another cluster has the same --cluster-name, give this one a name of its own"
     )]
     OtherCluster(Name),
+    #[error(
+        "nothing is written to Azure, since Service {service} has rules on load balancer {load_balancer}, which the cloud config does not name, and nothing there has the cluster name {ours}; start under the name that the cluster has always had, or put that load balancer back in the config"
+    )]
+    UnknownName { service: Name, load_balancer: Name, ours: Name },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -84,7 +88,7 @@ fn check_service(inputs: &Inputs<'_>, record: &ServiceRecord) -> Identity {
     }
     if let Some(index) = with_rules {
         // With `loadBalancerName`, only the pool has the cluster's name. A rule that someone has repointed is mere drift.
-        let has_cluster_pool = index.pools().iter().any(|pool| settings.cluster_pool_family(&pool.name).is_some());
+        let has_cluster_pool = index.pools().iter().any(|pool| is_cluster_pool(settings, &pool.name));
         let mut pools = index.rules_of(&parsed.name_prefix).flat_map(pools_of);
         return match pools.find(|pool| parsed.local_pool_names().all(|own| own != *pool)) {
             Some(pool) if !has_cluster_pool => mismatch(format!("rules on load balancer {}", index.name()), pool),
@@ -93,17 +97,46 @@ fn check_service(inputs: &Inputs<'_>, record: &ServiceRecord) -> Identity {
     }
     let Some(others) = &azure.other_load_balancers else { return Identity::Unread(Query::OtherLoadBalancers) };
     let mut serving = others.iter().filter(|other| other.name_prefixes.contains(&parsed.name_prefix));
-    let is_of_this_cluster = |pool: &Name| {
-        settings.cluster_pool_family(pool).is_some()
-            || (settings.is_multiple() && parsed.local_pool_names().any(|own| own == *pool))
+    let has_cluster_pool = |other: &&OtherLoadBalancer| other.pools.iter().any(|pool| is_cluster_pool(settings, pool));
+    let Some(other) = serving.find(|other| !has_cluster_pool(other)) else {
+        return match azure.doubtful_load_balancer() {
+            Some(lb) if parsed.is_published() => Identity::Unread(Query::LoadBalancer(lb)),
+            _ => Identity::Matches,
+        };
     };
-    match serving.find(|other| !other.pools.iter().any(is_of_this_cluster)) {
-        Some(other) => mismatch(
-            format!("rules on load balancer {}", other.name),
-            other.pools.first().unwrap_or(&other.name).clone(),
-        ),
-        None => Identity::Matches,
+    let has_own_pool = settings.is_multiple() && parsed.local_pool_names().any(|own| other.pools.contains(&own));
+    if !has_own_pool {
+        let pool = other.pools.first().unwrap_or(&other.name);
+        return mismatch(format!("rules on load balancer {}", other.name), pool.clone());
     }
+    // A Local Service's own pool has no cluster name, so its load balancer may merely have been taken out of the config.
+    if is_name_in_use(inputs) {
+        return Identity::Matches;
+    }
+    match azure.doubtful_load_balancer() {
+        Some(lb) => Identity::Unread(Query::LoadBalancer(lb)),
+        None => Identity::Mismatch(IdentityMismatch::UnknownName {
+            service: parsed.key.clone(),
+            load_balancer: other.name.clone(),
+            ours: settings.cluster.as_str().into(),
+        }),
+    }
+}
+
+fn is_cluster_pool(settings: &Settings, pool: &Name) -> bool {
+    settings.cluster_pool_family(pool).is_some()
+}
+
+/// Whether a load balancer, a pool or a public IP has this cluster's name.
+fn is_name_in_use(inputs: &Inputs<'_>) -> bool {
+    let Inputs { settings, azure, .. } = inputs;
+    let has_name = |index: &LoadBalancerIndex| {
+        index.name() == names::load_balancer(&settings.cluster, index.lb.internal)
+            || index.pools().iter().any(|pool| is_cluster_pool(settings, &pool.name))
+    };
+    let mut public_ips = azure.public_ips.collection().all();
+    azure.load_balancers().iter().any(|index| index.exists() && has_name(index))
+        || public_ips.any(|public_ip| tags::names_cluster(public_ip, &settings.cluster) == Some(true))
 }
 
 /// The cluster name under which a public IP was made for this very Service, unless that is ours.

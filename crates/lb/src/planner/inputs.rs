@@ -58,6 +58,9 @@ pub(crate) struct Write {
 pub(crate) struct PoolMemory {
     /// Pools that this process made. It fills those even where pools are preconfigured.
     pub(crate) made: HashSet<ResourceId>,
+    /// NIC-based pools that have just got their first rule. `prune` may have been emptying them, and a pool's document lists
+    /// a member until its operation ends, so only the VMs can show that one is there to stay.
+    pub(crate) unconfirmed: HashSet<ResourceId>,
     /// Machines and models that have failed to leave a pool, or are taking very long to.
     pub(crate) stuck_leavers: HashSet<PoolTarget>,
     /// Pools that were cleared of their addresses for NICs, and that no NIC could join. They get their addresses back.
@@ -97,6 +100,11 @@ impl<'a> Inputs<'a> {
             ports.extend(&self.nsg_ports.stray);
         }
         ports
+    }
+
+    /// The ports that the Nodes' addresses have NSG entries for.
+    pub(crate) fn ports_on_nodes(&self) -> impl Iterator<Item = u16> + use<'a> {
+        self.nsg_ports.on_nodes.iter().copied()
     }
 
     /// Whether a Service has, or may have left, NSG entries for the addresses of Nodes.

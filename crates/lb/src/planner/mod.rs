@@ -4,6 +4,7 @@
 //! (`groups`), plans each such group anew (`group`), and keeps every other result (`plans`).
 
 mod affected;
+mod foreign_rules;
 mod group;
 mod groups;
 mod identity;
@@ -18,7 +19,7 @@ mod state;
 mod tests;
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashSet},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     sync::Arc,
 };
 
@@ -39,7 +40,7 @@ pub use self::{
     prunable::OrphanGroup,
 };
 use crate::{
-    Pending, Settings, Uid,
+    Pending, Settings, Uid, Warning,
     actual::{Presence, Query},
     diff::backend_pool::{self, EmptyPool, PoolKey, PoolsDiff},
     history::ServiceRecord,
@@ -60,6 +61,8 @@ pub(crate) struct Planner {
     to_delete: BTreeSet<LbId>,
     /// Services that have yet to be checked against the cluster's name.
     unverified: BTreeSet<Uid>,
+    /// What other people's NSG rules did to each Service when its own were last in place.
+    foreign_rule_warnings: HashMap<Uid, Vec<Warning>>,
 }
 
 /// What can be done now.
@@ -92,6 +95,7 @@ impl Planner {
             pools: PoolsDiff::default(),
             to_delete: BTreeSet::new(),
             unverified: BTreeSet::new(),
+            foreign_rule_warnings: HashMap::new(),
         }
     }
 
@@ -109,6 +113,11 @@ impl Planner {
 
     pub(crate) fn service_plan(&self, uid: &Uid) -> Option<&ServicePlan> {
         self.plans.get(uid)
+    }
+
+    pub(crate) fn warnings_of(&self, uid: &Uid) -> Vec<Warning> {
+        let own = self.plans.get(uid).into_iter().flat_map(|plan| &plan.warnings);
+        own.chain(self.foreign_rule_warnings.get(uid).into_iter().flatten()).cloned().collect()
     }
 
     pub(crate) fn rechecks(&self) -> &BTreeMap<Uid, Query> {
@@ -152,6 +161,7 @@ impl Planner {
             return plan;
         }
         plan.changed = self.plan_services();
+        self.look_at_foreign_rules(&plan.changed);
         let mut shared = self.plans.shared_operations(&self.inputs());
         self.plan_pools(shared.deletions.keys().copied().collect(), &mut plan);
 
@@ -319,6 +329,28 @@ impl Planner {
         history.note_former_addresses(&self.state.azure, parsed, model);
         if asks_for_replacement {
             history.requested_ip_tags.clone_from(&model.public_ip_options.ip_tags);
+        }
+    }
+
+    fn look_at_foreign_rules(&mut self, services: &HashSet<Uid>) {
+        let mut uids = Vec::new();
+        let mut models = Vec::new();
+        for (uid, plan) in services.iter().filter_map(|uid| Some((uid, self.plans.get(uid)?))) {
+            let is_under_way = [Pending::Read, Pending::PublicIp, Pending::Rules, Pending::NsgRules]
+                .iter()
+                .any(|pending| plan.pending.contains(pending));
+            if is_under_way {
+                continue;
+            }
+            self.foreign_rule_warnings.remove(uid);
+            if let Some(model) = &plan.model {
+                uids.push(uid.clone());
+                models.push(model.as_ref());
+            }
+        }
+        if !models.is_empty() {
+            let warnings = foreign_rules::warnings(&self.state.inputs(), &models);
+            self.foreign_rule_warnings.extend(uids.into_iter().zip(warnings).filter(|(_, found)| !found.is_empty()));
         }
     }
 

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::Inputs;
 use crate::{
-    actual::{FrontendIp, LoadBalancerIndex, NsgRule, address_of, pools_of},
+    actual::{LoadBalancerIndex, NsgRule, address_of, pools_of},
     evidence::managed_for,
     history::ServiceRecord,
     model::is_our_private_link,
@@ -140,7 +140,7 @@ impl Finder<'_> {
         let Inputs { settings, azure, services, .. } = self.inputs;
         let Some(tagged) = managed_for(settings, public_ip) else { return };
         let address = address_of(public_ip);
-        let is_in_use = match azure.frontend_with_ip(&FrontendIp::Public(public_ip.id.clone())) {
+        let is_in_use = match azure.frontend_with_public_ip(&public_ip.id) {
             Some((_, frontend)) => !self.has(OrphanKind::Frontend, &frontend.id),
             None => azure.outside_user(public_ip).is_some(),
         };

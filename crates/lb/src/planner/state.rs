@@ -119,6 +119,7 @@ impl Planner {
         self.outdated.services.extend(self.groups.set(uid, BTreeSet::new()));
         self.outdated.services.extend(self.plans.over_limit().iter().cloned());
         self.capacity.release(uid);
+        self.foreign_rule_warnings.remove(uid);
         self.state.stalled.remove(uid);
         if self.state.services.with_key(&record.parsed.key).next().is_none() {
             self.state.endpoints.remove(&record.parsed.key);

@@ -17,6 +17,7 @@ pub(crate) use self::{
     nsg::{NsgPorts, sorted_texts},
     private_link::PrivateLinkSpec,
     public_ip::{IpTags, PublicIpOptions},
+    rules::{DEFAULT_TIMING, MAX_PROBE_SECONDS},
 };
 pub use self::{
     nsg::{NsgPort, NsgSource, SecurityRuleSpec, SourceRules},

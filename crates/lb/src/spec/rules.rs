@@ -17,9 +17,9 @@ use crate::{
 };
 
 const DEFAULT_IDLE_MINUTES: u16 = 4;
-const DEFAULT_TIMING: ProbeTiming = ProbeTiming { interval: 5, threshold: 2 };
+pub(crate) const DEFAULT_TIMING: ProbeTiming = ProbeTiming { interval: 5, threshold: 2 };
 /// Azure refuses a probe that takes this long to mark a member down.
-const MAX_PROBE_SECONDS: u16 = 120;
+pub(crate) const MAX_PROBE_SECONDS: u16 = 120;
 
 /// A load-balancing rule.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -70,9 +70,9 @@ pub struct ProbeSpec {
 }
 
 #[derive(Clone, Copy)]
-struct ProbeTiming {
-    interval: u16,
-    threshold: u16,
+pub(crate) struct ProbeTiming {
+    pub(crate) interval: u16,
+    pub(crate) threshold: u16,
 }
 
 struct ProbeReader<'a> {

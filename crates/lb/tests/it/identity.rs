@@ -1,9 +1,12 @@
 //! The cluster's name is checked against Azure before the first write.
 
 use azure_ccm_arm_sim::{Mode, network_id};
+use serde_json::json;
 
 use crate::{
     azure::owners_address,
+    multiple,
+    restarts::with_two_load_balancers,
     world::{INTERNAL, World, by_ip, service},
 };
 
@@ -48,14 +51,26 @@ async fn a_restored_service_takes_over_its_old_rules_on_the_address_that_it_pins
         world.add(service("web", &[80], annotations));
         world.settle().await;
         let address = world.address("web");
-        let mut restored = world.lose("web");
-        restored.uid = "0badcafe-0000-4000-8000-000000000001".into();
-        restored.published.clear();
-        world.add(restored);
+        world.restore("web");
         world.restart();
         world.settle().await;
         world.assert_served(&["web"]);
         assert_eq!(world.address("web"), address);
         world.assert_clears().await;
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn another_name_is_noticed_among_several_load_balancers_beside_local_services_alone() {
+    let mut world = with_two_load_balancers();
+    world.endpoints.insert("web".into(), [world.machines[0].vm.node_name.as_str().into()].into());
+    world.add(service("web", &[80], &[INTERNAL, ("azure-load-balancer-configurations", "kubernetes")]));
+    world.get("web").health_check_port = Some(32_000);
+    world.settle().await;
+    world.cluster = "renamed";
+    let entries = json!([{"name": "renamed", "primaryVMSet": "one"}, {"name": "blue", "primaryVMSet": "two"}]);
+    world.reconfigure(multiple::config(entries));
+    world.add(service("new", &[80], &[]));
+    world.assert_quiet().await;
+    world.assert_fails("new", "nothing there has the cluster name renamed");
 }

@@ -1,6 +1,6 @@
 //! Private link services.
 
-use azure_ccm_arm_sim::{LOCATION, network_id};
+use azure_ccm_arm_sim::{Collision, LOCATION, network_id};
 use serde_json::json;
 
 use crate::{
@@ -105,4 +105,39 @@ async fn the_ninth_link_of_a_load_balancer_is_refused_before_anything_is_made() 
     assert_eq!(world.sim.all("privateLinkServices").len(), 8);
     assert!(!world.state().contains("<web-8>") && !world.state().contains("<public>"));
     world.assert_clears().await;
+}
+
+const ON_INGRESS: (&str, &str) = ("azure-load-balancer-internal-subnet", "ingress");
+
+#[tokio::test(start_paused = true)]
+async fn the_subnets_of_one_virtual_network_are_written_in_turn() {
+    let mut world = World::new(json!({}));
+    world.sim.configure(|knobs| knobs.collision = Collision::Supersedes);
+    world.add(service("web", &[80], &[INTERNAL, CREATE]));
+    world.add(service("other", &[80], &[INTERNAL, CREATE, ON_INGRESS]));
+    world.settle().await;
+    world.assert_served(&["web", "other"]);
+    assert_eq!(world.log.iter().filter(|write| write.contains("subnets/")).count(), 2, "{:?}", world.log);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_subnet_that_our_write_left_failed_is_repaired_although_no_service_names_it() {
+    let mut world = World::new(json!({}));
+    world.add(service("web", &[80], &[INTERNAL, CREATE, ON_INGRESS]));
+    world.settle().await;
+    annotate(world.get("web"), "azure-load-balancer-tcp-idle-timeout", "soon");
+    world.sim.set_provisioning_state(&format!("{}/subnets/ingress", network_id("virtualNetworks", "vnet")), "Failed");
+    world.restart();
+    world.add(service("other", &[80], &[INTERNAL]));
+    world.settle().await;
+    world.assert_served(&["other"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_link_that_lists_do_not_show_yet_is_not_made_again_after_a_restart() {
+    let mut world = World::new(json!({}));
+    world.sim.configure(|knobs| knobs.list_lag = std::time::Duration::from_secs(25));
+    world.add(service("web", &[80], &[INTERNAL, CREATE]));
+    world.run_to(|world| world.is_served("web")).await;
+    world.assert_quiet().await;
 }

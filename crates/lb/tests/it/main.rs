@@ -6,6 +6,8 @@ mod azure;
 mod bad_input;
 mod draining;
 mod evidence;
+mod false_404s;
+mod foreign_rules;
 mod gateways;
 mod handovers;
 mod identity;

@@ -184,3 +184,25 @@ async fn a_service_that_arrives_while_the_pool_is_being_emptied_gets_every_node(
     }
     assert!(has_met_a_partial_pool);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_service_is_not_published_on_a_last_member_that_is_leaving() {
+    let mut world = World::empty(json!({}));
+    world.add_set("set", Mode::Uniform, 1);
+    world.add(service("lost", &[80], &[]));
+    world.settle().await;
+    world.lose("lost");
+    world.restart();
+    // This is how far `prune` has come: the rules are gone, and the instance's write has yet to reach its NIC.
+    let load_balancer = load_balancer_id("kubernetes");
+    world.sim.edit(&load_balancer, |document| document["properties"]["loadBalancingRules"] = json!([]));
+    let instance = world.machines[0].vm.id.clone();
+    world.sim.edit(&instance, |document| {
+        let nic = &mut document["properties"]["networkProfileConfiguration"]["networkInterfaceConfigurations"][0];
+        nic["properties"]["ipConfigurations"][0]["properties"]["loadBalancerBackendAddressPools"] = json!([]);
+    });
+    world.add(service("new", &[80], &[]));
+    let is_staying = |world: &World| world.sim.get(&instance).to_string().contains("backendAddressPools/");
+    world.run_while(|world| world.services["new"].published.is_empty() || is_staying(world)).await;
+    world.assert_served(&["new"]);
+}

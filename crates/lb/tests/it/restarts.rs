@@ -15,7 +15,7 @@ use crate::{
 const ON_NODES: (&str, &str) = ("azure-disable-load-balancer-floating-ip", "true");
 const MINUTE: Duration = Duration::from_mins(1);
 
-fn with_two_load_balancers() -> World {
+pub fn with_two_load_balancers() -> World {
     let entries = json!([{"name": "kubernetes", "primaryVMSet": "one"}, {"name": "blue", "primaryVMSet": "two"}]);
     let mut world = World::empty(multiple::config(entries));
     world.add_set("one", Mode::Uniform, 1);
@@ -32,9 +32,7 @@ async fn the_deny_rule_stays_for_rules_that_are_still_being_written() {
     let mut world = World::new(by_ip());
     world.sim.configure(|knobs| knobs.operation_time = Duration::from_secs(5));
     world.add(service("web", &[80], &[INTERNAL, RANGE, DENY]));
-    while !has(&world, " rule <web>") {
-        world.run_until(Duration::from_millis(200), |_| false).await;
-    }
+    world.run_to(|world| has(world, " rule <web>")).await;
     world.delete("web");
     world.run_while(|world| !has(world, " rule <web>") || has(world, "deny-all")).await;
     world.assert_clears().await;
@@ -76,9 +74,7 @@ async fn a_pool_that_was_made_for_a_local_service_goes_although_no_rule_came_to_
     world.add(service("web", &[80], &[]));
     world.settle().await;
     world.get("web").health_check_port = Some(32_000);
-    while !has(&world, "pool default-web") {
-        world.run_until(Duration::from_millis(100), |_| false).await;
-    }
+    world.run_to(|world| has(world, "pool default-web")).await;
     world.restart();
     world.get("web").health_check_port = None;
     world.settle().await;
@@ -91,11 +87,7 @@ async fn a_restored_service_takes_its_address_to_the_load_balancer_that_it_asks_
     world.add(service("web", &[80], &[("azure-load-balancer-configurations", "kubernetes")]));
     world.settle().await;
     let address = world.address("web");
-    let mut restored = world.lose("web");
-    restored.uid = "0badcafe-0000-4000-8000-000000000001".into();
-    restored.published.clear();
-    annotate(&mut restored, "azure-load-balancer-configurations", "blue");
-    world.add(restored);
+    annotate(world.restore("web"), "azure-load-balancer-configurations", "blue");
     world.restart();
     world.settle().await;
     world.assert_served(&["web"]);
@@ -132,29 +124,11 @@ async fn a_dns_label_moves_off_an_address_that_was_never_published() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_new_public_ip_that_azure_denies_having_is_not_left_behind() {
-    let mut world = World::new(by_ip());
-    world.sim.configure(|knobs| knobs.list_lag = Duration::from_secs(20));
-    let ends = tokio::time::Instant::now() + Duration::from_secs(18);
-    world.sim.inject(move |call| match call.shape.as_str() {
-        "publicipaddresses/*" if call.at < ends && call.is_write() => Some(Fault::LoseAnswer),
-        "publicipaddresses/*" if call.at < ends => Some(Fault::code(404, "ResourceNotFound")),
-        _ => None,
-    });
-    world.add(service("web", &[80], &[]));
-    world.run(2).await;
-    assert!(!world.sim.get(&address_id("web")).is_null());
-    world.assert_clears().await;
-}
-
-#[tokio::test(start_paused = true)]
 async fn a_public_ip_outlasts_an_entry_that_is_still_being_written() {
     let mut world = World::new(by_ip());
     world.sim.configure(|knobs| knobs.operation_time = Duration::from_secs(5));
     world.add(service("web", &[80], &[RANGE]));
-    while !has(&world, "nsg allow") {
-        world.run_until(Duration::from_millis(200), |_| false).await;
-    }
+    world.run_to(|world| has(world, "nsg allow")).await;
     world.delete("web");
     world.run(2).await;
     world.restart();
@@ -162,16 +136,85 @@ async fn a_public_ip_outlasts_an_entry_that_is_still_being_written() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn one_false_404_after_a_restore_takes_no_deny_rule_off_the_nodes() {
+async fn an_address_with_nsg_entries_moves_to_another_load_balancer() {
+    const ON: &str = "azure-load-balancer-configurations";
+    for is_published in [true, false] {
+        let mut world = with_two_load_balancers();
+        world.add(service("web", &[80], &[INTERNAL, RANGE, DENY, (ON, "kubernetes")]));
+        world.settle().await;
+        let address = world.address("web");
+        if !is_published {
+            world.get("web").published.clear();
+        }
+        annotate(world.get("web"), ON, "blue");
+        world.restart();
+        world.settle().await;
+        world.assert_served(&["web"]);
+        assert!(has(&world, "balancer blue") && !has(&world, "balancer kubernetes"), "{}", world.state());
+        assert!(!is_published || world.address("web") == address);
+        world.assert_clears().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_entries_of_a_node_that_went_unseen_go_from_the_rules_of_a_frozen_service_too() {
     let mut world = World::new(by_ip());
-    world.add(service("web", &[80], &[INTERNAL, RANGE, DENY, ON_NODES]));
+    world.add(service("web", &[80], &[RANGE, ON_NODES]));
     world.add(service("other", &[80], &[ON_NODES]));
     world.settle().await;
-    let node = world.machines[0].vm.addresses[0];
-    let port = world.lose("web").ports[0].node_port.unwrap();
-    let ends = tokio::time::Instant::now() + Duration::from_secs(4);
-    let is_denied = move |call: &azure_ccm_arm_sim::Call| call.path.ends_with("-internal") && call.at < ends;
-    world.sim.inject(move |call| is_denied(call).then(|| Fault::code(404, "ResourceNotFound")));
+    let port = world.services["web"].ports[0].node_port.unwrap();
+    annotate(world.get("web"), "azure-load-balancer-tcp-idle-timeout", "soon");
     world.restart();
-    world.run_while(|world| !admits(&world.sim, "10.0.9.9", node, port)).await;
+    let gone = world.machines.remove(0).vm;
+    world.sim.delete_vm(&gone);
+    world.settle().await;
+    assert!(!admits(&world.sim, "203.0.113.9", gone.addresses[0], port), "{}", world.state());
+    assert!(admits(&world.sim, "203.0.113.9", world.machines[0].vm.addresses[0], port));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_is_not_published_while_a_neighbours_deny_rule_is_on_its_way() {
+    const PIN: (&str, &str) = ("azure-load-balancer-ipv4", "10.0.100.1");
+    let mut world = World::new(by_ip());
+    world.add(service("guarded", &[80], &[INTERNAL, PIN]));
+    world.settle().await;
+    let slow = Fault::SlowOperation(Duration::from_secs(20));
+    world
+        .sim
+        .inject(move |call| (call.is_write() && call.shape.starts_with("networksecuritygroups")).then(|| slow.clone()));
+    [RANGE, DENY].into_iter().for_each(|(key, value)| annotate(world.get("guarded"), key, value));
+    world.add(service("open", &[81], &[INTERNAL, PIN]));
+    let address = world.address("guarded");
+    let is_open = |world: &World| admits(&world.sim, "10.0.9.9", address, 81);
+    world.run_while(|world| world.services["open"].published.is_empty() || is_open(world)).await;
+    world.assert_served(&["open"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_restored_service_that_asks_for_other_ip_tags_leaves_nothing_on_the_old_address() {
+    let mut world = World::new(by_ip());
+    world.add(service("web", &[80], &[("azure-dns-label-name", "shop")]));
+    world.settle().await;
+    annotate(world.restore("web"), "azure-pip-ip-tags", "RoutingPreference=Internet");
+    world.restart();
+    world.run(120).await;
+    world.assert_served(&["web"]);
+    let [public_ip] = &world.sim.all("publicIPAddresses")[..] else { panic!("{}", world.state()) };
+    assert_eq!(public_ip["properties"]["ipTags"][0]["tag"], "Internet");
+    assert_eq!(public_ip["properties"]["dnsSettings"]["domainNameLabel"], "shop");
+    world.assert_clears().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_dropped_its_pin_unseen_leaves_the_tag_of_the_address() {
+    let mut world = World::new(by_ip());
+    world.add(service("web", &[80], &[]));
+    world.add(service("former", &[81], &[]));
+    world.settle().await;
+    world
+        .sim
+        .edit(&address_id("web"), |address| address["tags"]["k8s-azure-service"] = json!("default/web,default/former"));
+    world.restart();
+    world.settle().await;
+    assert_eq!(world.sim.get(&address_id("web"))["tags"]["k8s-azure-service"], "default/web");
 }

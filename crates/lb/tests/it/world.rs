@@ -309,6 +309,15 @@ impl World {
         service
     }
 
+    /// Has a Service come back from a backup, with a new UID and no status.
+    pub fn restore(&mut self, name: &str) -> &mut Service {
+        let mut restored = self.lose(name);
+        restored.uid = "0badcafe-0000-4000-8000-000000000001".into();
+        restored.published.clear();
+        self.add(restored);
+        self.get(name)
+    }
+
     fn give_nodes(&mut self) {
         let now: BTreeSet<_> = self.machines.iter().map(|machine| machine.vm.node_name.clone()).collect();
         for gone in self.given_nodes.difference(&now) {
@@ -394,6 +403,15 @@ impl World {
 
     pub async fn run(&mut self, seconds: u64) {
         self.run_until(Duration::from_secs(seconds), |_| false).await;
+    }
+
+    /// Runs in small steps until `is_reached`, which may be in the middle of a write.
+    pub async fn run_to(&mut self, is_reached: impl Fn(&Self) -> bool) {
+        let deadline = Instant::now() + Duration::from_mins(2);
+        while !is_reached(self) {
+            assert!(Instant::now() < deadline, "it is not reached in:\n{}", self.state());
+            self.run_until(Duration::from_millis(100), |_| false).await;
+        }
     }
 
     /// Runs for a minute, with `holds` checked after every reconcile.

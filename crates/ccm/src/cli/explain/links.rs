@@ -1,9 +1,9 @@
 //! The links from a Service's addresses to the Nodes, each compared with the Service's model. Nothing here does I/O.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, HashSet},
     fmt,
-    net::{IpAddr, SocketAddr},
+    net::IpAddr,
 };
 
 use azure_ccm_arm::{
@@ -11,7 +11,7 @@ use azure_ccm_arm::{
     network::{LoadBalancer, PrivateLinkService, PublicIp, SecurityGroup, Subnet},
 };
 use azure_ccm_lb::{
-    ServiceStatus,
+    ServiceStatus, Warning,
     model::{FrontendAddress, FrontendModel, RuleSpec, ServiceModel},
 };
 use azure_ccm_traffic::{Decision, Documents, Path, Traffic};
@@ -20,7 +20,6 @@ use serde_json::Value;
 
 use crate::cli::{
     current::{Versions, typed},
-    denials::{self, Denial},
     diff::{self, show},
 };
 
@@ -68,7 +67,6 @@ struct Tracer<'a> {
     model: &'a ServiceModel,
     resources: &'a Resources,
     load_balancer: Versions,
-    traffic: &'a Traffic<'a>,
     current_paths: &'a [Path],
     planned_paths: Vec<Path>,
     links: Vec<Link>,
@@ -136,7 +134,7 @@ pub(super) fn trace(
     let current = Network::new(resources, |versions| &versions.current)?;
     let planned = Network::new(resources, |versions| &versions.planned)?;
     let backends = match &status.model {
-        Some(model) => denials::backend_addresses(model, planned.nsg.as_ref(), node_addresses),
+        Some(model) => backend_addresses(model, planned.nsg.as_ref(), node_addresses),
         None => node_addresses.to_vec(),
     };
     let documents = current.documents();
@@ -150,7 +148,6 @@ pub(super) fn trace(
         model,
         resources,
         load_balancer: resources.load_balancers.get(&model.load_balancer).cloned().unwrap_or_default(),
-        traffic: &traffic,
         current_paths: &paths,
         planned_paths: Traffic::new(&planned_documents, &backends).paths_of(uid),
         links: Vec::new(),
@@ -161,6 +158,22 @@ pub(super) fn trace(
     tracer.additional_addresses();
     tracer.private_link();
     Ok((tracer.links, paths))
+}
+
+/// The addresses of the Nodes that get a Service's traffic with floating IP off. A NIC-based pool does not show its members'
+/// addresses, but the Service's planned NSG rules list them, and leave out such Nodes as those of the control plane.
+fn backend_addresses(
+    model: &ServiceModel,
+    planned_nsg: Option<&SecurityGroup>,
+    node_addresses: &[IpAddr],
+) -> Vec<IpAddr> {
+    let rules = planned_nsg.iter().flat_map(|nsg| &nsg.properties.rules);
+    let own_rules = rules.filter(|rule| model.nsg_rules.allow.iter().any(|own| own.name == rule.name));
+    let destinations =
+        own_rules.flat_map(|rule| rule.properties.destination.iter().chain(&rule.properties.destinations));
+    let listed: HashSet<IpAddr> = destinations.filter_map(|text| text.parse().ok()).collect();
+    let backends: Vec<_> = node_addresses.iter().copied().filter(|address| listed.contains(address)).collect();
+    if backends.is_empty() { node_addresses.to_vec() } else { backends }
 }
 
 /// What a Service without a model still has: one that is frozen, or being deleted.
@@ -247,13 +260,11 @@ impl Tracer<'_> {
         let is_same = |a: &Decision, b: &Decision| a.access == b.access && a.sources == b.sources;
         let missing: Vec<_> =
             planned.iter().filter(|planned| !decisions(path).any(|current| is_same(current, planned))).collect();
-        let denials = self.denials(path);
         for decision in decisions(path) {
             let problem = if !planned.iter().any(|planned| is_same(planned, decision)) {
                 Some("the Service does not ask for that".to_owned())
             } else if missing.is_empty() {
-                let denial = denials.iter().find(|denial| denial.decision.rule == decision.rule);
-                denial.map(|denial| format!("that shuts out {}, which the Service admits", denial.source))
+                self.harm_of(decision, path)
             } else {
                 None
             };
@@ -262,15 +273,24 @@ impl Tracer<'_> {
         for decision in missing {
             self.check(4, "NSG", decision, Some("that rule does not apply yet".into()));
         }
-        if denials.is_empty() && path.admissions.iter().any(|admission| !admission.admits_clients()) {
+        let is_explained = decisions(path).any(|decision| self.harm_of(decision, path).is_some());
+        if !is_explained && path.admissions.iter().any(|admission| !admission.admits_clients()) {
             self.check(4, "NSG", "admits no client", Some("add a source, or a rule of your own".into()));
         }
     }
 
-    fn denials(&self, path: &Path) -> Vec<Denial> {
-        let address = path.admissions.iter().find_map(|admission| admission.destinations.first());
-        let Some((address, port)) = address.zip(path.backend_port) else { return Vec::new() };
-        denials::find(self.traffic, self.model, path.protocol, SocketAddr::new(*address, port))
+    /// What someone else's NSG rule does to a path against the Service's wishes.
+    fn harm_of(&self, decision: &Decision, path: &Path) -> Option<String> {
+        let port = path.port?;
+        self.status.warnings.iter().find_map(|warning| match warning {
+            Warning::ShutByNsgRule { rule, client, ports } if *rule == decision.rule && ports.contains(&port) => {
+                Some(format!("that shuts out {client}, which the Service admits"))
+            }
+            Warning::OpenedByNsgRule { rule, ports } if *rule == decision.rule && ports.contains(&port) => {
+                Some("that admits sources which the Service does not".into())
+            }
+            _ => None,
+        })
     }
 
     fn pool(&mut self, frontend: &FrontendModel, path: &Path) {

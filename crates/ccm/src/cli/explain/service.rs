@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, net::IpAddr};
 
 use azure_ccm_arm::{Name, ResourceId};
 use azure_ccm_component::{flags::given, node::NodeView, watch::snapshot};
-use azure_ccm_lb::{Service, ServiceStatus, Settings, Stage, model::FrontendAddress};
+use azure_ccm_lb::{Service, ServiceStatus, Settings, Stage, Warning, model::FrontendAddress};
 use azure_ccm_traffic::Path;
 use serde::Serialize;
 use serde_json::Value;
@@ -14,11 +14,10 @@ use crate::{
     cli::{
         Output, Session,
         current::{Versions, written_for},
-        endpoints,
         printer::{self, Tone, say, short},
     },
     context::Context,
-    services::{self, Conditions, DryRunResult, ServicePatch, is_shortfall},
+    services::{self, Conditions, DryRunResult, ServicePatch, is_shortfall, ready_endpoints},
 };
 
 #[derive(Serialize)]
@@ -67,7 +66,10 @@ async fn explain(
     let key = service.key();
     let is_new = result.patches.contains(&(key.clone(), ServicePatch::AddFinalizer));
     let mut links = vec![Link::checked(0, "service", &key, problem(status, is_new))];
-    for warning in &status.warnings {
+    // The link of the NSG rule itself shows these two.
+    let has_own_link =
+        |warning: &Warning| matches!(warning, Warning::ShutByNsgRule { .. } | Warning::OpenedByNsgRule { .. });
+    for warning in status.warnings.iter().filter(|warning| !has_own_link(warning)) {
         let state = if is_shortfall(warning) { State::Broken } else { State::Note };
         links.push(Link::new(1, state, "warning", format!("{}: {warning}", warning.reason())));
     }
@@ -96,13 +98,14 @@ async fn explain(
     let conditions = result.conditions.get(&key).cloned().unwrap_or_default();
     if let Some(reported) = conditions.degraded()
         && !links.iter().any(|link| link.mentions(&reported.message))
+        && !status.warnings.iter().any(|warning| warning.reason() == reported.reason)
     {
         // With nothing left to write, the condition is one that no controller manager has cleared yet.
         let state = if azure_links.iter().any(Link::is_broken) { State::Broken } else { State::Note };
         links.push(Link::new(1, state, "last attempt", format!("failed: {}", reported.message)));
     }
     links.extend(azure_links);
-    if endpoints::needs_endpoints(service) {
+    if ready_endpoints::needs_endpoints(service) {
         links.push(endpoints_link(&session.context, service).await?);
     }
     let ok = !links.iter().any(Link::is_broken);
@@ -184,8 +187,8 @@ fn public_ips_under_rules(load_balancer: &Versions, service: &Service) -> Vec<Re
 }
 
 async fn endpoints_link(context: &Context, service: &Service) -> Result<Link, String> {
-    let nodes = endpoints::ready_nodes(context, &[service]).await?.remove(&service.key()).unwrap_or_default();
-    let problem = nodes.is_empty().then(|| endpoints::NONE_READY.to_owned());
+    let nodes = ready_endpoints::ready_nodes(context, &[service]).await?.remove(&service.key()).unwrap_or_default();
+    let problem = nodes.is_empty().then(|| ready_endpoints::NONE_READY.to_owned());
     Ok(Link::checked(1, "endpoints", format!("ready on {} Nodes", nodes.len()), problem))
 }
 

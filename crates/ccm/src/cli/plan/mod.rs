@@ -1,6 +1,5 @@
 //! `plan`: all that the controllers would do now. This file gathers that, and `report` prints it.
 
-mod reachability;
 mod report;
 
 use std::{
@@ -33,7 +32,7 @@ use crate::{
     flags::Controller,
     nodes::{LifecycleAction, planned_actions},
     routes,
-    services::{self, DryRunResult, ServicePatch, is_shortfall},
+    services::{self, DryRunResult, ServicePatch, is_shortfall, ready_endpoints},
 };
 
 const FIRST_READ_TIMEOUT: Duration = Duration::from_secs(30);
@@ -125,10 +124,8 @@ impl Plan {
             return Ok(ServicesByPrefix::new());
         }
         progress("Planning load balancers");
-        let node_addresses: Vec<IpAddr> = index.all().iter().flat_map(|node| node.internal_ips()).collect();
         let result = services::dry_run(context, index, &deleted).await?;
         self.add_services(&result, &session.dry_run.changes());
-        self.add_denials(session, &result.statuses, &node_addresses).await?;
         self.add_missing_endpoints(context, &result.statuses).await;
         Ok(result.statuses.iter().map(|status| (status.service.name_prefix(), status.service.key())).collect())
     }
@@ -201,6 +198,24 @@ impl Plan {
         }
         self.orphans = result.orphans.iter().map(|orphan| orphan.id.clone()).collect();
         self.orphans.dedup();
+    }
+
+    /// A Service may well be scaled to zero, so this is no reason for status 2.
+    async fn add_missing_endpoints(&mut self, context: &Context, statuses: &[ServiceStatus]) {
+        let services = statuses.iter().map(|status| &*status.service);
+        let local: Vec<_> = services.filter(|service| ready_endpoints::needs_endpoints(service)).collect();
+        match ready_endpoints::ready_nodes(context, &local).await {
+            Ok(ready) => {
+                for (key, _) in ready.iter().filter(|(_, nodes)| nodes.is_empty()) {
+                    self.warnings.push(Entry::service(key, "without a ready endpoint", ready_endpoints::NONE_READY));
+                }
+            }
+            Err(why) => {
+                for service in local {
+                    self.warnings.push(Entry::service(&service.key(), "not checked for endpoints", &why));
+                }
+            }
+        }
     }
 
     fn add_status(&mut self, status: &ServiceStatus) {

@@ -16,6 +16,9 @@ impl Differ<'_> {
             self.change_of(excluded.target().clone()).leave.push(actual.id());
         }
         if actual.has_nics {
+            if self.inputs.pools.unconfirmed.contains(&actual.id()) {
+                self.diff.empty.insert(actual.key.clone(), EmptyPool::Filling);
+            }
             return;
         }
         let state = match self.lack_of_nodes() {
@@ -30,7 +33,8 @@ impl Differ<'_> {
 
     fn join_nodes(&mut self, actual: ActualPool<'_>, except: &BTreeSet<PoolTarget>) {
         let pool = vmset::Pool { id: actual.id(), family: actual.key.spec.family };
-        let listed = listed_members(actual.pool);
+        let is_unconfirmed = self.inputs.pools.unconfirmed.contains(&pool.id);
+        let listed = if is_unconfirmed { BTreeSet::new() } else { listed_members(actual.pool) };
         let mut targets = BTreeSet::new();
         for node in self.inputs.nodes.members() {
             let Some(machine) = node.machine.found() else { continue };

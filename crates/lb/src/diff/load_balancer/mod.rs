@@ -279,8 +279,14 @@ impl ServiceDiff<'_> {
         let outlasts_entries = |name: &Name| {
             let has_entries_to_remove = self.is_nsg_pending || is_on_its_way || index.is_frontend_used(name);
             let is_shared = index.is_used_by_others(name, prefix);
+            // An address that moves to another load balancer keeps its entries, and cannot move until this frontend is gone.
+            let ip = index.frontend(name).and_then(FrontendIp::of);
+            let mut wanted_frontends = self.desired.model().into_iter().flat_map(|model| &model.frontends);
+            let moves_along = wanted_frontends
+                .any(|wanted| ip.is_some() && wanted.ip() == ip && traceability::is_traceable(&record.parsed, wanted));
             has_entries_to_remove
                 && !is_shared
+                && !moves_along
                 && index
                     .frontend(name)
                     .is_some_and(|frontend| traceability::must_outlast_entries(self.inputs, &record.parsed, frontend))

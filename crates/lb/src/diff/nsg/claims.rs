@@ -174,6 +174,10 @@ impl ClaimsBuilder<'_> {
         if !(is_in_place || is_new || rules.is_restricted) {
             self.keep_published();
             live.iter().for_each(|(target, live)| self.keep(*target, live));
+            // A frontend that has lost its rules waits for its entries to go, and the new rules may wait for that frontend.
+            if live.is_empty() {
+                self.release(false);
+            }
             return false;
         }
 
@@ -406,33 +410,43 @@ impl ClaimsBuilder<'_> {
             additional.retain(|address| !parsed.has_published(Some(*address)));
         }
         for (addresses, is_additional) in [(own, false), (additional, true)] {
-            let with_entries = addresses.into_iter().filter(|address| !self.nsg.positions_for(*address).is_empty());
-            let ties = with_entries.map(|address| NsgTie::to_address(azure, address, is_additional, &ports));
-            self.claims.extend(ties.map(Claim::Release));
+            for address in addresses.into_iter().filter(|address| !self.nsg.positions_for(*address).is_empty()) {
+                self.release_address(address, is_additional, &ports);
+            }
         }
         if !self.inputs.may_have_node_entries(record) {
             return;
         }
         // A load balancer that only seems absent may have rules that send traffic to the Nodes.
-        if let Some(index) = azure.load_balancers().iter().find(|index| !index.is_certain()) {
-            let pending = if parsed.is_deleting() { Pending::Cleanup } else { Pending::Settings };
-            self.findings
-                .push((self.desired.uid().clone(), Finding::WaitsForRead(pending, Query::LoadBalancer(index.lb))));
-            return;
+        if let Some(lb) = azure.doubtful_load_balancer() {
+            return self.wait_for(Query::LoadBalancer(lb));
         }
         self.claims.push(Claim::Release(NsgTie::to_nodes(nodes, self.nsg.destinations())));
         self.release_former_nodes();
     }
 
-    /// An address that is in a rule for the Service's node ports, and that no Node has, may be that of a Node which went while
-    /// no process watched. It may also be a Node of another cluster.
+    fn release_address(&mut self, address: IpAddr, is_additional: bool, ports: &Arc<BTreeSet<u16>>) {
+        let azure = self.inputs.azure;
+        // A load balancer that only seems absent may have rules on an address that no other one has.
+        let Some(lb) = azure.doubtful_load_balancer().filter(|_| azure.frontend_with_address(address).is_none()) else {
+            return self.claims.push(Claim::Release(NsgTie::to_address(azure, address, is_additional, ports)));
+        };
+        let mut wanted = self.desired.model().into_iter().flat_map(|model| &model.frontends);
+        if !wanted.any(|frontend| frontend.address == Some(address)) {
+            self.findings.push((self.desired.uid().clone(), Finding::WaitsForRead(Pending::Cleanup, Query::LoadBalancer(lb))));
+        }
+    }
+
+    /// An address that no Node has, in a rule for the Service's node ports or for others that are on the Nodes, may be that of a
+    /// Node which went while no process watched. It may also be a Node of another cluster.
     fn release_former_nodes(&mut self) {
         let Inputs { azure, nodes, .. } = self.inputs;
         let parsed = self.desired.parsed();
         let mut node_ports = self.desired.record.history.recent.node_ports.clone();
         node_ports.extend(self.inputs.node_ports_in_azure(self.desired.record));
-        let rules = self.nsg.rules().iter();
-        let rules = rules.filter(|rule| node_ports.iter().any(|port| rule.ports.contains(&NsgPort::Number(*port))));
+        node_ports.extend(self.inputs.ports_on_nodes());
+        let is_node_port = |port: &NsgPort| matches!(port, NsgPort::Number(number) if node_ports.contains(number));
+        let rules = self.nsg.rules().iter().filter(|rule| rule.ports.iter().any(is_node_port));
         let is_unknown = |address: &IpAddr| {
             !nodes.has_address(*address)
                 && !nodes.was_given_up(*address)
@@ -446,8 +460,7 @@ impl ClaimsBuilder<'_> {
         let is_undecided =
             |address: &IpAddr| matches!(azure.address_use.get(address), None | Some(AddressUse::SeemsVacant));
         if unknown.iter().any(is_undecided) {
-            let pending = if parsed.is_deleting() { Pending::Cleanup } else { Pending::Settings };
-            self.findings.push((self.desired.uid().clone(), Finding::WaitsForRead(pending, Query::VmAddresses)));
+            self.wait_for(Query::VmAddresses);
             // After a restart, the Nodes' entries may be all that shows whose the rule is.
             let mut ports = node_ports.clone();
             let undecided: Vec<_> = unknown.iter().filter(|address| is_undecided(address)).collect();
@@ -459,6 +472,12 @@ impl ClaimsBuilder<'_> {
             self.claims.push(Claim::Keep { destinations, ports, keeps_deny_all: false });
         }
         self.claims.push(Claim::Release(NsgTie::to_vacant(azure, &unknown, &Arc::new(node_ports))));
+    }
+
+    /// A release that waits for a read holds up the finalizer, and no address.
+    fn wait_for(&mut self, query: Query) {
+        let pending = if self.desired.parsed().is_deleting() { Pending::Cleanup } else { Pending::Settings };
+        self.findings.push((self.desired.uid().clone(), Finding::WaitsForRead(pending, query)));
     }
 
     fn stale_named_rules(&self) -> Vec<StaleNamedRule> {

@@ -101,7 +101,7 @@ pub(super) fn diff(inputs: &Inputs<'_>, group: &[Desired<'_>], findings: &mut Fi
 }
 
 /// An address is not published on entries that may not hold: those of a failed write, or those that a write under way for a
-/// neighbour may be removing.
+/// neighbour may be removing or shadowing.
 fn note_doubts(inputs: &Inputs<'_>, nsg: &NsgIndex, group: &[Desired<'_>], findings: &mut Findings) {
     let has_failed = nsg.document().properties.provisioning_state == ProvisioningState::Failed;
     let is_being_written =
@@ -110,7 +110,11 @@ fn note_doubts(inputs: &Inputs<'_>, nsg: &NsgIndex, group: &[Desired<'_>], findi
         return;
     }
     for desired in group {
-        let Some(model) = desired.model().filter(|model| model.nsg_rules.needs_nsg()) else { continue };
+        let Some(model) = desired.model() else { continue };
+        // A Service that needs no entries comes to need some when a neighbour adds the deny rule.
+        if !is_being_written && !model.nsg_rules.needs_nsg() {
+            continue;
+        }
         if model.frontends.iter().any(|frontend| !desired.parsed().has_published(frontend.address)) {
             findings.push((desired.uid().clone(), Finding::Waits(Pending::NsgRules)));
         }
@@ -125,8 +129,10 @@ pub(super) fn pending(
     findings: &Findings,
 ) -> HashSet<Uid> {
     let requesting = changes.iter().flat_map(|changes| &changes.requesters).map(|requester| &requester.uid);
-    let waiting =
-        findings.iter().filter(|(_, finding)| *finding == Finding::Waits(Pending::NsgRules)).map(|(uid, _)| uid);
+    let is_of_entries = |finding: &Finding| {
+        matches!(finding, Finding::Waits(Pending::NsgRules) | Finding::WaitsForRead(Pending::Cleanup, Query::LoadBalancer(_)))
+    };
+    let waiting = findings.iter().filter(|(_, finding)| is_of_entries(finding)).map(|(uid, _)| uid);
     let writing =
         group.iter().map(Desired::uid).filter(|uid| inputs.writes.of(uid).any(|write| write.resource == Query::Nsg));
     requesting.chain(waiting).chain(writing).cloned().collect()

@@ -9,7 +9,7 @@ use azure_ccm_arm::{Client, Kind, ResourceId};
 use azure_ccm_vmset::{Pace, Registry};
 
 pub(super) use self::{
-    read::{ReadOptions, Reading, SECOND_LOOK},
+    read::{On404, ReadOptions, Reading, SECOND_LOOK},
     write::{WriteOptions, Written},
 };
 use crate::{Settings, actual::Query};

@@ -48,13 +48,23 @@ pub(in crate::executor) enum Reading {
     MemberVms(MemberVms),
 }
 
+/// What to make of a 404 for one resource.
+#[derive(Clone, Copy, Debug, Default)]
+pub(in crate::executor) enum On404 {
+    #[default]
+    Believe,
+    /// Much depends on the resource's absence, so a 404 counts only if the list of its group agrees.
+    CheckList,
+    /// The resource was made so lately that its absence from a list would prove nothing. The read is tried again.
+    Fail,
+}
+
 /// What a read needs to know of the present state.
 #[derive(Debug, Default)]
 pub(in crate::executor) struct ReadOptions {
     /// The resource should exist. The read itself asks again after a 404, so that what we hold is kept until then.
     pub(in crate::executor) is_expected: bool,
-    /// Much depends on the resource's absence, so a 404 counts only if the list of its group agrees.
-    pub(in crate::executor) checks_list: bool,
+    pub(in crate::executor) on_404: On404,
     /// The resource groups that have VMs of Nodes.
     pub(in crate::executor) vm_groups: BTreeSet<GroupId>,
     /// The instances that name a pool are listed even if no model does.
@@ -98,20 +108,20 @@ impl Azure {
         call: Call,
     ) -> Result<Reading, Error> {
         let path = &path_of(&self.settings, &query);
-        let ReadOptions { is_expected, checks_list, .. } = options;
+        let ReadOptions { is_expected, on_404, .. } = options;
         let fresh = Read::new(Freshness::Since(Instant::now()), call.priority());
         Ok(match query {
             Query::LoadBalancer(_) => {
-                Reading::LoadBalancer(self.checked_resource(path, is_expected, checks_list, &call).await?)
+                Reading::LoadBalancer(self.checked_resource(path, is_expected, on_404, &call).await?)
             }
             Query::OtherLoadBalancers => Reading::OtherLoadBalancers(self.other_load_balancers(path, &call).await?),
-            Query::Nsg => Reading::Nsg(self.checked_resource(path, true, true, &call).await?.document().cloned()),
-            Query::Subnet(_) => Reading::Subnet(self.presence(path, is_expected, &call).await?.document().cloned()),
-            Query::PublicIp(_) => {
-                Reading::PublicIp(self.checked_resource(path, is_expected, checks_list, &call).await?)
+            Query::Nsg => {
+                Reading::Nsg(self.checked_resource(path, true, On404::CheckList, &call).await?.document().cloned())
             }
+            Query::Subnet(_) => Reading::Subnet(self.presence(path, is_expected, &call).await?.document().cloned()),
+            Query::PublicIp(_) => Reading::PublicIp(self.checked_resource(path, is_expected, on_404, &call).await?),
             Query::PrivateLink(_) => {
-                Reading::PrivateLink(self.checked_resource(path, is_expected, checks_list, &call).await?)
+                Reading::PrivateLink(self.checked_resource(path, is_expected, on_404, &call).await?)
             }
             Query::PublicIps(_) => {
                 // Thousands of Nodes may each have a public IP, and none of those can be a Service's.
@@ -183,14 +193,18 @@ impl Azure {
         &self,
         id: &ResourceId,
         is_expected: bool,
-        checks_list: bool,
+        on_404: On404,
         call: &Call,
     ) -> Result<Presence<Resource<P>>, Error> {
         let presence = self.resource(id, is_expected, call).await?;
-        if checks_list && presence.document().is_none() {
-            self.require_unlisted(id, call).await?;
+        if presence.document().is_some() {
+            return Ok(presence);
         }
-        Ok(presence)
+        match on_404 {
+            On404::Believe => Ok(presence),
+            On404::CheckList => self.require_unlisted(id, call).await.map(|()| presence),
+            On404::Fail => Err(Error::Unavailable(format!("it answers 404 for {}, which is new", id.name()).into())),
+        }
     }
 
     /// For a resource that answers 404: fails if the list of its group has it.

@@ -14,7 +14,7 @@ use tokio::time::timeout;
 use crate::context::Context;
 
 /// What follows for a Service that [`needs_endpoints`] and has none.
-pub(super) const NONE_READY: &str =
+pub(crate) const NONE_READY: &str =
     "with externalTrafficPolicy Local, every Node fails the probe; check the selector and the pods";
 
 const SERVICE_NAME_LABEL: &str = "kubernetes.io/service-name";
@@ -22,12 +22,12 @@ const SERVICE_NAME_LABEL: &str = "kubernetes.io/service-name";
 const SERVICES_PER_LIST: usize = 50;
 const LIST_TIMEOUT: Duration = Duration::from_secs(30);
 
-pub(super) fn needs_endpoints(service: &Service) -> bool {
+pub(crate) fn needs_endpoints(service: &Service) -> bool {
     service.stage != Stage::Deleting && service.health_check_port.is_some()
 }
 
 /// For the `namespace/name` of each of these Services, the Nodes that have a ready endpoint.
-pub(super) async fn ready_nodes(
+pub(crate) async fn ready_nodes(
     context: &Context,
     services: &[&Service],
 ) -> Result<BTreeMap<String, BTreeSet<String>>, String> {

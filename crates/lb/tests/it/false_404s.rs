@@ -1,0 +1,106 @@
+//! Azure answers 404 for a resource that exists, and its lists may lag too. Nothing is overwritten, opened or left behind.
+
+use std::time::Duration;
+
+use azure_ccm_arm_sim::{Call, Fault};
+use serde_json::json;
+use tokio::time::Instant;
+
+use crate::{
+    azure::{address_id, admits, load_balancer_id},
+    security::{DENY, RANGE},
+    world::{INTERNAL, World, annotate, by_ip, service},
+};
+
+const PIN: (&str, &str) = ("azure-load-balancer-ipv4", "10.0.100.1");
+const LIST_LAG: Duration = Duration::from_secs(25);
+
+/// GETs of the resource get 404 for some seconds from now.
+fn deny(world: &World, id: String, seconds: u64) {
+    let ends = Instant::now() + Duration::from_secs(seconds);
+    let is_denied = move |call: &Call| !call.is_write() && call.path.eq_ignore_ascii_case(&id) && call.at < ends;
+    world.sim.inject(move |call| is_denied(call).then(|| Fault::code(404, "ResourceNotFound")));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_new_load_balancer_is_not_made_a_second_time() {
+    let mut world = World::new(by_ip());
+    world.sim.configure(|knobs| knobs.list_lag = LIST_LAG);
+    let id = load_balancer_id("kubernetes-internal");
+    world.add(service("web", &[80], &[INTERNAL]));
+    world.run_to(|world| !world.sim.get(&id).is_null()).await;
+    deny(&world, id.clone(), 20);
+    world.sim.edit(&id, |load_balancer| load_balancer["tags"]["owner"] = json!("billing"));
+    world.settle().await;
+    world.assert_served(&["web"]);
+    assert_eq!(world.sim.get(&id)["tags"]["owner"], "billing");
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_address_of_a_new_public_ip_is_not_opened_for_another_service() {
+    for restarts in [false, true] {
+        let mut world = World::new(by_ip());
+        world.run(40).await;
+        world.sim.configure(|knobs| knobs.list_lag = LIST_LAG);
+        world.add(service("web", &[80], &[RANGE]));
+        world.run_to(|world| !world.services["web"].published.is_empty()).await;
+        let address = world.address("web");
+        deny(&world, address_id("web"), 20);
+        if restarts {
+            world.restart();
+        }
+        world.get("web").annotations_hash += 1;
+        world.add(service("thief", &[80], &[("azure-additional-public-ips", &address.to_string())]));
+        world.run_while(|world| !admits(&world.sim, "198.51.100.9", address, 80)).await;
+        world.assert_fails("thief", "has port 80 taken");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_404_takes_no_deny_rule_off_a_pinned_address_that_is_not_published() {
+    for is_restored in [false, true] {
+        let mut world = World::new(by_ip());
+        world.add(service("web", &[80], &[INTERNAL, PIN, RANGE, DENY]));
+        world.settle().await;
+        let address = world.address("web");
+        world.get("web").published.clear();
+        if is_restored {
+            world.restore("web");
+        }
+        deny(&world, load_balancer_id("kubernetes-internal"), 4);
+        world.restart();
+        world.run_while(|world| !admits(&world.sim, "10.0.9.9", address, 80)).await;
+        world.assert_served(&["web"]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_new_public_ip_is_not_left_behind() {
+    let mut world = World::new(by_ip());
+    world.sim.configure(|knobs| knobs.list_lag = Duration::from_secs(20));
+    let ends = Instant::now() + Duration::from_secs(18);
+    world.sim.inject(move |call| match call.shape.as_str() {
+        "publicipaddresses/*" if call.at < ends && call.is_write() => Some(Fault::LoseAnswer),
+        "publicipaddresses/*" if call.at < ends => Some(Fault::code(404, "ResourceNotFound")),
+        _ => None,
+    });
+    world.add(service("web", &[80], &[]));
+    world.run(2).await;
+    assert!(!world.sim.get(&address_id("web")).is_null());
+    world.assert_clears().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_404_after_a_restore_takes_no_deny_rule_off_the_nodes() {
+    let mut world = World::new(by_ip());
+    for mut new in [service("web", &[80], &[INTERNAL, RANGE, DENY]), service("other", &[80], &[])] {
+        annotate(&mut new, "azure-disable-load-balancer-floating-ip", "true");
+        world.add(new);
+    }
+    world.settle().await;
+    let node = world.machines[0].vm.addresses[0];
+    let port = world.lose("web").ports[0].node_port.unwrap();
+    deny(&world, load_balancer_id("kubernetes-internal"), 4);
+    world.restart();
+    world.run_while(|world| !admits(&world.sim, "10.0.9.9", node, port)).await;
+}
