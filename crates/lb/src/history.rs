@@ -31,6 +31,8 @@ pub(crate) struct History {
     pub(crate) configuration: Option<ConfigurationId>,
     /// Public IPs that the Service has had without pinning them. They stay its own through a pin that comes and goes.
     pub(crate) managed_public_ips: BTreeSet<ResourceId>,
+    /// Public IPs that a Service of the same name was seen to leave when it was deleted, on a last frontend that could not go.
+    pub(crate) predecessors_public_ips: BTreeSet<ResourceId>,
     /// The IP tags with which a replacement of the Service's public IP was asked of Azure.
     pub(crate) requested_ip_tags: Option<IpTags>,
     /// IP tags that Azure did not give the replacement.

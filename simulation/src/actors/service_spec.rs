@@ -92,7 +92,7 @@ impl Typo {
     }
 
     /// Such a typo fails closed, and so may rightly cost the Service traffic.
-    pub(super) fn is_in_sources(&self) -> bool {
+    pub(crate) fn is_in_sources(&self) -> bool {
         SOURCE_ANNOTATIONS.contains(&self.key.as_str())
     }
 }

@@ -16,7 +16,7 @@ use super::{
     safety::Exposure,
 };
 use crate::{
-    actors::{EXCLUDED, ForeignPart, Machine, Power},
+    actors::{EXCLUDED, ForeignPart, Machine, Power, Typo},
     kubernetes::{Kind, Written, condition, has_taint, name},
     layout::PoolType,
     world::World,
@@ -166,7 +166,9 @@ impl World {
         let mut pools = BTreeSet::new();
         for (name, spec) in self.specs.iter().filter(|(_, spec)| spec.changed_at.elapsed() > STEADY) {
             let Some(service) = self.kubernetes.get(Kind::Services, name) else { continue };
-            if spec.borrowed.is_none() && network.provides(service, spec).is_ok() {
+            // A Service with a mistyped range is rightly shut, also after someone has broken its deny rule.
+            let may_be_shut = spec.typo.as_ref().is_some_and(Typo::is_in_sources);
+            if spec.borrowed.is_none() && !may_be_shut && network.provides(service, spec).is_ok() {
                 served_services.insert(name.clone());
                 let listener = |address| network.listener(address, spec, spec.ports[0].port);
                 pools.extend(published(service).into_iter().filter_map(listener).map(|one| one.pool_id().to_owned()));

@@ -78,8 +78,11 @@ impl Engine {
         // What a released Service could not remove is for its successor to take over.
         let namesakes = inputs.services.with_key(&service.key().into()).map(|other| other.parsed.uid());
         let released: Vec<_> = namesakes.filter(|other| self.is_released(other)).cloned().collect();
-        released.iter().for_each(|other| self.drop_service(other));
         self.planner.apply_service(service);
+        for other in &released {
+            self.planner.hand_over(other, &uid);
+            self.drop_service(other);
+        }
         self.debounce();
     }
 

@@ -13,6 +13,7 @@
 //!
 //! `prune` deletes orphans, apart from all that. The other files each hold one piece of state that those use.
 
+mod absence;
 mod azure;
 mod backoff;
 mod bisect;
@@ -44,6 +45,7 @@ use tokio::time::sleep_until;
 pub use self::prune::{PruneError, PruneStep};
 pub use self::report::{FinishedWrite, GuardRefusal, NodeFailure, ReconcileResult, RetainedPublicIp};
 use self::{
+    absence::Absence,
     azure::{Azure, path_of},
     backoff::Backoff,
     bisect::Bisect,
@@ -73,6 +75,7 @@ pub struct Engine {
     planner: Planner,
     changes: Changes,
     refresher: Refresher,
+    absence: Absence,
     queue: Queue,
     past_writes: PastWrites,
     backoff: Backoff,
@@ -110,6 +113,7 @@ impl Engine {
             planner: Planner::new(Arc::clone(&settings)),
             changes: Changes::default(),
             refresher: Refresher::new(),
+            absence: Absence::new(),
             queue: Queue::default(),
             past_writes: PastWrites::default(),
             backoff: Backoff::default(),
@@ -208,6 +212,7 @@ impl Engine {
         for forgotten in self.refresher.look_for_drift(&self.planner.inputs()) {
             self.planner.observe(forgotten);
         }
+        self.absence.forget_old();
         self.planner.forget_removed_addresses();
         self.guard.nodes_changed();
         self.pools.look_for_drift(&self.azure.settings);

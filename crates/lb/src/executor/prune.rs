@@ -81,7 +81,7 @@ impl Engine {
                 return Ok(round > 0);
             }
             for query in unread {
-                sleep_until(self.refresher.earliest_read(&query).unwrap_or_else(Instant::now)).await;
+                sleep_until(self.absence.earliest_read(&query).unwrap_or_else(Instant::now)).await;
                 self.read_now(&query).await?;
             }
         }
@@ -163,7 +163,7 @@ impl Engine {
 
     /// Gives the orphans that the write has deleted.
     fn note_outcome(&mut self, removal: Removal, outcome: Result<Written, Error>) -> Result<Vec<Orphan>, PruneError> {
-        self.refresher.written(&removal.resource);
+        self.absence.written(&removal.resource);
         if let Ok(Written::Deleted(_)) = outcome {
             self.deleted(&removal.resource, None);
         } else {

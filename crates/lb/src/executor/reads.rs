@@ -5,16 +5,11 @@ use std::{collections::BTreeMap, sync::Arc};
 use azure_ccm_arm::{Call, Priority};
 
 use super::{
-    Engine, Failures,
-    azure::{MAX_QUEUE_WAIT, On404, ReadOptions},
+    Engine, Failures, absence,
+    azure::{MAX_QUEUE_WAIT, ReadOptions},
     backoff::{Scope, Task},
 };
-use crate::{
-    Uid,
-    actual::{Presence, Query},
-    planner::Plan,
-    settings::LbId,
-};
+use crate::{Uid, actual::Query, planner::Plan};
 
 const MAX_RUNNING_READS: usize = 100;
 
@@ -36,7 +31,7 @@ impl Engine {
     fn due_reads(&mut self, plan: &Plan) -> BTreeMap<Query, Vec<Uid>> {
         let mut due = BTreeMap::<Query, Vec<Uid>>::new();
         for (query, waiters) in &plan.reads {
-            if self.refresher.earliest_read(query).is_none_or(|time| self.timers.is_due_for_work(time)) {
+            if self.absence.earliest_read(query).is_none_or(|time| self.timers.is_due_for_work(time)) {
                 due.insert(query.clone(), waiters.clone());
             }
         }
@@ -64,36 +59,12 @@ impl Engine {
         self.queue.start_read(query, waiters, read);
     }
 
-    /// Whether a load balancer has answered 404 once, and an earlier process may have put a Service on it.
-    fn is_second_look_after_restart(&self, lb: LbId) -> bool {
-        let inputs = self.planner.inputs();
-        // Services that are restored from a backup all look new, and only the NSG shows that there were others.
-        let has_nsg_entries = inputs.azure.nsg().is_some_and(|nsg| !nsg.rules().is_empty());
-        matches!(inputs.azure.load_balancer(lb).presence(), Some(Presence::SeemsAbsent))
-            && (has_nsg_entries || inputs.services.all().any(|record| !record.history.is_new))
-    }
-
     pub(super) fn read_options(&self, query: &Query) -> ReadOptions {
         let inputs = self.planner.inputs();
         let azure = inputs.azure;
-        let is_held = match query {
-            Query::LoadBalancer(lb) => azure.load_balancer(*lb).exists(),
-            Query::PublicIp(id) => azure.public_ips.get(id).is_some(),
-            Query::PrivateLink(id) => azure.private_links.get(id).is_some(),
-            Query::Subnet(id) => azure.subnets.get(id).is_some_and(Option::is_some),
-            _ => false,
-        };
-        let is_attached = matches!(query, Query::PublicIp(id) if azure.frontend_with_public_ip(id).is_some());
-        let is_expected = is_held || is_attached || self.past_writes.may_exist(query);
-        let may_be_unlisted =
-            self.refresher.is_too_new_for_lists(query) || (is_attached && self.refresher.has_just_started());
-        let may_hide_services = matches!(query, Query::LoadBalancer(lb) if self.is_second_look_after_restart(*lb));
-        let mut options = ReadOptions { is_expected, ..ReadOptions::default() };
-        if is_expected && may_be_unlisted {
-            options.on_404 = On404::Fail;
-        } else if is_expected || may_hide_services || self.refresher.is_due_in_lists(query) {
-            options.on_404 = On404::CheckList;
-        }
+        let is_expected = absence::is_known(&inputs, query) || self.past_writes.may_exist(query);
+        let on_404 = self.absence.on_404(&inputs, query, is_expected);
+        let mut options = ReadOptions { is_expected, on_404, ..ReadOptions::default() };
         if matches!(query, Query::PoolReferences(_) | Query::VmAddresses | Query::MemberVms(_)) {
             let of_nodes = inputs.nodes.members().filter_map(|node| node.machine.found()?.vm().group());
             options.vm_groups = of_nodes.chain([inputs.settings.vm_group.clone()]).collect();

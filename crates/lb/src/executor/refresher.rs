@@ -10,17 +10,16 @@ use std::{
 use azure_ccm_arm::{GroupId, Kind, Resource, ResourceId};
 use tokio::time::Instant;
 
-use super::azure::{Reading, SECOND_LOOK};
+use super::{
+    absence::{Absence, LIST_LAG},
+    azure::Reading,
+};
 use crate::{
     actual::{AddressUse, Collection, Listing, Observation, Presence, Query, ip_members},
     history::ServiceRecord,
     planner::Inputs,
 };
 
-/// How far a list may be behind a GET.
-const LIST_LAG: Duration = Duration::from_secs(30);
-/// How long a creation is remembered if its resource is not read again.
-const MAX_UNLISTED: Duration = Duration::from_mins(10);
 /// However often users force a sync, a resource is read for that at most once in this time.
 const FORCED_READ_INTERVAL: Duration = Duration::from_secs(5);
 /// Between the two lists that show that no VM has an address.
@@ -36,24 +35,11 @@ pub(super) struct Refresher {
     read_at: HashMap<Query, Instant>,
     /// What is to be read again, and from when on.
     stale: BTreeMap<Query, Instant>,
-    /// From when on a second look at what seems absent counts.
-    second_looks: HashMap<Query, Instant>,
-    /// Resources that a write may have changed since they were last read.
-    written: HashSet<Query>,
-    /// Resources that a write may have made lately, with the time from which lists show them.
-    unlisted: HashMap<Query, Instant>,
 }
 
 impl Refresher {
     pub(super) fn new() -> Self {
-        Self {
-            started: Instant::now(),
-            read_at: HashMap::new(),
-            stale: BTreeMap::new(),
-            second_looks: HashMap::new(),
-            written: HashSet::new(),
-            unlisted: HashMap::new(),
-        }
+        Self { started: Instant::now(), read_at: HashMap::new(), stale: BTreeMap::new() }
     }
 
     pub(super) fn stale(&self) -> impl Iterator<Item = (&Query, Instant)> {
@@ -63,11 +49,6 @@ impl Refresher {
     /// Whether a read is wanted now, as against at some later time.
     pub(super) fn is_stale(&self, query: &Query) -> bool {
         self.stale.get(query).is_some_and(|due| *due <= Instant::now())
-    }
-
-    /// Reading any sooner would only repeat the first look.
-    pub(super) fn earliest_read(&self, query: &Query) -> Option<Instant> {
-        self.second_looks.get(query).copied()
     }
 
     pub(super) fn is_read_since(&self, query: &Query, time: Instant) -> bool {
@@ -93,34 +74,6 @@ impl Refresher {
     /// What goes stale while a read runs needs another read.
     pub(super) fn began_reading(&mut self, query: &Query) {
         self.stale.remove(query);
-    }
-
-    /// A write makes an earlier 404 count for nothing.
-    pub(super) fn written(&mut self, query: &Query) {
-        self.second_looks.remove(query);
-        self.written.insert(query.clone());
-    }
-
-    /// 404s for a resource that may have been made count for nothing until a list can agree with them.
-    pub(super) fn may_be_made(&mut self, query: &Query) {
-        self.unlisted.insert(query.clone(), Instant::now() + LIST_LAG);
-    }
-
-    pub(super) fn deleted(&mut self, query: &Query) {
-        self.unlisted.remove(query);
-    }
-
-    pub(super) fn is_too_new_for_lists(&self, query: &Query) -> bool {
-        self.unlisted.get(query).is_some_and(|listed_at| Instant::now() < *listed_at)
-    }
-
-    /// Whether lists may still lack what an earlier process made last.
-    pub(super) fn has_just_started(&self) -> bool {
-        self.started.elapsed() < LIST_LAG
-    }
-
-    pub(super) fn is_due_in_lists(&self, query: &Query) -> bool {
-        self.unlisted.get(query).is_some_and(|listed_at| *listed_at <= Instant::now())
     }
 
     /// Has a Service's resources read again, as users ask by changing any annotation.
@@ -189,8 +142,6 @@ impl Refresher {
             periodic.insert(Query::OtherLoadBalancers);
         }
         self.read_at.retain(|query, read_at| periodic.contains(query) || read_at.elapsed() < 3 * LIST_LAG);
-        self.unlisted.retain(|_, listed_at| listed_at.elapsed() < MAX_UNLISTED);
-        self.second_looks.retain(|_, due| due.elapsed() < 3 * LIST_LAG);
         self.stale.retain(|query, _| !forgotten_lists.contains(query));
         periodic.into_iter().for_each(|query| self.invalidate(query));
         forgotten
@@ -199,23 +150,28 @@ impl Refresher {
     pub(super) fn observations(
         &mut self,
         inputs: &Inputs<'_>,
+        absence: &mut Absence,
         query: &Query,
         reading: Reading,
         began: Instant,
     ) -> Vec<Observation> {
         self.read_at.insert(query.clone(), began);
         let azure = inputs.azure;
-        let is_written = self.written.remove(query);
+        let is_written = absence.take_written(query);
         let observation = match (query.clone(), reading) {
             (Query::LoadBalancer(lb), Reading::LoadBalancer(presence)) => {
                 let before = if is_written { None } else { azure.load_balancer(lb).presence() };
-                let presence = self.confirm(query, before, presence, began);
-                self.load_balancer_read(inputs, lb, &presence);
+                let presence = absence.confirm(query, before, presence, began);
+                // A load balancer can be made only once its absence is certain, and a Service should not have to wait for that.
+                if let Some(due) = absence.earliest_read(query) {
+                    self.invalidate_at(query.clone(), due);
+                }
+                self.invalidate_freed_public_ips(inputs, lb, &presence);
                 Observation::LoadBalancer(lb, presence)
             }
             (Query::PublicIp(id), Reading::PublicIp(presence)) => {
                 let before = if is_written { None } else { azure.public_ips.collection().presence(&id) };
-                let presence = self.confirm(query, before, presence, began);
+                let presence = absence.confirm(query, before, presence, began);
                 Observation::PublicIp(id, Some(presence))
             }
             (Query::PrivateLink(id), Reading::PrivateLink(presence)) => Observation::PrivateLink(id, Some(presence)),
@@ -246,7 +202,7 @@ impl Refresher {
             (_, Reading::Nsg(nsg)) => Observation::Nsg(nsg),
             (_, Reading::Zones(zones)) => Observation::Zones(zones),
             (_, Reading::VmAddresses(in_use)) => {
-                self.second_looks.insert(query.clone(), Instant::now() + VACANCY_INTERVAL);
+                absence.look_again_after(query, VACANCY_INTERVAL);
                 Observation::AddressUse(address_use(inputs, &in_use))
             }
             // A query is answered by a reading of its own kind.
@@ -266,49 +222,12 @@ impl Refresher {
         Listing::ListedEarly
     }
 
-    /// A 404 is believed if it is the second in a row, and some seconds after the first.
-    fn confirm<T>(
-        &mut self,
-        query: &Query,
-        before: Option<&Presence<T>>,
-        now: Presence<T>,
-        began: Instant,
-    ) -> Presence<T> {
-        if now.document().is_none()
-            && let Some(listed_at) = self.unlisted.get(query)
-            && began < *listed_at
-        {
-            self.second_looks.insert(query.clone(), *listed_at);
-            return Presence::SeemsAbsent;
-        }
-        if self.unlisted.get(query).is_some_and(|listed_at| *listed_at <= began) {
-            self.unlisted.remove(query);
-        }
-        let is_confirmed = match (before, &now) {
-            (_, Presence::Present(_) | Presence::Absent) | (Some(Presence::Absent), _) => true,
-            (Some(Presence::SeemsAbsent), _) => self.second_looks.get(query).is_none_or(|due| *due <= began),
-            (Some(Presence::Present(_)) | None, _) => {
-                self.second_looks.insert(query.clone(), Instant::now() + SECOND_LOOK);
-                false
-            }
-        };
-        if !is_confirmed {
-            return now;
-        }
-        self.second_looks.remove(query);
-        if matches!(now, Presence::SeemsAbsent) { Presence::Absent } else { now }
-    }
-
-    fn load_balancer_read(
+    fn invalidate_freed_public_ips(
         &mut self,
         inputs: &Inputs<'_>,
         lb: crate::settings::LbId,
         now: &Presence<azure_ccm_arm::network::LoadBalancer>,
     ) {
-        // A load balancer can be made only once its absence is certain, and a Service should not have to wait for that.
-        if let Some(due) = self.earliest_read(&Query::LoadBalancer(lb)) {
-            self.invalidate_at(Query::LoadBalancer(lb), due);
-        }
         // Leaving a frontend changes a public IP's ETag, and the public IP is likely to be deleted next.
         let frontends = now.document().into_iter().flat_map(|document| &document.properties.frontends);
         let attached: HashSet<_> =

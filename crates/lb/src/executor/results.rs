@@ -108,7 +108,8 @@ impl Engine {
 
     pub(super) fn observe(&mut self, query: &Query, reading: Reading, began: Instant) {
         let unused_pools = self.unused_nic_pools(query);
-        for observation in self.refresher.observations(&self.planner.inputs(), query, reading, began) {
+        for observation in self.refresher.observations(&self.planner.inputs(), &mut self.absence, query, reading, began)
+        {
             self.planner.observe(observation);
         }
         self.past_writes.put.remove(query);
@@ -129,9 +130,9 @@ impl Engine {
         let operation = &running.operation;
         let resource = &operation.resource;
         if may_have_taken_effect(&written) {
-            self.refresher.written(resource);
+            self.absence.written(resource);
             if self.is_creation(operation) && !matches!(written, Ok(Written::Outdated)) {
-                self.refresher.may_be_made(resource);
+                self.absence.may_be_made(resource);
             }
             if let Action::Send(Request::PutPool { id, body, .. }) = &operation.action {
                 self.planner.pool_may_be_written(id, body);
@@ -212,7 +213,7 @@ impl Engine {
         if let Query::LoadBalancer(lb) = resource {
             self.past_writes.deleted_at.insert(*lb, Instant::now());
         }
-        self.refresher.deleted(resource);
+        self.absence.deleted(resource);
         match absent(resource) {
             Some(reading) => self.observe(resource, reading, Instant::now()),
             None => self.refresher.invalidate(resource.clone()),

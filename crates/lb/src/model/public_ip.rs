@@ -136,14 +136,18 @@ impl ManagedChooser<'_> {
             return Ok(PublicIpModel::of(&self.usual_name_in_place_of(current, &existing)));
         }
         let mut model = PublicIpModel::of(&current.id);
-        if !self.is_replaceable(current) {
-            return Ok(model);
-        }
         let is_accepted = |other: &&&PublicIp| {
             self.has_wanted_ip_tags(other) && other.properties.provisioning_state == ProvisioningState::Succeeded
         };
-        if let Some(accepted) = existing.iter().find(is_accepted) {
+        let is_replaceable = self.is_replaceable(current);
+        // Once the rules have moved, another Service may take the old address, and there is no way back.
+        if let Some(accepted) = existing.iter().find(is_accepted)
+            && (is_replaceable || self.has_rules_on(accepted))
+        {
             return Ok(PublicIpModel::of(&accepted.id));
+        }
+        if !is_replaceable {
+            return Ok(model);
         }
         let wanted = &self.spec.public_ip.ip_tags;
         let others = &existing[1..];
@@ -223,12 +227,18 @@ impl ManagedChooser<'_> {
         self.inputs.azure.frontend_with_public_ip(&public_ip.id).is_some()
     }
 
+    fn has_rules_on(&self, public_ip: &PublicIp) -> bool {
+        let frontend = self.inputs.azure.frontend_with_public_ip(&public_ip.id);
+        frontend.is_some_and(|(index, frontend)| index.is_used_by(&frontend.name, &self.record.parsed.name_prefix))
+    }
+
     fn has_wanted_ip_tags(&self, public_ip: &PublicIp) -> bool {
         self.inputs.settings.options.enable_ip_tag_mutation
             || self.spec.public_ip.ip_tags.as_ref().is_none_or(|wanted| *wanted == ip_tags_of(public_ip))
     }
 
-    /// An address that is the user's, that is to be retained, or that another Service shares or pins, is never replaced.
+    /// An address that is the user's, that is to be retained, or that another Service shares, is never replaced. A Service
+    /// that pins the address and was refused it has no say.
     fn is_replaceable(&self, public_ip: &PublicIp) -> bool {
         let parsed = &self.record.parsed;
         let frontend = self.inputs.azure.frontend_with_public_ip(&public_ip.id);
@@ -238,7 +248,7 @@ impl ManagedChooser<'_> {
             && managed_for(self.inputs.settings, public_ip).is_some_and(|services| services == [parsed.key.clone()])
             && !frontend.is_some_and(|(index, frontend)| index.is_used_by_others(&frontend.name, &parsed.name_prefix))
             && !parsed.refs.retains_public_ip
-            && self.inputs.services.pinning(public_ip).next().is_none()
+            && !self.inputs.services.pinning(public_ip).any(|other| other.parsed.has_published(address_of(public_ip)))
     }
 }
 

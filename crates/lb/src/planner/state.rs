@@ -111,6 +111,16 @@ impl Planner {
         self.outdated.services.extend(self.plans.over_limit().iter().cloned());
     }
 
+    /// Gives a Service the evidence for removing the public IPs that its deleted namesake had to leave.
+    pub(crate) fn hand_over(&mut self, deleted: &Uid, successor: &Uid) {
+        let State { services, azure, .. } = &mut self.state;
+        let public_ips = services.get(deleted).into_iter().flat_map(|record| record.public_ips(azure));
+        let ids: Vec<_> = public_ips.map(|public_ip| public_ip.id.clone()).collect();
+        if let Some(record) = services.get_mut(successor) {
+            record.history.predecessors_public_ips.extend(ids);
+        }
+    }
+
     /// What the Service has in Azure becomes an orphan, or its successor's.
     pub(crate) fn forget_service(&mut self, uid: &Uid) {
         let Some(record) = self.state.services.remove(uid) else { return };

@@ -184,6 +184,7 @@ fn each_change_of_a_served_service_writes_only_its_own_fields() {
         ("azure-allowed-ip-ranges", "203.0.113.0/24"),
         ("azure-disable-load-balancer-floating-ip", "true"),
         ("azure-load-balancer-mode", "any"),
+        ("azure-load-balancer-disable-tcp-reset", "true"),
     ] {
         let mut fixture = Fixture::new(service(&[]));
         fixture.settle();

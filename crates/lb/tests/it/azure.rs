@@ -37,6 +37,11 @@ pub fn push(sim: &Sim, id: &str, collection: &str, part: Value) {
     sim.edit(id, |resource| json::push(&mut resource["properties"][collection], part));
 }
 
+/// A pool of the user's own, for whose sake the public load balancer has to stay.
+pub fn add_owners_pool(sim: &Sim) {
+    push(sim, &load_balancer_id("kubernetes"), "backendAddressPools", json!({"name": "owners", "properties": {}}));
+}
+
 /// A public IP of the user's own.
 pub fn owners_address(sim: &Sim, id: &str, address: &str) {
     let properties =

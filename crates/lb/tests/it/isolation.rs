@@ -113,3 +113,20 @@ async fn two_clusters_share_an_nsg() {
     ours.settle().await;
     theirs.assert_served(&["their-web"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_is_refused_an_address_does_not_keep_its_owner_from_other_ip_tags() {
+    let mut world = World::new(by_ip());
+    world.add(service("web", &[80], &[]));
+    world.settle().await;
+    let address = world.address("web").to_string();
+    world.add(service("refused", &[80], &[("azure-load-balancer-ipv4", &address)]));
+    world.settle().await;
+    world.assert_fails("refused", "port 80");
+    annotate(world.get("web"), "azure-pip-ip-tags", "RoutingPreference=Internet");
+    world.run(120).await;
+    world.assert_served(&["web"]);
+    assert_eq!(world.warnings("web"), [""; 0]);
+    assert_ne!(world.address("web").to_string(), address);
+    world.assert_clears().await;
+}

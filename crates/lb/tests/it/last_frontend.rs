@@ -4,7 +4,7 @@ use azure_ccm_arm_sim::Fault;
 use serde_json::{Value, json};
 
 use crate::{
-    azure::{children, load_balancer_id, push},
+    azure::{add_owners_pool, children, load_balancer_id},
     world::{INTERNAL, World, annotate, by_ip, service},
 };
 
@@ -63,12 +63,7 @@ async fn on_a_load_balancer_that_must_stay_the_last_frontend_goes_when_the_next_
     let mut world = World::new(by_ip());
     world.add(service("old", &[80], &[]));
     world.settle().await;
-    push(
-        &world.sim,
-        &load_balancer_id("kubernetes"),
-        "backendAddressPools",
-        json!({"name": "owners", "properties": {}}),
-    );
+    add_owners_pool(&world.sim);
     world.delete("old");
     world.settle().await;
     assert!(world.services.is_empty(), "{:?}", world.failure("old"));
@@ -95,4 +90,21 @@ async fn a_load_balancer_that_someone_prepared_stays_when_a_service_passes_it_by
     world.settle().await;
     world.assert_served(&["new"]);
     assert_eq!(load_balancer(&world), prepared);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_public_ip_of_a_last_frontend_goes_with_it_although_a_namesake_came_between() {
+    let mut world = World::new(by_ip());
+    world.add(service("old", &[80], &[]));
+    world.settle().await;
+    add_owners_pool(&world.sim);
+    world.delete("old");
+    world.settle().await;
+    world.add(service("old", &[80], &[INTERNAL]));
+    world.get("old").uid = "0badcafe-0000-4000-8000-000000000001".into();
+    world.settle().await;
+    world.add(service("new", &[80], &[]));
+    world.settle().await;
+    world.assert_served(&["old", "new"]);
+    assert_eq!(world.sim.all("publicIPAddresses").len(), 1, "{}", world.state());
 }

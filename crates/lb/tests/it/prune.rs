@@ -7,7 +7,7 @@ use azure_ccm_lb::OrphanKind;
 use serde_json::json;
 
 use crate::{
-    azure::{address_id, children, load_balancer_id, members, model_names_a_pool, push},
+    azure::{add_owners_pool, address_id, children, load_balancer_id, members, model_names_a_pool},
     multiple,
     world::{INTERNAL, World, by_ip, service},
 };
@@ -56,12 +56,7 @@ async fn a_load_balancer_that_must_stay_keeps_its_last_frontend() {
     world.add(service("one", &[80], &[]));
     world.add(service("two", &[80], &[]));
     world.settle().await;
-    push(
-        &world.sim,
-        &load_balancer_id("kubernetes"),
-        "backendAddressPools",
-        json!({"name": "owners", "properties": {}}),
-    );
+    add_owners_pool(&world.sim);
     world.lose("one");
     world.lose("two");
     let found = world.survey().await.unwrap();

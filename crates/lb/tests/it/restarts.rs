@@ -218,3 +218,26 @@ async fn a_service_that_dropped_its_pin_unseen_leaves_the_tag_of_the_address() {
     world.settle().await;
     assert_eq!(world.sim.get(&address_id("web"))["tags"]["k8s-azure-service"], "default/web");
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_address_of_a_frozen_service_goes_although_its_status_was_wiped() {
+    let mut world = World::new(by_ip());
+    world.add(service("web", &[80], &[]));
+    world.settle().await;
+    annotate(world.get("web"), "azure-load-balancer-tcp-idle-timeout", "soon");
+    world.restart();
+    world.settle().await;
+    // It turns into a ClusterIP Service, and then into an internal one, before its public IP can be deleted.
+    world.sim.inject(|call| {
+        (call.is_write() && call.shape == "publicipaddresses/*").then(|| Fault::code(409, "ScopeLocked"))
+    });
+    world.get("web").published.clear();
+    world.delete("web");
+    world.settle().await;
+    let created = world.services["web"].created;
+    world.add(service("web", &[80], &[INTERNAL]));
+    world.get("web").created = created;
+    world.sim.heal();
+    world.run(400).await;
+    assert!(world.sim.get(&address_id("web")).is_null(), "{}", world.state());
+}

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use crate::{
-    azure::{address_id, admits, load_balancer_id, push},
+    azure::{add_owners_pool, address_id, admits},
     world::{INTERNAL, World, annotate, by_ip, name_prefix, service},
 };
 
@@ -82,12 +82,7 @@ async fn an_address_that_stays_on_a_last_frontend_is_retained_too() {
     let mut world = World::new(by_ip());
     world.add(service("web", &[80], &[RETAIN]));
     world.settle().await;
-    push(
-        &world.sim,
-        &load_balancer_id("kubernetes"),
-        "backendAddressPools",
-        json!({"name": "owners", "properties": {}}),
-    );
+    add_owners_pool(&world.sim);
     world.delete("web");
     world.settle().await;
     assert!(world.services.is_empty());

@@ -228,13 +228,16 @@ impl Change<'_, '_> {
                 if let Err(why) = self.may_listen(service, &frontend, rule) {
                     return Err(refuse(Violation::AdmitsSource, why).harming([service]));
                 }
-                new_paths.push((service, frontend, rule));
+            }
+            if held.is_none_or(|held| backend_port(held) != backend_port(rule)) {
+                let pool = self.before.pool_of(rule);
+                new_paths.push(nsg::NewPath { service, frontend, rule, pool });
             }
             if !self.leads_to(service, &frontend, rule) {
                 return Err(refuse(Violation::CutsService, "does not lead to its Service").harming([service]));
             }
         }
-        nsg::check_new_rules(self.guard, &new_paths)
+        nsg::check_new_paths(self.guard, &new_paths)
     }
 
     /// Whether a Service may newly be served at a frontend, or else why not.

@@ -124,6 +124,19 @@ fn a_new_path_is_one_that_was_asked_for() {
             world.services.push(Service { sources: Some(ranges(&[OFFICE])), ..pinning(3, WEB, 80) });
             lb.properties.rules[0] = rule(PUBLIC, 3, 1, 80);
         }, Some(AdmitsSource)),
+        ("a restricted Service's rule leads to open node ports", |world, lb| {
+            world.turn_floating_ip_off();
+            world.web().sources = Some(ranges(&[OFFICE]));
+            *lb = world.load_balancers[0].clone();
+            world.load_balancers[0].properties.rules.clear();
+        }, Some(AdmitsSource)),
+        ("floating IP is turned on before the address is restricted", |world, _| {
+            let open = world.nsg.clone();
+            world.turn_floating_ip_off();
+            world.nsg = open;
+            world.web().disables_floating_ip = false;
+            world.web().sources = Some(ranges(&[OFFICE]));
+        }, Some(AdmitsSource)),
         ("a chain is removed", |world, _| {
             world.load_balancers[0].properties.frontends[0].properties.gateway = Some(lb_id("gateway").into());
         }, Some(AdmitsSource)),

@@ -130,7 +130,10 @@ pub(super) fn pending(
 ) -> HashSet<Uid> {
     let requesting = changes.iter().flat_map(|changes| &changes.requesters).map(|requester| &requester.uid);
     let is_of_entries = |finding: &Finding| {
-        matches!(finding, Finding::Waits(Pending::NsgRules) | Finding::WaitsForRead(Pending::Cleanup, Query::LoadBalancer(_)))
+        matches!(
+            finding,
+            Finding::Waits(Pending::NsgRules) | Finding::WaitsForRead(Pending::Cleanup, Query::LoadBalancer(_))
+        )
     };
     let waiting = findings.iter().filter(|(_, finding)| is_of_entries(finding)).map(|(uid, _)| uid);
     let writing =

@@ -31,7 +31,7 @@ pub(in crate::executor) const SECOND_LOOK: Duration = Duration::from_secs(5);
 /// How many of a load balancer's VMs are asked whether they run.
 const MAX_EXAMINED: usize = 20;
 
-/// What a query has found. Whether a single 404 is the second in a row is for the refresher to say.
+/// What a query has found. An expected resource has had its second look already, and `absence` arranges it for any other.
 #[derive(Debug)]
 pub(in crate::executor) enum Reading {
     LoadBalancer(Presence<LoadBalancer>),
@@ -51,8 +51,9 @@ pub(in crate::executor) enum Reading {
 /// What to make of a 404 for one resource.
 #[derive(Clone, Copy, Debug, Default)]
 pub(in crate::executor) enum On404 {
+    /// Little depends on the resource's absence.
     #[default]
-    Believe,
+    SkipList,
     /// Much depends on the resource's absence, so a 404 counts only if the list of its group agrees.
     CheckList,
     /// The resource was made so lately that its absence from a list would prove nothing. The read is tried again.
@@ -201,7 +202,7 @@ impl Azure {
             return Ok(presence);
         }
         match on_404 {
-            On404::Believe => Ok(presence),
+            On404::SkipList => Ok(presence),
             On404::CheckList => self.require_unlisted(id, call).await.map(|()| presence),
             On404::Fail => Err(Error::Unavailable(format!("it answers 404 for {}, which is new", id.name()).into())),
         }

@@ -3,6 +3,7 @@
 //! Only destinations whose rules change are looked at. Destinations that are alike, as most Nodes are, are checked once,
 //! and so are ports that have the same rules and the same Services. So ranges, ports and Nodes are never multiplied.
 
+mod balancing_rules;
 mod entries;
 mod listeners;
 
@@ -11,15 +12,15 @@ use std::{
     net::IpAddr,
 };
 
-use azure_ccm_arm::network::{Access, Family, Rule, SecurityGroup, SecurityRule, TransportProtocol};
+use azure_ccm_arm::network::{Access, Family, SecurityGroup, SecurityRule, TransportProtocol};
 
+pub(super) use self::balancing_rules::{NewPath, check_new_paths};
 use self::{
     entries::{Entries, RuleList, Span},
     listeners::{Destination, Directory, Listener, Role, permitted, required},
 };
-use super::{Guard, Refusal, Service, Violation, index::Owner, needs::carries, ownership::is_generated_nsg_rule};
+use super::{Guard, Refusal, Service, Violation, index::Owner, ownership::is_generated_nsg_rule};
 use crate::{
-    documents::{ResolvedFrontend, has_floating_ip},
     security_rule::destination_texts,
     sources::{AZURE_LOAD_BALANCER, Sources, VIRTUAL_NETWORK},
 };
@@ -84,42 +85,6 @@ fn check_wide_destinations(held: &SecurityGroup, written: &SecurityGroup) -> Res
             let is_deny = rule.properties.access == Access::Deny;
             let violation = if is_deny { Violation::DeniesNodeTraffic } else { Violation::AdmitsSource };
             return Err(violation.because(format!("NSG rule {} would have the destination {text}", rule.name)));
-        }
-    }
-    Ok(())
-}
-
-/// A new load-balancing rule must not lead to NSG entries that admit more than its Service asks for.
-pub(super) fn check_new_rules(
-    guard: &Guard<'_>,
-    rules: &[(&Service, ResolvedFrontend<'_>, &Rule)],
-) -> Result<(), Refusal> {
-    let is_restricted = |service: &Service| {
-        service.sources.as_ref().is_some_and(|sources| sources.is_restricted() && !sources.no_nsg_rule)
-    };
-    let mut restricted =
-        rules.iter().filter(|(service, _, rule)| is_restricted(service) && has_floating_ip(rule)).peekable();
-    let (Some(nsg), Some(_)) = (guard.documents.nsg, restricted.peek()) else { return Ok(()) };
-    let mut entries = Entries::default();
-    let by_address = entries.read(nsg);
-    let mut checked = HashSet::new();
-    for (service, frontend, rule) in restricted {
-        let Some(address) = frontend.address else { continue };
-        let family = Family::of(address);
-        for port in service.ports.iter().filter(|port| carries(rule, port)) {
-            let mut list = by_address.get(&address).cloned().unwrap_or_default();
-            list.retain(|index| {
-                entries.rules[*index].has_protocol(port.protocol) && entries.rules[*index].has_port(port.port)
-            });
-            if !checked.insert((&service.uid, family, list.clone())) {
-                continue;
-            }
-            let admitted = entries.admitted(&list, family, frontend.is_internal());
-            let unasked = without_probes(&admitted.minus(&guard.space().expand(&permitted(service, family))), family);
-            if !unasked.is_empty() {
-                let detail = format!("the NSG admits {unasked} to {address} {}/{}", port.protocol, port.port);
-                return Err(Violation::AdmitsSource.because(detail).harming([*service]));
-            }
         }
     }
     Ok(())

@@ -1,0 +1,145 @@
+//! The claims by which a Service has its sources admitted: at its addresses, or with floating IP off at the Nodes'.
+
+use std::{collections::BTreeSet, net::IpAddr, sync::Arc};
+
+use azure_ccm_arm::network::{Family, Rule, TransportProtocol};
+
+use super::{Claim, ClaimsBuilder, DestinationKind};
+use crate::{
+    Pending,
+    actual::{ip_members, is_forwarded_port, pools_of, protocols_overlap},
+    diff::{
+        Desired, Finding,
+        nsg::forwarding::{LivePorts, Target, in_rule},
+        public_ip,
+    },
+    model::{FrontendAddress, FrontendModel, ServiceModel},
+    node::Membership,
+    planner::Inputs,
+    spec::{NsgSource, SourceRules},
+};
+
+impl ClaimsBuilder<'_> {
+    /// A public IP that no frontend has may be on its way out, or have failed, and then takes its address along.
+    pub(super) fn is_address_certain(&self, frontend: &FrontendModel) -> bool {
+        match &frontend.source {
+            FrontendAddress::Public(model) => public_ip::is_usable(self.inputs, &model.id),
+            FrontendAddress::Private(_) => true,
+        }
+    }
+
+    /// The rules that a Service needs on the Nodes' addresses of one family.
+    pub(super) fn rules_on_nodes<'r>(
+        &self,
+        rules: &'r Arc<SourceRules>,
+        family: Family,
+    ) -> Option<&'r Arc<SourceRules>> {
+        if rules.targets_nodes {
+            return Some(rules);
+        }
+        let (Some(on_nodes), Family::V6) = (&rules.on_ipv6_nodes, family) else { return None };
+        // Without a deny rule, Azure's default admits the virtual network, so no entry is made. Those that exist stay right.
+        let addresses = || self.addresses_of(Target::Nodes(family));
+        let has_entries = || addresses().iter().any(|address| self.has_entry_for(*address, &on_nodes.ports));
+        (on_nodes.denies_others || has_entries()).then_some(on_nodes)
+    }
+
+    /// A port that another Service's rule forwards is that Service's to decide.
+    pub(super) fn admit_on_address(&mut self, model: &ServiceModel, address: IpAddr, kind: DestinationKind) {
+        let mut foreign_rules: Vec<&Rule> = Vec::new();
+        if let Some((index, frontend)) = self.inputs.azure.frontend_with_address(address) {
+            foreign_rules.extend(index.rules_on(&frontend.name).filter(|rule| !self.is_own(&rule.name)));
+        }
+        let others = self.group.iter().filter(|other| other.uid() != self.desired.uid()).filter_map(Desired::model);
+        let frontends = others.flat_map(|model| &model.frontends).filter(|frontend| frontend.address == Some(address));
+        let planned_rules: Vec<_> = frontends.flat_map(|frontend| frontend.rules.iter()).collect();
+        let is_foreign = |protocol: TransportProtocol, port: u16| {
+            let is_planned = planned_rules.iter().any(|rule| {
+                protocols_overlap(rule.protocol, protocol) && (rule.frontend_port == port || rule.frontend_port == 0)
+            });
+            is_planned || foreign_rules.iter().any(|rule| is_forwarded_port(rule, protocol, port))
+        };
+        let mut ports = model.nsg_rules.ports.clone();
+        for (protocol, ports) in &mut ports {
+            ports.retain(|port| !is_foreign(in_rule(*protocol), *port));
+        }
+        ports.retain(|_, ports| !ports.is_empty());
+        let mut rules = Arc::clone(&model.nsg_rules);
+        if ports != rules.ports {
+            rules = Arc::new(rules.with_ports(ports));
+        }
+        // A port that is changing hands goes without a rule for a moment, while its entries change.
+        let own_frontends = model.frontends.iter().filter(|frontend| frontend.address == Some(address));
+        let mut own_rules = own_frontends.flat_map(|frontend| frontend.rules.iter());
+        if rules.is_restricted && own_rules.any(|rule| is_foreign(rule.protocol, rule.frontend_port)) {
+            self.findings.push((self.desired.uid().clone(), Finding::Waits(Pending::NsgRules)));
+        }
+        self.claims.push(Claim::Admit { destinations: Arc::new([address]), rules, kind });
+    }
+
+    pub(super) fn admit_on_nodes(&mut self, model: &ServiceModel, frontend: &FrontendModel, rules: &Arc<SourceRules>) {
+        let Inputs { settings, azure, nodes, .. } = self.inputs;
+        let is_of_family = |address: &IpAddr| Family::of(*address) == frontend.family;
+        let pools = [&frontend.pool].into_iter().chain(&frontend.next_pool);
+        let pools = pools.filter_map(|pool| azure.load_balancer(model.lb).pool(&pool.name));
+        // Until its rules have moved to another pool, the members of the old one are sent the Service's traffic.
+        let to_nodes = self.own_rules().filter(|(_, rule)| rule.properties.floating_ip != Some(true));
+        let in_use = to_nodes.flat_map(|(index, rule)| pools_of(rule).filter_map(move |name| index.pool(&name)));
+        let in_pools = pools.chain(in_use).flat_map(ip_members).map(|(address, _)| address).filter(is_of_family);
+        // A pool keeps a member that no Node shows until that is known to be gone, and the member keeps its entries.
+        let (mut members, unknown): (BTreeSet<_>, BTreeSet<_>) =
+            in_pools.partition(|address| nodes.has_address(*address));
+        if settings.has_nic_based_pools() {
+            members.extend(nodes.members().flat_map(|node| &node.addresses).copied().filter(is_of_family));
+        } else if !settings.is_multiple() {
+            members.extend(nodes.members().filter_map(|node| node.address(frontend.family)));
+        }
+        // Whether a Node that we leave alone is in the pool is not ours to say, but it admits no more than the others.
+        let untouched = nodes.all().filter(|node| node.membership == Membership::Untouched);
+        let has_entries = |address: &IpAddr| self.has_entry_for(*address, &rules.ports);
+        members.extend(untouched.flat_map(|node| &node.addresses).copied().filter(is_of_family).filter(has_entries));
+        members.extend(unknown.into_iter().filter(has_entries));
+        // Among several load balancers a Node can be out of a pool for a moment, and its node port must not open meanwhile.
+        if settings.is_multiple() && (rules.denies_others || members.is_empty()) {
+            members.extend(nodes.members().filter_map(|node| node.address(frontend.family)).filter(has_entries));
+        }
+        let rules = Arc::clone(rules);
+        self.claims.push(Claim::Admit {
+            destinations: members.into_iter().collect(),
+            rules,
+            kind: DestinationKind::Nodes,
+        });
+    }
+
+    /// A Service that names its sources has them applied at once, also to rules that cannot change just now.
+    pub(super) fn narrow(&mut self, target: Target, live: &LivePorts) {
+        let Some(asked) = self.desired.parsed().source_rules.as_ref().filter(|rules| rules.is_restricted) else {
+            return;
+        };
+        let mut destinations = self.addresses_of(target).to_vec();
+        let kind = match target {
+            Target::Frontend(_) => DestinationKind::Exclusive,
+            Target::Nodes(_) => DestinationKind::Nodes,
+        };
+        // Sources that are meant for an internal address could be far wider on a public one.
+        let internet = NsgSource::from("Internet");
+        let is_open = |address: &IpAddr| {
+            let mut specs = self.nsg.rules_for(*address).filter_map(|rule| rule.spec(Family::of(*address)));
+            specs.any(|spec| spec.sources.contains(&internet))
+        };
+        if asked.internal && !live.is_internal {
+            destinations.retain(is_open);
+        }
+        // A Node, or an address that has never been ours to guard, gets no new entry this way.
+        if kind == DestinationKind::Nodes {
+            let is_on_nodes =
+                asked.targets_nodes || (asked.on_ipv6_nodes.is_some() && target == Target::Nodes(Family::V6));
+            destinations
+                .retain(|address| self.has_entry_for(*address, &live.ports) || asked.denies_others && is_on_nodes);
+        } else if asked.targets_nodes {
+            destinations.retain(|address| self.has_entry_for(*address, &live.ports));
+        }
+        let rules = Arc::new(asked.with_ports(live.ports.clone()));
+        self.claims.push(Claim::Admit { destinations: destinations.into(), rules, kind });
+    }
+}

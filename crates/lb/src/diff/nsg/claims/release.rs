@@ -1,0 +1,130 @@
+//! The claims by which a Service lets go of NSG entries, each with the evidence that they are this cluster's.
+
+use std::{collections::BTreeSet, net::IpAddr, sync::Arc};
+
+use super::{Claim, ClaimsBuilder};
+use crate::{
+    Pending,
+    actual::{AddressUse, Query, address_of},
+    diff::{Finding, nsg::forwarding::rule_ports},
+    evidence::{self, NsgTie, StaleNamedRule},
+    planner::Inputs,
+    spec::NsgPort,
+};
+
+impl ClaimsBuilder<'_> {
+    /// `with_published` also releases the additional addresses, and those without a frontend, that are still in the status.
+    pub(super) fn release(&mut self, with_published: bool) {
+        let Inputs { settings, azure, nodes, .. } = self.inputs;
+        let record = self.desired.record;
+        let parsed = &record.parsed;
+        let recent = &record.history.recent;
+        let mut ports = parsed.port_numbers();
+        ports.extend(&recent.ports);
+        ports.extend(self.own_rules().flat_map(|(_, rule)| rule_ports(rule)));
+        let ports = Arc::new(ports);
+
+        let mut additional: BTreeSet<IpAddr> = recent.additional_addresses.clone();
+        additional.extend(&parsed.refs.additional_addresses);
+        let mut own = recent.frontend_addresses.clone();
+        let frontends = azure.load_balancers().iter().flat_map(|index| record.frontends_on(index));
+        own.extend(frontends.filter_map(|frontend| azure.frontend_address(frontend)));
+        own.extend(
+            self.desired.model().iter().flat_map(|model| &model.frontends).filter_map(|frontend| frontend.address),
+        );
+        own.extend(parsed.service.published.iter().filter(|address| !additional.contains(address)));
+        let is_its_own = |public_ip: &&azure_ccm_arm::network::PublicIp| {
+            let is_tagged =
+                evidence::managed_for(settings, public_ip).is_some_and(|services| services.contains(&parsed.key));
+            is_tagged && evidence::is_given_up(public_ip, record)
+        };
+        own.extend(record.public_ips(azure).into_iter().filter(is_its_own).filter_map(address_of));
+        // A Service that was refused an address has never had a say in it.
+        let has_had =
+            |address: &IpAddr| recent.additional_addresses.contains(address) || parsed.has_published(Some(*address));
+        additional.retain(|address| has_had(address) && !own.contains(address));
+        if !with_published {
+            own.retain(|address| {
+                azure.frontend_with_address(*address).is_some() || !parsed.has_published(Some(*address))
+            });
+            additional.retain(|address| !parsed.has_published(Some(*address)));
+        }
+        for (addresses, is_additional) in [(own, false), (additional, true)] {
+            for address in addresses.into_iter().filter(|address| !self.nsg.positions_for(*address).is_empty()) {
+                self.release_address(address, is_additional, &ports);
+            }
+        }
+        if !self.inputs.may_have_node_entries(record) {
+            return;
+        }
+        // A load balancer that only seems absent may have rules that send traffic to the Nodes.
+        if let Some(lb) = azure.doubtful_load_balancer() {
+            return self.wait_for(Query::LoadBalancer(lb));
+        }
+        self.claims.push(Claim::Release(NsgTie::to_nodes(nodes, self.nsg.destinations())));
+        self.release_former_nodes();
+    }
+
+    fn release_address(&mut self, address: IpAddr, is_additional: bool, ports: &Arc<BTreeSet<u16>>) {
+        let azure = self.inputs.azure;
+        // A load balancer that only seems absent may have rules on an address that no other one has.
+        let Some(lb) = azure.doubtful_load_balancer().filter(|_| azure.frontend_with_address(address).is_none()) else {
+            return self.claims.push(Claim::Release(NsgTie::to_address(azure, address, is_additional, ports)));
+        };
+        let mut wanted = self.desired.model().into_iter().flat_map(|model| &model.frontends);
+        if !wanted.any(|frontend| frontend.address == Some(address)) {
+            self.findings
+                .push((self.desired.uid().clone(), Finding::WaitsForRead(Pending::Cleanup, Query::LoadBalancer(lb))));
+        }
+    }
+
+    /// An address that no Node has, in a rule for the Service's node ports or for others that are on the Nodes, may be that of a
+    /// Node which went while no process watched. It may also be a Node of another cluster.
+    fn release_former_nodes(&mut self) {
+        let Inputs { azure, nodes, .. } = self.inputs;
+        let parsed = self.desired.parsed();
+        let mut node_ports = self.desired.record.history.recent.node_ports.clone();
+        node_ports.extend(self.inputs.node_ports_in_azure(self.desired.record));
+        node_ports.extend(self.inputs.ports_on_nodes());
+        let is_node_port = |port: &NsgPort| matches!(port, NsgPort::Number(number) if node_ports.contains(number));
+        let rules = self.nsg.rules().iter().filter(|rule| rule.ports.iter().any(is_node_port));
+        let is_unknown = |address: &IpAddr| {
+            !nodes.has_address(*address)
+                && !nodes.was_given_up(*address)
+                && azure.frontend_with_address(*address).is_none()
+                && !parsed.has_published(Some(*address))
+                && !parsed.refs.additional_addresses.contains(address)
+                && !self.desired.record.history.recent.additional_addresses.contains(address)
+        };
+        let unknown: BTreeSet<_> = rules.flat_map(|rule| &rule.destinations).copied().filter(is_unknown).collect();
+        let unknown: Vec<_> = unknown.into_iter().collect();
+        let is_undecided =
+            |address: &IpAddr| matches!(azure.address_use.get(address), None | Some(AddressUse::SeemsVacant));
+        if unknown.iter().any(is_undecided) {
+            self.wait_for(Query::VmAddresses);
+            // After a restart, the Nodes' entries may be all that shows whose the rule is.
+            let mut ports = node_ports.clone();
+            let undecided: Vec<_> = unknown.iter().filter(|address| is_undecided(address)).collect();
+            ports.retain(|port| {
+                let mut rules = undecided.iter().flat_map(|address| self.nsg.rules_for(**address));
+                rules.any(|rule| rule.ports.contains(&NsgPort::Number(*port)))
+            });
+            let destinations = nodes.all().flat_map(|node| &node.addresses).copied().collect();
+            self.claims.push(Claim::Keep { destinations, ports, keeps_deny_all: false });
+        }
+        self.claims.push(Claim::Release(NsgTie::to_vacant(azure, &unknown, &Arc::new(node_ports))));
+    }
+
+    /// A release that waits for a read holds up the finalizer, and no address.
+    fn wait_for(&mut self, query: Query) {
+        let pending = if self.desired.parsed().is_deleting() { Pending::Cleanup } else { Pending::Settings };
+        self.findings.push((self.desired.uid().clone(), Finding::WaitsForRead(pending, query)));
+    }
+
+    pub(super) fn stale_named_rules(&self) -> Vec<StaleNamedRule> {
+        let current = self.claims.iter().filter(|claim| !matches!(claim, Claim::Release(_)));
+        let current: Vec<_> = current.map(Claim::destinations).collect();
+        let is_current = |address: &IpAddr| current.iter().any(|destinations| destinations.contains(address));
+        self.name_prefixes.iter().flat_map(|prefix| StaleNamedRule::all(self.nsg, prefix, is_current)).collect()
+    }
+}

@@ -1,0 +1,153 @@
+//! Decides when a 404 for a load balancer, a public IP or a private link service is believed. ARM gives one now and then for a
+//! resource that exists, and a PUT would then overwrite it, or a Service be let go with its parts left behind.
+//!
+//! - Any resource needs two 404s, some seconds apart. One that we expect gets both within one read, so that we keep its document
+//!   meanwhile. Any other is [`Presence::SeemsAbsent`] until a second read.
+//! - Where much depends on it, the list of its group has to agree.
+//! - Lists lag, so no 404 counts for a resource that was made within [`LIST_LAG`].
+
+use std::{
+    collections::{HashMap, HashSet},
+    time::Duration,
+};
+
+use tokio::time::Instant;
+
+use super::azure::{On404, SECOND_LOOK};
+use crate::{
+    actual::{Presence, Query},
+    planner::Inputs,
+};
+
+/// How far a list may be behind a GET.
+pub(super) const LIST_LAG: Duration = Duration::from_secs(30);
+/// How long a creation is remembered if its resource is not read again.
+const MAX_UNLISTED: Duration = Duration::from_mins(10);
+
+#[derive(Debug)]
+pub(super) struct Absence {
+    started: Instant,
+    /// From when on a second look at what seems absent counts.
+    second_looks: HashMap<Query, Instant>,
+    /// Resources that a write may have changed since they were last read.
+    written: HashSet<Query>,
+    /// Resources that a write may have made lately, with the time from which lists show them.
+    unlisted: HashMap<Query, Instant>,
+}
+
+impl Absence {
+    pub(super) fn new() -> Self {
+        Self {
+            started: Instant::now(),
+            second_looks: HashMap::new(),
+            written: HashSet::new(),
+            unlisted: HashMap::new(),
+        }
+    }
+
+    /// Reading any sooner would only repeat the first look.
+    pub(super) fn earliest_read(&self, query: &Query) -> Option<Instant> {
+        self.second_looks.get(query).copied()
+    }
+
+    pub(super) fn look_again_after(&mut self, query: &Query, wait: Duration) {
+        self.second_looks.insert(query.clone(), Instant::now() + wait);
+    }
+
+    /// A write makes an earlier 404 count for nothing.
+    pub(super) fn written(&mut self, query: &Query) {
+        self.second_looks.remove(query);
+        self.written.insert(query.clone());
+    }
+
+    /// Whether a resource may have been written since this was last asked.
+    pub(super) fn take_written(&mut self, query: &Query) -> bool {
+        self.written.remove(query)
+    }
+
+    pub(super) fn may_be_made(&mut self, query: &Query) {
+        self.unlisted.insert(query.clone(), Instant::now() + LIST_LAG);
+    }
+
+    pub(super) fn deleted(&mut self, query: &Query) {
+        self.unlisted.remove(query);
+    }
+
+    pub(super) fn forget_old(&mut self) {
+        self.unlisted.retain(|_, listed_at| listed_at.elapsed() < MAX_UNLISTED);
+        self.second_looks.retain(|_, due| due.elapsed() < 3 * LIST_LAG);
+    }
+
+    /// What the next read is to make of a 404.
+    pub(super) fn on_404(&self, inputs: &Inputs<'_>, query: &Query, is_expected: bool) -> On404 {
+        let listed_at = self.unlisted.get(query);
+        // An earlier process may have made a public IP and its frontend just before it ended.
+        let may_be_of_earlier_process = is_attached(inputs, query) && self.started.elapsed() < LIST_LAG;
+        let is_too_new_for_lists = may_be_of_earlier_process || listed_at.is_some_and(|time| Instant::now() < *time);
+        if is_too_new_for_lists && is_expected {
+            On404::Fail
+        } else if is_expected || (listed_at.is_some() && !is_too_new_for_lists) || may_hide_services(inputs, query) {
+            On404::CheckList
+        } else {
+            On404::SkipList
+        }
+    }
+
+    /// What a read that began at `began` shows, given what the one `before` it showed.
+    pub(super) fn confirm<T>(
+        &mut self,
+        query: &Query,
+        before: Option<&Presence<T>>,
+        now: Presence<T>,
+        began: Instant,
+    ) -> Presence<T> {
+        if now.document().is_none()
+            && let Some(listed_at) = self.unlisted.get(query)
+            && began < *listed_at
+        {
+            self.second_looks.insert(query.clone(), *listed_at);
+            return Presence::SeemsAbsent;
+        }
+        if self.unlisted.get(query).is_some_and(|listed_at| *listed_at <= began) {
+            self.unlisted.remove(query);
+        }
+        let is_confirmed = match (before, &now) {
+            (_, Presence::Present(_) | Presence::Absent) | (Some(Presence::Absent), _) => true,
+            (Some(Presence::SeemsAbsent), _) => self.second_looks.get(query).is_none_or(|due| *due <= began),
+            (Some(Presence::Present(_)) | None, _) => {
+                self.second_looks.insert(query.clone(), Instant::now() + SECOND_LOOK);
+                false
+            }
+        };
+        if !is_confirmed {
+            return now;
+        }
+        self.second_looks.remove(query);
+        if matches!(now, Presence::SeemsAbsent) { Presence::Absent } else { now }
+    }
+}
+
+/// Whether we hold a resource's document, or that of a frontend which refers to it.
+pub(super) fn is_known(inputs: &Inputs<'_>, query: &Query) -> bool {
+    let azure = inputs.azure;
+    match query {
+        Query::LoadBalancer(lb) => azure.load_balancer(*lb).exists(),
+        Query::PublicIp(id) => azure.public_ips.get(id).is_some() || is_attached(inputs, query),
+        Query::PrivateLink(id) => azure.private_links.get(id).is_some(),
+        Query::Subnet(id) => azure.subnets.get(id).is_some_and(Option::is_some),
+        _ => false,
+    }
+}
+
+fn is_attached(inputs: &Inputs<'_>, query: &Query) -> bool {
+    matches!(query, Query::PublicIp(id) if inputs.azure.frontend_with_public_ip(id).is_some())
+}
+
+/// Whether a load balancer has answered 404 once, and an earlier process may have put a Service on it.
+fn may_hide_services(inputs: &Inputs<'_>, query: &Query) -> bool {
+    let Query::LoadBalancer(lb) = query else { return false };
+    // Services that are restored from a backup all look new, and only the NSG shows that there were others.
+    let has_nsg_entries = inputs.azure.nsg().is_some_and(|nsg| !nsg.rules().is_empty());
+    matches!(inputs.azure.load_balancer(*lb).presence(), Some(Presence::SeemsAbsent))
+        && (has_nsg_entries || inputs.services.all().any(|record| !record.history.is_new))
+}
