@@ -107,6 +107,14 @@ impl History {
                 }
             }
         }
+        // Only a change of IP tags puts a Service on the alternate name, and it gives up the public IP of the usual one.
+        for (family, ids) in parsed.managed_ids() {
+            if model.public_ips().any(|(_, public_ip)| public_ip.id == ids.alternate) {
+                let usual = ids.to_create.iter().filter_map(|id| azure.public_ips.get(id));
+                let replaced = usual.filter(|public_ip| Family::from_version(&public_ip.properties.version) == family);
+                self.recent.public_ips.extend(replaced.map(|public_ip| public_ip.id.clone()));
+            }
+        }
     }
 
     /// Nothing is left of what the Service asked for earlier.

@@ -177,6 +177,13 @@ impl ServiceSpec {
         self.borrowed == Some(Borrowed::Pinned(address))
     }
 
+    pub(crate) fn additional_address(&self) -> Option<IpAddr> {
+        match self.borrowed? {
+            Borrowed::Additional(address) => Some(address),
+            Borrowed::Pinned(_) => None,
+        }
+    }
+
     /// Whether a change from `self` to `other` leaves the Service no reason to change its addresses.
     pub(crate) fn asks_for_same_addresses(&self, other: &Self) -> bool {
         let pin = |spec: &Self| spec.borrowed.filter(|borrowed| matches!(borrowed, Borrowed::Pinned(_)));

@@ -1,7 +1,10 @@
 //! What each Service has asked for lately. The controllers hear of a change late, so they may still act on the spec
 //! before it.
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
 
 use tokio::time::Instant;
 
@@ -24,6 +27,8 @@ struct Record {
     addresses: Vec<IpAddr>,
     /// It has mistyped `azure-pip-retain`, which must not cost it its public IP.
     may_retain: bool,
+    /// Every address that it has named as an additional one.
+    additional: BTreeSet<IpAddr>,
 }
 
 const MAX_PREFIXES: usize = 50;
@@ -39,6 +44,7 @@ impl History {
             record.prefixes.drain(..record.prefixes.len().saturating_sub(MAX_PREFIXES));
         }
         record.may_retain |= spec.typo.as_ref().is_some_and(Typo::is_in_retention);
+        record.additional.extend(spec.additional_address());
         record.specs.push((Instant::now(), spec.clone()));
         record.specs.drain(..first_recent(&record.specs));
     }
@@ -69,6 +75,10 @@ impl History {
         {
             record.addresses = addresses;
         }
+    }
+
+    pub(super) fn was_additional(&self, address: IpAddr) -> bool {
+        self.0.values().any(|record| record.additional.contains(&address))
     }
 
     pub(super) fn may_retain(&self, name: &str) -> bool {

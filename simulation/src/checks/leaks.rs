@@ -28,6 +28,10 @@ pub(crate) struct Orphans {
     /// Public IPs that no status had when a process started. If their Services want others by then, nothing tells them from
     /// what upstream left, which a takeover must not delete. They go with their Services at the latest.
     unpublished: BTreeSet<String>,
+    /// The public IPs of last frontends that could not go when their Services did.
+    on_last_frontends: BTreeSet<String>,
+    /// Those of them that a restart has made orphans.
+    stranded: BTreeSet<String>,
     /// Addresses that only a status tied to their Service, until the API server wiped that.
     wiped: BTreeSet<IpAddr>,
     /// By name prefix: every address that a Service has had in its status.
@@ -72,6 +76,11 @@ fn is_node_port(port: &str) -> bool {
     port.parse::<u16>().is_ok_and(|port| port >= 30_000)
 }
 
+/// The names, without the namespace, of the Services in a public IP's tag.
+fn tagged_services(public_ip: &Value) -> impl Iterator<Item = &str> {
+    text(&public_ip["tags"]["k8s-azure-service"]).split(',').filter_map(|key| key.split('/').nth(1))
+}
+
 fn is_foreign(part: &Value) -> bool {
     text(&part["name"]).starts_with(FOREIGN_PREFIX)
 }
@@ -101,21 +110,51 @@ impl World {
         self.routes_are_needed(network)
     }
 
-    /// An additional address may be another cluster's too, so only a Service's own ports are its to remove there. A port that
-    /// it gives up around a restart of the controller can then no longer be tied to it.
+    /// Notes what a process that starts now can tie to no Service, and so must leave to `prune`.
     pub(crate) fn record_restart(&mut self) {
         let network = Network::read(&self.azure);
         for public_ip in &network.public_ips {
-            if !self.is_published(address(&public_ip["properties"]["ipAddress"])) {
+            let at = address(&public_ip["properties"]["ipAddress"]);
+            let mut tagged = tagged_services(public_ip).filter_map(|name| self.kubernetes.get(Kind::Services, name));
+            if !tagged.any(|service| at.is_some_and(|at| published(service).contains(&at))) {
                 self.checks.orphans.unpublished.insert(text(&public_ip["name"]).into());
             }
         }
+        for frontend in network.frontends() {
+            let Some(at) = network.frontend_address(frontend) else { continue };
+            let is_tied = |service: &Value| {
+                text(&frontend["name"]).starts_with(&name_prefix(service)) || published(service).contains(&at)
+            };
+            let has_rules = network.listeners().any(|listener| listener.address == at);
+            if !has_rules && !self.kubernetes.all(Kind::Services).any(is_tied) {
+                self.checks.orphans.addresses.insert(at);
+            }
+        }
+        // An additional address may be another cluster's too, so only a Service's own ports are its to remove there. A port
+        // that it gives up around a restart can then no longer be tied to it.
         let nsg = network.nsg.to_string();
+        let mut additional: Vec<_> = self.kubernetes.all(Kind::Services).flat_map(published).collect();
+        additional
+            .retain(|address| network.frontends().all(|frontend| network.frontend_address(frontend) != Some(*address)));
+        additional.retain(|address| self.checks.history.was_additional(*address));
+        additional.push(FREE_ADDRESS);
         let orphans = &mut self.checks.orphans;
+        orphans.addresses.extend(additional.into_iter().filter(|address| nsg.contains(&format!("\"{address}\""))));
+        orphans.stranded.append(&mut orphans.on_last_frontends);
         orphans.wiped.retain(|address| nsg.contains(&format!("\"{address}\"")));
         orphans.addresses.extend(&orphans.wiped);
-        if nsg.contains(&FREE_ADDRESS.to_string()) {
-            self.checks.orphans.addresses.insert(FREE_ADDRESS);
+    }
+
+    /// A Service is let go although its frontend has to stay, and only the running process then knows whose the public IP was.
+    pub(super) fn record_release(&mut self) {
+        let network = Network::read(&self.azure);
+        for load_balancer in &network.load_balancers {
+            let [frontend] = children(load_balancer, "frontendIPConfigurations") else { continue };
+            let must_stay = children(load_balancer, "backendAddressPools").iter().any(is_foreign);
+            if must_stay && children(load_balancer, "loadBalancingRules").is_empty() {
+                let name = network.public_ip_of(frontend).map(|public_ip| text(&public_ip["name"]).to_owned());
+                self.checks.orphans.on_last_frontends.extend(name);
+            }
         }
     }
 
@@ -170,15 +209,15 @@ impl World {
             let is_foreign = name == OWNERS_PUBLIC_IP || name.starts_with(OTHER_CLUSTER);
             let is_on_frontend = network.frontends().any(|frontend| network.public_ip_of(frontend) == Some(public_ip));
             let retained_from = text(&public_ip["tags"]["k8s-azure-retained-from"]).split('/').nth(1);
-            let mut tagged = text(&public_ip["tags"]["k8s-azure-service"]).split([',', '/']);
             let awaits_its_service = self.checks.orphans.unpublished.contains(name)
-                && tagged.any(|service| self.specs.contains_key(service));
+                && tagged_services(public_ip).any(|service| self.specs.contains_key(service));
             let is_retained = retained_from.is_some_and(|service| self.checks.history.may_retain(service));
             require!(
                 is_foreign
                     || is_on_frontend
                     || is_retained
                     || awaits_its_service
+                    || self.checks.orphans.stranded.contains(name)
                     || self.checks.orphans.explain_name(public_ip),
                 "{name} is left"
             )?;

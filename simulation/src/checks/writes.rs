@@ -122,6 +122,7 @@ impl World {
         let service = name(before);
         let finalizers = |service: &Value| items(&service["metadata"]["finalizers"]).len();
         if finalizers(after) < finalizers(before) {
+            self.record_release();
             let is_wanted = self.specs.contains_key(service);
             self.check("a Service that is wanted keeps its finalizer", require!(!is_wanted, "{service}"));
             if self.checks.is_wrong_cluster {

@@ -2,7 +2,7 @@
 
 use azure_ccm_arm::{
     Name, ProvisioningState, ResourceId,
-    network::{Family, NetworkSku, PublicIp},
+    network::{Family, NetworkSku, PublicIp, Rule},
 };
 
 use super::{
@@ -14,6 +14,7 @@ use crate::{
     actual::{FrontendIp, Presence, Query, address_of, dns_label_of, ip_tags_of},
     evidence::managed_for,
     history::ServiceRecord,
+    names,
     planner::Inputs,
     problem::Problem,
     spec::{FamilySpec, ManagedIds, PublicIpSource, ServiceSpec},
@@ -237,18 +238,31 @@ impl ManagedChooser<'_> {
             || self.spec.public_ip.ip_tags.as_ref().is_none_or(|wanted| *wanted == ip_tags_of(public_ip))
     }
 
-    /// An address that is the user's, that is to be retained, or that another Service shares, is never replaced. A Service
-    /// that pins the address and was refused it has no say.
+    /// An address that is the user's, that is to be retained, or that is shared, is never replaced.
     fn is_replaceable(&self, public_ip: &PublicIp) -> bool {
         let parsed = &self.record.parsed;
-        let frontend = self.inputs.azure.frontend_with_public_ip(&public_ip.id);
+        let Some(tagged) = managed_for(self.inputs.settings, public_ip) else { return false };
         // An inherited public IP is taken over first: a replacement made sooner would leave the predecessor's rules on it.
         let is_taken_over = self.ids.all().any(|id| *id == public_ip.id) || parsed.has_published(address_of(public_ip));
         is_taken_over
-            && managed_for(self.inputs.settings, public_ip).is_some_and(|services| services == [parsed.key.clone()])
-            && !frontend.is_some_and(|(index, frontend)| index.is_used_by_others(&frontend.name, &parsed.name_prefix))
+            && tagged.contains(&parsed.key)
             && !parsed.refs.retains_public_ip
-            && !self.inputs.services.pinning(public_ip).any(|other| other.parsed.has_published(address_of(public_ip)))
+            && !self.is_shared(public_ip, &tagged)
+    }
+
+    /// Neither an orphan's rule nor a Service that was refused the address shares it.
+    fn is_shared(&self, public_ip: &PublicIp, tagged: &[Name]) -> bool {
+        let Inputs { azure, services, .. } = self.inputs;
+        let is_of_others = |rule: &Rule| match names::prefix_in(&rule.name) {
+            Some(prefix) => prefix != self.record.parsed.name_prefix && services.with_prefix(&prefix).is_some(),
+            None => true,
+        };
+        let frontend = azure.frontend_with_public_ip(&public_ip.id);
+        let was_granted = |other: &ServiceRecord| {
+            tagged.contains(&other.parsed.key) || other.parsed.has_published(address_of(public_ip))
+        };
+        frontend.is_some_and(|(index, frontend)| index.rules_on(&frontend.name).any(is_of_others))
+            || services.pinning(public_ip).any(was_granted)
     }
 }
 

@@ -4,7 +4,7 @@ use azure_ccm_arm_sim::{Mode, network_id};
 use serde_json::json;
 
 use crate::{
-    azure::{admits, nsg_id, owners_address, push},
+    azure::{address_id, admits, nsg_id, owners_address, push},
     security::{DENY, RANGE, verdicts},
     world::{World, annotate, by_ip, name_prefix, service},
 };
@@ -129,4 +129,20 @@ async fn a_service_that_is_refused_an_address_does_not_keep_its_owner_from_other
     assert_eq!(world.warnings("web"), [""; 0]);
     assert_ne!(world.address("web").to_string(), address);
     world.assert_clears().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_orphan_on_an_address_does_not_keep_its_owner_from_other_ip_tags() {
+    let mut world = World::new(by_ip());
+    world.add(service("web", &[80], &[]));
+    world.settle().await;
+    let address = world.address("web");
+    world.add(service("lost", &[81], &[("azure-load-balancer-ipv4", &address.to_string())]));
+    world.settle().await;
+    world.lose("lost");
+    annotate(world.get("web"), "azure-pip-ip-tags", "RoutingPreference=Internet");
+    world.run(120).await;
+    world.assert_served(&["web"]);
+    assert_ne!(world.address("web"), address);
+    assert_eq!(world.sim.get(&address_id("web"))["tags"]["k8s-azure-service"], "default/lost");
 }

@@ -71,7 +71,7 @@ async fn on_a_load_balancer_that_must_stay_the_last_frontend_goes_when_the_next_
     assert_eq!(children(&load_balancer(&world), "frontendIPConfigurations").len(), 1);
 
     world.add(service("new", &[80], &[]));
-    world.settle().await;
+    world.run_while(|world| children(&load_balancer(world), "frontendIPConfigurations").len() == 1).await;
     world.assert_served(&["new"]);
     assert_eq!(children(&load_balancer(&world), "frontendIPConfigurations").len(), 1);
     assert_eq!(world.sim.all("publicIPAddresses").len(), 1, "{}", world.state());

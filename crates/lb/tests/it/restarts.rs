@@ -241,3 +241,37 @@ async fn the_address_of_a_frozen_service_goes_although_its_status_was_wiped() {
     world.run(400).await;
     assert!(world.sim.get(&address_id("web")).is_null(), "{}", world.state());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_public_ip_that_was_replaced_before_a_restart_is_deleted_after_it() {
+    let mut world = World::new(by_ip());
+    world.add(service("web", &[80], &[]));
+    world.settle().await;
+    let old = world.address("web");
+    world.sim.inject(|call| (call.method == "DELETE").then(|| Fault::code(409, "ScopeLocked")));
+    annotate(world.get("web"), "azure-pip-ip-tags", "RoutingPreference=Internet");
+    world.settle().await;
+    assert_ne!(world.address("web"), old);
+    world.sim.heal();
+    world.restart();
+    world.settle().await;
+    assert_eq!(world.sim.all("publicIPAddresses").len(), 1, "{}", world.state());
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_entry_of_a_member_without_a_node_is_narrowed_before_the_service_has_rules() {
+    let mut world = World::new(by_ip());
+    world.add(service("other", &[80], &[]));
+    world.settle().await;
+    world
+        .sim
+        .inject(|call| (call.is_write() && call.shape == "loadbalancers/*").then(|| Fault::code(400, "BadRequest")));
+    world.add(service("web", &[80], &[ON_NODES]));
+    world.settle().await;
+    world.restart();
+    let member = world.machines.remove(0).vm.addresses[0];
+    annotate(world.get("web"), RANGE.0, RANGE.1);
+    world.sim.heal();
+    world.settle().await;
+    assert!(!admits(&world.sim, "198.51.100.9", member, world.services["web"].ports[0].node_port.unwrap()));
+}

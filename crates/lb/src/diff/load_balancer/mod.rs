@@ -18,6 +18,7 @@ use super::{Desired, DesiredState, Finding, Findings, public_ip};
 use crate::{
     Pending, Uid,
     actual::{FrontendIp, LoadBalancerIndex, Query, frontends_of, name_of, pools_of},
+    history::ServiceRecord,
     model::{self, Blocked, FrontendAddress, FrontendModel, ServiceModel},
     names,
     operation::{Fingerprint, Requester},
@@ -232,7 +233,11 @@ impl ServiceDiff<'_> {
     /// A last frontend that a Service left behind, since Azure would not let it go. It goes when another comes.
     fn abandoned_last_frontend(&self, index: &LoadBalancerIndex) -> Option<Name> {
         let [only] = index.frontends() else { return None };
-        let is_abandoned = self.inputs.services.with_prefix(&names::prefix_in(&only.name)?).is_none()
+        let owner = self.inputs.services.with_prefix(&names::prefix_in(&only.name)?);
+        let is_done_with_it = |owner: &ServiceRecord| {
+            owner.parsed.is_deleting() && !traceability::must_outlast_entries(self.inputs, &owner.parsed, only)
+        };
+        let is_abandoned = owner.is_none_or(is_done_with_it)
             && !index.is_frontend_used(&only.name)
             && self.inputs.azure.private_link_on(&index.frontend_id(&only.name)).is_none()
             && self.desired.model()?.frontends.iter().all(|frontend| frontend.name != only.name);

@@ -7,7 +7,7 @@ use std::{
 
 use azure_ccm_arm::{
     Name,
-    network::{Family, TransportProtocol},
+    network::{Family, Pool, TransportProtocol},
 };
 
 use crate::{
@@ -15,6 +15,7 @@ use crate::{
     guard::{
         Guard, Service, SourceRules,
         index::{Owner, Route},
+        ownership::{is_cluster_pool, is_local_pool},
     },
     sources::{INTERNET, Sources, VIRTUAL_NETWORK},
 };
@@ -76,6 +77,8 @@ pub(super) struct Directory<'g, 'a> {
     frontend_names: HashMap<IpAddr, &'a Name>,
     by_additional_address: HashMap<IpAddr, Vec<&'a Service>>,
     pools: Vec<TargetPool<'a>>,
+    /// The members of those IP-based pools of the cluster that have one without a Node. It stays until no VM has its address.
+    members: HashSet<IpAddr>,
 }
 
 impl<'g, 'a> Directory<'g, 'a> {
@@ -111,7 +114,20 @@ impl<'g, 'a> Directory<'g, 'a> {
                 by_additional_address.entry(*address).or_default().push(service);
             }
         }
-        Self { guard, by_frontend, frontend_names, by_additional_address, pools }
+        let all_pools = guard.documents.load_balancers.iter().flat_map(|document| &document.properties.pools);
+        let is_ours = |pool: &&Pool| {
+            is_cluster_pool(&pool.name, &guard.cluster.name)
+                || guard.services.iter().any(|service| is_local_pool(&pool.name, service))
+        };
+        let has_member_without_node =
+            |pool: &&Pool| ip_members(pool).any(|(address, _)| guard.node_at(address).is_none());
+        let members = all_pools
+            .filter(has_member_without_node)
+            .filter(is_ours)
+            .flat_map(ip_members)
+            .map(|(address, _)| address)
+            .collect();
+        Self { guard, by_frontend, frontend_names, by_additional_address, pools, members }
     }
 
     pub(super) fn classify(&self, address: IpAddr) -> Destination {
@@ -131,7 +147,7 @@ impl<'g, 'a> Directory<'g, 'a> {
         };
         let pools: Vec<_> = (0..self.pools.len()).filter(has_member).collect();
         let is_claimed = || !self.guard.claimants(Some(address), None).is_empty();
-        if node.is_none() && pools.is_empty() && (!has_departed || is_claimed()) {
+        if node.is_none() && !self.members.contains(&address) && pools.is_empty() && (!has_departed || is_claimed()) {
             return Destination::Other(address);
         }
         Destination::Node(family, if is_leaving { Vec::new() } else { pools })
