@@ -34,7 +34,7 @@ pub enum Error {
     /// A request to the registry got no answer.
     #[error("cannot reach {registry}: {reason}")]
     Unreachable {
-        /// The registry.
+        /// The registry that was asked for a token.
         registry: RegistryHost,
         /// What went wrong on the way.
         reason: String,
@@ -42,7 +42,7 @@ pub enum Error {
     /// The registry answered with a status that the step does not expect.
     #[error("{registry} answered {status} to {step}{detail}")]
     Status {
-        /// The registry.
+        /// The registry that was asked for a token.
         registry: RegistryHost,
         /// The request's method and path.
         step: &'static str,
@@ -54,7 +54,7 @@ pub enum Error {
     /// The registry's challenge is malformed, or asks for the token to be sent elsewhere.
     #[error("{registry}: {cause}")]
     Challenge {
-        /// The registry.
+        /// The registry that was asked for a token.
         registry: RegistryHost,
         /// What is wrong with the challenge.
         cause: ChallengeError,

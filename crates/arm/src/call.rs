@@ -65,7 +65,7 @@ impl Call {
         Self { cause: Some(Arc::new(cause.into())), ..self }
     }
 
-    /// Its priority.
+    /// How the call ranks among those that wait for the budget.
     pub fn priority(&self) -> Priority {
         self.priority
     }

@@ -28,7 +28,7 @@ pub enum Cloud {
         url: String,
         /// The cloud to take from the description; the first if `None`.
         name: Option<String>,
-        /// The overrides.
+        /// Endpoints that take the place of the cloud's own.
         file: EnvironmentFile,
     },
 }

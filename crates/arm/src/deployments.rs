@@ -7,7 +7,7 @@ use crate::{
     Call, Client, Error, Extensible, GroupId, Kind, Operation, Precondition, ProvisioningState, Resource, Result,
 };
 
-/// A deployment.
+/// One run of an ARM template.
 pub type Deployment = Resource<DeploymentProperties>;
 
 models! {

@@ -22,6 +22,8 @@ const MAX_NAMED: usize = 20;
 pub struct FieldChange {
     /// The field, such as `probes[name].port`. The `properties` level is left out.
     pub path: String,
+    /// The name of the child resource that the field is, or is in.
+    pub child: Option<Name>,
     /// The old value; null if the field is added.
     pub before: Value,
     /// The new value; null if the field is removed.
@@ -31,9 +33,10 @@ pub struct FieldChange {
 /// The fields that differ, in the order of their paths. Child resources are matched by name.
 pub fn changed_fields(before: &Value, after: &Value) -> Vec<FieldChange> {
     let mut changes = Vec::new();
-    compare("", &before.to_string(), &after.to_string(), &mut |path, before, after| {
+    compare("", None, &before.to_string(), &after.to_string(), &mut |path, child, before, after| {
         changes.push(FieldChange {
             path: path.to_owned(),
+            child: child.cloned(),
             before: serde_json::from_str(before).unwrap_or_default(),
             after: serde_json::from_str(after).unwrap_or_default(),
         });
@@ -45,7 +48,7 @@ pub fn changed_fields(before: &Value, after: &Value) -> Vec<FieldChange> {
 pub(crate) fn summary(before: &str, after: &str) -> String {
     let mut words = Vec::new();
     let mut count = 0;
-    compare("", before, after, &mut |path, before, after| {
+    compare("", None, before, after, &mut |path, _, before, after| {
         count += 1;
         if count <= MAX_NAMED {
             let sign = match (is_empty(before), is_empty(after)) {
@@ -64,17 +67,24 @@ pub(crate) fn summary(before: &str, after: &str) -> String {
 
 pub(crate) const NULL: &str = "null";
 
-/// Calls `report` with the path, the old JSON and the new JSON of each field that differs.
-fn compare(path: &str, before: &str, after: &str, report: &mut impl FnMut(&str, &str, &str)) {
+/// Calls `report` with the path, the outermost child, the old JSON and the new JSON of each field that differs.
+fn compare(
+    path: &str,
+    child: Option<&Name>,
+    before: &str,
+    after: &str,
+    report: &mut impl FnMut(&str, Option<&Name>, &str, &str),
+) {
     if is_equivalent(path, before, after) {
         return;
     }
     if let (Some(old), Some(new)) = (children_by_name(before), children_by_name(after)) {
         for name in old.keys().chain(new.keys()).collect::<BTreeSet<_>>() {
             let path = format!("{path}[{name}]");
+            let child = child.or(Some(name));
             match (old.get(name), new.get(name)) {
-                (Some(old), Some(new)) => compare(&path, old, new, report),
-                (old, new) => report(&path, old.unwrap_or(&NULL), new.unwrap_or(&NULL)),
+                (Some(old), Some(new)) => compare(&path, child, old, new, report),
+                (old, new) => report(&path, child, old.unwrap_or(&NULL), new.unwrap_or(&NULL)),
             }
         }
     } else if let (Some(old), Some(new)) = (fields(before), fields(after)) {
@@ -91,10 +101,10 @@ fn compare(path: &str, before: &str, after: &str, report: &mut impl FnMut(&str, 
                 _ => format!("{path}.{key}"),
             };
             let [old, new] = [&old, &new].map(|fields| fields.get(key).map_or(NULL, |value| value.get()));
-            compare(&inner, old, new, report);
+            compare(&inner, child, old, new, report);
         }
     } else {
-        report(path, before, after);
+        report(path, child, before, after);
     }
 }
 

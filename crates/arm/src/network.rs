@@ -2,7 +2,7 @@
 
 use crate::{Child, Etag, Extensible, Name, ProvisioningState, Resource, Sku, SubResource};
 
-/// A NIC.
+/// A network interface, which is how a VM joins a NIC-based pool.
 pub type Interface = Resource<InterfaceProperties>;
 /// One address of a NIC, or of a scale set's template for NICs.
 pub type IpConfiguration = Child<IpConfigurationProperties>;
@@ -22,7 +22,7 @@ pub type Probe = Child<ProbeProperties>;
 pub type SecurityGroup = Resource<SecurityGroupProperties>;
 /// One of its rules.
 pub type SecurityRule = Child<SecurityRuleProperties>;
-/// A subnet.
+/// A subnet, which is a child of its virtual network.
 pub type Subnet = Child<SubnetProperties>;
 /// A route table.
 pub type RouteTable = Resource<RouteTableProperties>;

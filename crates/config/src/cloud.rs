@@ -138,9 +138,9 @@ section! {
         "subscriptionID" => subscription_id: String,
         /// The vault's resource group.
         "resourceGroup" => resource_group: String,
-        /// The vault.
+        /// The name of the key vault.
         "vaultName" => vault_name: String,
-        /// The secret.
+        /// The name of the secret in that vault.
         "secretName" => secret_name: String,
     }
 }

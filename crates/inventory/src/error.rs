@@ -23,7 +23,7 @@ pub enum Error {
     /// Azure's answer lacks something that is needed.
     #[error("Azure shows no {what} for {id}")]
     Incomplete {
-        /// The resource.
+        /// The id that was asked for.
         id: ResourceId,
         /// What the answer lacks.
         what: &'static str,

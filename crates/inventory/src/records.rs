@@ -83,9 +83,9 @@ pub struct Vm {
     pub id: ResourceId,
     /// The host name that it was given.
     pub computer_name: Name,
-    /// Its size.
+    /// The size, such as `Standard_D4s_v5`.
     pub size: Name,
-    /// Its region.
+    /// The region, such as `eastus`.
     pub location: Name,
     /// Its availability zone, such as `1`.
     pub zone: Option<Box<str>>,
@@ -113,7 +113,7 @@ pub struct Vm {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct AttachedDisk {
-    /// The disk.
+    /// The id of the managed disk.
     pub id: ResourceId,
     /// The logical unit number at which the VM sees the disk.
     pub lun: i32,
@@ -181,7 +181,7 @@ impl Vm {
     }
 
     /// Whether this record gives the power and provisioning state as well as a GET would. Only a GET may say `Deleting`.
-    pub fn tells_state(&self) -> bool {
+    pub fn has_instance_view(&self) -> bool {
         self.is_from_get() || (self.power != PowerStatus::Unknown && self.provisioning != ProvisioningState::Deleting)
     }
 
@@ -195,13 +195,13 @@ impl Vm {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct ScaleSet {
-    /// Its id.
+    /// The id of the scale set.
     pub id: ResourceId,
     /// Its orchestration mode. Old API versions give none, and have only Uniform sets.
     pub mode: OrchestrationMode,
     /// How its VMs' host names begin.
     pub computer_name_prefix: Name,
-    /// Its tags.
+    /// The tags of the scale set itself, and not of its VMs.
     pub tags: Tags,
     /// The backend pools in its model.
     pub pools: Vec<ResourceId>,

@@ -13,7 +13,7 @@ use crate::{Inventory, Read, Result};
 pub struct Size {
     /// The processors that it may use.
     pub cpus: u32,
-    /// Its memory.
+    /// The memory of a VM of this size, in MiB.
     pub memory_mib: u64,
     /// Its GPUs, or FPGAs.
     pub accelerators: u32,

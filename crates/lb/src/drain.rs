@@ -11,7 +11,7 @@ use azure_ccm_arm::{
     network::{AdminState, Pool},
 };
 
-use crate::{actual::ip_members, diff::backend_pool::OwnedMembers, planner::Endpoints};
+use crate::{actual::ip_members, diff::backend_pool::OwnedMembers, inputs::Endpoints};
 
 /// A backend pool as a Node's record names it: `load-balancer/pool`, in lower case.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

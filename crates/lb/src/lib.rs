@@ -11,6 +11,7 @@
 //! |---|---|
 //! | `spec` | Validates one Service and its annotations. |
 //! | `actual` | Holds what was read from Azure, indexed. |
+//! | `inputs` | All that a plan depends on: that, the Services, the Nodes, and the writes under way. |
 //! | [`model`] | Says exactly what one Service is to have: its load balancer, frontends, rules, pools and sources. |
 //! | `diff` | Compares models with Azure. There is one file for each kind of resource. |
 //! | `evidence` | The proofs without which `diff` can remove nothing. |
@@ -29,6 +30,7 @@ mod drain;
 mod evidence;
 mod executor;
 mod history;
+mod inputs;
 pub mod limits;
 pub mod model;
 mod multimap;

@@ -54,7 +54,7 @@ pub enum Lookup<T> {
     Pending,
     /// There is none.
     Nothing,
-    /// The answer.
+    /// What Azure has for the Node.
     Found(T),
 }
 

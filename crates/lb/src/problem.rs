@@ -9,6 +9,8 @@ use azure_ccm_arm::{GroupId, Name, ResourceId};
 pub(crate) enum Problem {
     #[error("{key} is {value:?}; set it to {expected}")]
     InvalidValue { key: String, value: String, expected: String },
+    #[error("annotation {key:?} is not known, and is too like {meant} to be ignored; correct it, or remove it")]
+    MistypedKey { key: String, meant: String },
     #[error("{0} and {1} contradict each other; remove one")]
     Contradiction(&'static str, &'static str),
     #[error("the cloud config has no {0}, which this Service needs; add it")]
@@ -85,6 +87,10 @@ pub(crate) enum Problem {
     UnknownNamespace(String),
     #[error("it cannot have a private link service: {0}")]
     ImpossiblePrivateLink(&'static str),
+    #[error(
+        "a private link service on its address would also expose Service {0}; have that Service pin the address or set azure-pls-create, or choose another address"
+    )]
+    PrivateLinkUnasked(Name),
     #[error("private link service {0} cannot be renamed; restore azure-pls-name")]
     PrivateLinkRenamed(Name),
     #[error(

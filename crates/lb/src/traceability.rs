@@ -9,8 +9,8 @@ use azure_ccm_arm::network::Frontend;
 use crate::{
     actual::Query,
     evidence::is_named_after,
+    inputs::Inputs,
     model::{FrontendAddress, FrontendModel},
-    planner::Inputs,
     spec::ParsedService,
 };
 

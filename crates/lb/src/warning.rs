@@ -34,7 +34,7 @@ pub enum Warning {
     )]
     TcpProbeKept(Name),
     #[error(
-        "public IP {0} keeps its IP tags, since changing them replaces an address that is shared or retained; set enableIPTagMutationForExistingPublicIP, or restore azure-pip-ip-tags"
+        "public IP {0} keeps its IP tags, since changing them replaces an address that is pinned, shared or retained; set enableIPTagMutationForExistingPublicIP, or restore azure-pip-ip-tags"
     )]
     IpTagsKept(Name),
     #[error(

@@ -26,8 +26,7 @@ pub enum Unidentified {
 /// Whether a Node is no concern of Azure's: it says so by label, or another provider has it.
 pub fn is_unmanaged(node: &NodeView) -> bool {
     let is_foreign = |id: &str| id.parse::<ProviderId>() == Err(InvalidProviderId::Foreign);
-    node.labels.get("kubernetes.azure.com/managed").is_some_and(|value| value.eq_ignore_ascii_case("false"))
-        || node.provider_id.as_deref().is_some_and(is_foreign)
+    node.is_unmanaged() || node.provider_id.as_deref().is_some_and(is_foreign)
 }
 
 /// The group in which a Node's VM is sought by name.

@@ -21,5 +21,5 @@ pub use crate::{
         Cluster, Evidence, Gateway, Guard, Node, PoolType, Port, PrivateLink, Refusal, Service, ServiceState,
         SourceRules, Violation, Write,
     },
-    paths::{Admission, BackendPool, Decision, Member, Path, Traffic},
+    paths::{Admission, BackendPool, Decision, Member, Path, Traffic, Verdicts},
 };

@@ -61,7 +61,7 @@ pub struct Path {
 /// A backend pool and its members.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct BackendPool {
-    /// Its name.
+    /// The pool's name within its load balancer.
     pub name: Name,
     /// Its members, of either type.
     pub members: Vec<Member>,
@@ -75,7 +75,7 @@ pub enum Member {
     Address {
         /// Usually the name of the Node.
         name: Name,
-        /// Its address.
+        /// The private address to which traffic is sent.
         address: IpAddr,
         /// Whether its `adminState` keeps new connections away.
         is_down: bool,
@@ -108,6 +108,10 @@ pub struct Decision {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub ports: Vec<RangeInclusive<u16>>,
 }
+
+/// The [`Decision`]s for one port of an address, ready to be asked about many clients.
+#[derive(Clone, Debug)]
+pub struct Verdicts(Vec<(Sources, Decision)>);
 
 struct NsgRule<'a> {
     rule: InboundRule<'a>,
@@ -163,20 +167,14 @@ impl<'a> Traffic<'a> {
         rules.filter_map(|(index, rule)| self.path(*index, rule)).collect()
     }
 
-    /// The rule that decides one connection. `None` if there is no NSG. Of the service tags, only `Internet` and
-    /// `VirtualNetwork` can match.
-    pub fn decide(
-        &self,
-        source: IpAddr,
-        destination: IpAddr,
-        protocol: TransportProtocol,
-        port: u16,
-    ) -> Option<Decision> {
+    /// The rules that decide who may connect to one port of an address. `None` if there is no NSG.
+    pub fn verdicts(&self, destination: IpAddr, protocol: TransportProtocol, port: u16) -> Option<Verdicts> {
         let admission = self.admissions(&[destination], protocol, Some(port)).pop()?;
-        admission.decisions.into_iter().find(|decision| {
-            let sources = Sources::parse(Family::of(source), decision.sources.iter().map(String::as_str));
-            self.space.expand(&sources).contains(source)
-        })
+        let with_sources = |decision: Decision| {
+            let sources = Sources::parse(Family::of(destination), decision.sources.iter().map(String::as_str));
+            (self.space.expand(&sources), decision)
+        };
+        Some(Verdicts(admission.decisions.into_iter().map(with_sources).collect()))
     }
 
     fn path(&self, index: usize, rule: &Rule) -> Option<Path> {
@@ -302,6 +300,18 @@ impl<'a> NsgRule<'a> {
     }
 }
 
+impl Verdicts {
+    /// The rule that decides for a client. Of the service tags, only `Internet` and `VirtualNetwork` can match.
+    pub fn for_client(&self, client: IpAddr) -> Option<&Decision> {
+        self.0.iter().find(|(sources, _)| sources.contains(client)).map(|(_, decision)| decision)
+    }
+
+    /// The rules that decide for anyone, by priority.
+    pub fn all(&self) -> impl Iterator<Item = &Decision> {
+        self.0.iter().map(|(_, decision)| decision)
+    }
+}
+
 impl BackendPool {
     fn new(pool: &Pool) -> Self {
         let by_address = ip_members(pool).map(|(address, member)| Member::Address {
@@ -322,8 +332,15 @@ impl BackendPool {
 impl Admission {
     /// Whether any source is admitted, other than Azure's health probes.
     pub fn admits_clients(&self) -> bool {
-        let mut allowing = self.decisions.iter().filter(|decision| decision.access == Access::Allow);
-        allowing.any(|decision| decision.sources.iter().any(|source| !source.eq_ignore_ascii_case(AZURE_LOAD_BALANCER)))
+        self.decisions.iter().any(Decision::admits_clients)
+    }
+}
+
+impl Decision {
+    /// Whether the rule admits any source other than Azure's health probes.
+    pub fn admits_clients(&self) -> bool {
+        self.access == Access::Allow
+            && self.sources.iter().any(|source| !source.eq_ignore_ascii_case(AZURE_LOAD_BALANCER))
     }
 }
 

@@ -194,6 +194,39 @@ async fn nothing_that_the_parser_accepts_is_objected_to() -> Result<()> {
 }
 
 #[tokio::test]
+async fn no_value_that_has_not_changed_is_objected_to() -> Result<()> {
+    let cluster = Cluster::start().await?;
+    let mut random = fastrand::Rng::with_seed(1);
+    let keys = annotation_reference().iter().map(|row| row.key.replace("<port>", "80"));
+    // The API server has its own check of this one.
+    let keys: Vec<_> = keys.filter(|key| key != "load-balancer-source-ranges").collect();
+    let mut stored = Vec::new();
+    for number in 0..100 {
+        let mut annotations: Vec<_> = CONTEXTS.iter().copied().filter(|_| random.u8(..3) == 0).collect();
+        for _ in 0..5 {
+            let values = if random.bool() { VALUES } else { PROBE_VALUES };
+            annotations.push((random.choice(&keys).unwrap(), random.choice(values).unwrap()));
+        }
+        annotations.extend(PROBE_CONTEXTS.iter().copied().filter(|_| random.u8(..3) == 0));
+        let mut service = objects::service(&format!("old-{number}"), &annotations);
+        service["metadata"]["finalizers"] = json!(["example.com/kept"]);
+        cluster.api.create(SERVICES, &service).await?;
+        stored.push(service);
+    }
+    install_denying_policy(&cluster, "--set admissionPolicy.clusterServiceProbes=true").await?;
+    let mut denied_if_new = 0;
+    for mut service in stored {
+        let path = format!("{SERVICES}/{}", objects::text(&service["metadata"]["name"]));
+        let unrelated = json!({"metadata": {"finalizers": null, "annotations": {"team": "shop"}}});
+        cluster.api.patch(&path, unrelated).await?;
+        service["metadata"]["name"] = json!("new");
+        denied_if_new += usize::from(try_creating(&cluster, &service).await?.is_denied);
+    }
+    assert!(denied_if_new > 50, "{denied_if_new}");
+    Ok(())
+}
+
+#[tokio::test]
 async fn the_values_for_probes_are_denied_exactly_where_the_parser_reads_and_refuses_them() -> Result<()> {
     for (mode, values) in [("shared", ""), ("servicenodeport", "--set admissionPolicy.clusterServiceProbes=true")] {
         let mut cluster = Cluster::start().await?;

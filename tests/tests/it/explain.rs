@@ -27,9 +27,9 @@ async fn assert_sound(cluster: &Cluster, name: &str, words: &[&str]) -> Result<(
     Ok(())
 }
 
-fn add_denial(cluster: &Cluster, name: &str, priority: u16, source: &str) {
+fn add_rule(cluster: &Cluster, name: &str, priority: u16, access: &str, source: &str) {
     let properties = json!({
-        "priority": priority, "access": "Deny", "direction": "Inbound", "protocol": "*", "sourcePortRange": "*",
+        "priority": priority, "access": access, "direction": "Inbound", "protocol": "*", "sourcePortRange": "*",
         "sourceAddressPrefix": source, "destinationAddressPrefix": "*", "destinationPortRange": "80",
     });
     cluster.sim.edit(&network_id("networkSecurityGroups", "nsg"), |nsg| {
@@ -63,10 +63,10 @@ async fn what_keeps_clients_from_a_served_service_is_named() -> Result<()> {
     api.create(SLICES, &objects::slice("local", [&vm])).await?;
     assert_sound(&cluster, "local", &["endpoints ready on 1 Nodes"]).await?;
 
-    add_denial(&cluster, "block-list", 100, "198.51.100.0/24");
+    add_rule(&cluster, "block-list", 100, "Deny", "198.51.100.0/24");
     assert_sound(&cluster, "web", &["denies 198.51.100.0/24 (NSG rule block-list"]).await?;
     assert_eq!(cluster.run("plan", &[]).await?, (0, "No changes.\n".into()));
-    add_denial(&cluster, "no-http", 110, "Internet");
+    add_rule(&cluster, "no-http", 110, "Deny", "Internet");
     assert_broken(&cluster, "web", "(NSG rule no-http, priority 110): that shuts out Internet").await?;
     let (status, said) = cluster.run("plan", &[]).await?;
     let is_denial = |line: &str| line.starts_with("! service shop/web is warned") && line.contains("NSG rule no-http");
@@ -155,5 +155,18 @@ async fn refusals_and_stuck_deletions_are_named() -> Result<()> {
     let is_refusal =
         |line: &str| line.starts_with("! service shop/refused is failing") && line.contains("LimitReached");
     assert!(said.lines().any(is_refusal), "{said}");
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_rule_that_opens_a_restricted_service_is_named() -> Result<()> {
+    let cluster = cluster_with_a_node().await?;
+    add_rule(&cluster, "any-http", 100, "Allow", "*");
+    cluster.api.create(SERVICES, &objects::service("web", &[("azure-allowed-ip-ranges", "203.0.113.0/24")])).await?;
+    let _manager = cluster.controller_manager(&[])?;
+    await_condition(&cluster.api, "web", "Degraded=True/OpenedByNSGRule").await?;
+    assert_broken(&cluster, "web", "(NSG rule any-http, priority 100): that admits sources").await?;
+    let (status, said) = cluster.run("plan", &[]).await?;
+    assert!(status == 2 && said.contains("NSG rule any-http opens port 80"), "{said}");
     Ok(())
 }

@@ -39,7 +39,7 @@ pub struct Place {
     pub subscription: String,
     /// The name of a resource group that does not exist yet.
     pub group: String,
-    /// The region.
+    /// The region in which the checks make their resources.
     pub location: String,
     /// The size of VMs.
     pub vm_size: String,

@@ -8,7 +8,7 @@ use crate::recording::Recording;
 /// What one check has seen.
 #[derive(Clone)]
 pub struct Finding {
-    /// The check.
+    /// What Azure was asked.
     pub check: Check,
     /// Azure's behaviour in a few words, or why the check could not tell.
     pub seen: Result<String, String>,

@@ -110,7 +110,7 @@ pub enum MetadataSource {
 pub struct SecondTenant {
     /// The tenant. An application signs in to it as it does to its own.
     pub tenant: String,
-    /// The subscription.
+    /// The subscription that belongs to this tenant.
     pub subscription: Name,
     /// Where a managed identity, which cannot sign in there, finds a token.
     pub vault: Option<VaultSecret>,

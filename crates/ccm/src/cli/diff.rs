@@ -1,7 +1,7 @@
 //! Showing the fields in which two of Azure's documents differ.
 
 use azure_ccm_arm::{
-    DryRun,
+    DryRun, Name,
     diff::{BOOKKEEPING, changed_fields},
 };
 use serde::Serialize;
@@ -13,9 +13,11 @@ use super::printer::short;
 pub(super) struct Field {
     /// Such as `probes[name].port`.
     pub(super) path: String,
+    #[serde(skip)]
+    pub(super) child: Option<Name>,
     pub(super) before: Value,
     pub(super) after: Value,
-    /// The Service that the field belongs to, if a name in the path tells.
+    /// The Service that the field belongs to, if the name of its child resource tells.
     pub(super) service: Option<String>,
 }
 
@@ -24,6 +26,7 @@ pub(super) fn fields(before: &Value, after: &Value) -> Vec<Field> {
         .into_iter()
         .map(|change| Field {
             path: change.path,
+            child: change.child,
             before: tidy(&change.before),
             after: tidy(&change.after),
             service: None,

@@ -222,7 +222,7 @@ impl AzureState {
     }
 
     /// A load balancer that has answered 404 only once, and so may hide any Service's frontends and rules.
-    pub(crate) fn doubtful_load_balancer(&self) -> Option<LbId> {
+    pub(crate) fn uncertain_load_balancer(&self) -> Option<LbId> {
         self.load_balancers.iter().find(|index| !index.is_certain()).map(|index| index.lb)
     }
 

@@ -24,8 +24,8 @@ const OUR_PRIORITIES: RangeInclusive<i32> = 500..=4096;
 pub(crate) struct NsgIndex {
     document: Arc<SecurityGroup>,
     rules: Vec<NsgRule>,
-    /// The positions of all other rules in the document.
-    foreign: Vec<usize>,
+    /// An NSG with all other rules.
+    foreign: SecurityGroup,
     /// Positions in `rules`.
     by_destination: HashMap<IpAddr, Vec<usize>>,
     by_owner: HashMap<Name, Vec<usize>>,
@@ -37,6 +37,7 @@ pub(crate) struct NsgRule {
     pub(crate) name: Name,
     /// Before 2024 upstream named each rule after one Service. This is that Service's name prefix.
     pub(crate) owner: Option<Name>,
+    pub(crate) priority: i32,
     pub(crate) destinations: Vec<IpAddr>,
     /// The rule also has a destination such as `*`, which is no single address.
     pub(crate) has_wide_destination: bool,
@@ -57,11 +58,11 @@ fn either<'a>(one: &'a Option<String>, many: &'a [String]) -> impl Iterator<Item
 impl NsgIndex {
     pub(super) fn new(document: Arc<SecurityGroup>) -> Self {
         let mut rules = Vec::new();
-        let mut foreign = Vec::new();
-        for (position, rule) in document.properties.rules.iter().enumerate() {
+        let mut foreign = SecurityGroup::default();
+        for rule in &document.properties.rules {
             match NsgRule::read(rule) {
                 Some(rule) => rules.push(rule),
-                None => foreign.push(position),
+                None => foreign.properties.rules.push(rule.clone()),
             }
         }
         let mut by_destination = HashMap::<_, Vec<_>>::new();
@@ -85,9 +86,9 @@ impl NsgIndex {
         &self.rules
     }
 
-    /// The rules that no cloud controller manager made.
-    pub(crate) fn foreign_rules(&self) -> impl Iterator<Item = &SecurityRule> {
-        self.foreign.iter().map(|position| &self.document.properties.rules[*position])
+    /// The NSG as it would be without the rules that a cloud controller manager made.
+    pub(crate) fn foreign(&self) -> &SecurityGroup {
+        &self.foreign
     }
 
     pub(crate) fn destinations(&self) -> impl Iterator<Item = IpAddr> {
@@ -101,6 +102,10 @@ impl NsgIndex {
 
     pub(crate) fn rules_for(&self, destination: IpAddr) -> impl Iterator<Item = &NsgRule> {
         self.positions_for(destination).iter().map(|position| &self.rules[*position])
+    }
+
+    pub(crate) fn has_older_names(&self) -> bool {
+        !self.by_owner.is_empty()
     }
 
     pub(crate) fn rules_named_after(&self, prefix: &Name) -> impl Iterator<Item = &NsgRule> {
@@ -126,6 +131,7 @@ impl NsgRule {
         Some(Self {
             name: rule.name.clone(),
             owner,
+            priority: properties.priority.unwrap_or(i32::MAX),
             has_wide_destination: Self::destination_texts(rule).count() > destinations.len(),
             destinations,
             ports: either(&properties.port, &properties.ports).map(NsgPort::from).collect(),

@@ -30,7 +30,7 @@ pub struct AdmissionRules {
     variables: Vec<Variable>,
     /// Against values that cannot be used.
     values: Vec<Validation>,
-    /// Against keys that are not known. Those stop nothing, so these are only for warnings.
+    /// Against keys that are not known. Few of those stop a Service, so these are only for warnings.
     keys: Vec<Validation>,
 }
 

@@ -2,11 +2,13 @@
 
 use std::{collections::BTreeMap, ops::RangeInclusive, str::FromStr};
 
-use super::{ALL, ANY_PORT, AnnotationKey, PREFIX, REFERENCE, SWITCH};
+use super::{ALL, ANY_PORT, Annotation, AnnotationKey, PREFIX, REFERENCE, SWITCH};
 use crate::{Service, Warning, names::truncate, problem::Problem};
 
 /// How much of a user's text a message quotes.
 const MAX_QUOTED: usize = 200;
+/// How many letters of a key may be wrong for it to count as a slip of another.
+const MAX_SLIPS: usize = 2;
 /// A search for the nearest known key is costly, and a few Warnings make the point.
 const MAX_UNKNOWN: usize = 10;
 
@@ -107,6 +109,24 @@ impl<'a> Annotations<'a> {
         let key = key.into();
         let value = truncate(self.trimmed(key).unwrap_or_default(), MAX_QUOTED).to_owned();
         Problem::InvalidValue { key: key.to_string(), value, expected: expected.into() }
+    }
+
+    /// Fails if one of `keys` is absent, and a key that is not known looks like a slip of it.
+    pub(crate) fn refuse_near_misses(self, keys: &[Annotation]) -> Result<(), Problem> {
+        for full_key in self.0.keys().filter(|key| key.starts_with("service.")) {
+            let is_known = |key: &str| REFERENCE.iter().any(|row| row.key == key);
+            let Some((_, written)) = full_key.rsplit_once('/') else { continue };
+            if full_key.strip_prefix(PREFIX).is_some_and(is_known) {
+                continue;
+            }
+            let absent = keys.iter().filter(|key| self.raw(**key).is_none()).map(|key| key.reference().key);
+            let mut near = absent.filter(|key| key.len().abs_diff(written.len()) <= MAX_SLIPS);
+            if let Some(meant) = near.find(|key| strsim::damerau_levenshtein(key, written) <= MAX_SLIPS) {
+                let key = truncate(full_key, MAX_QUOTED).to_owned();
+                return Err(Problem::MistypedKey { key, meant: format!("{PREFIX}{meant}") });
+            }
+        }
+        Ok(())
     }
 
     /// A Warning for each key that looks like ours and is not.

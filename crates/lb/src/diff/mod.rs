@@ -21,9 +21,9 @@ use crate::{
     Pending, Uid, Warning,
     actual::Query,
     history::ServiceRecord,
+    inputs::Inputs,
     model::{self, Blocked, ServiceModel},
     operation::Operation,
-    planner::Inputs,
     spec::ParsedService,
 };
 

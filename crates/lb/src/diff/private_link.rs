@@ -11,10 +11,10 @@ use super::{Desired, Finding, Findings, load_balancer::Changes, subnet, user_tag
 use crate::{
     Pending,
     actual::Query,
+    inputs::Inputs,
     model::{self, Blocked, PrivateLinkModel},
     names,
     operation::{Fingerprint, Operation, OperationKind, Request, Requester},
-    planner::Inputs,
     problem::Problem,
     spec::{ParsedService, PrivateLinkSpec},
     tags,

@@ -18,8 +18,8 @@ use crate::{
     Orphan, OrphanKind,
     actual::{LoadBalancerIndex, NsgRule, Query, name_of, pools_of},
     evidence::ReleasedPublicIp,
+    inputs::Inputs,
     operation::Request,
-    planner::Inputs,
     settings::LbId,
 };
 

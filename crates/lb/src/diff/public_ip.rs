@@ -16,9 +16,9 @@ use crate::{
     actual::{LoadBalancerIndex, Query, address_of, dns_label_of, ip_tags_of},
     evidence::{self, ReleasedPublicIp},
     history::ServiceRecord,
+    inputs::Inputs,
     model::{FrontendModel, PublicIpModel, ServiceModel},
     operation::{Fingerprint, Operation, OperationKind, Request, Requester, Urgency},
-    planner::Inputs,
     spec::IpTags,
     tags,
 };
@@ -335,16 +335,18 @@ impl PublicIpDiff<'_> {
     }
 
     /// A DNS label can be on one public IP only. This gives the Service for whose sake the label is to come off this one: a
-    /// Service that has moved to another address with its label, or one whose address stays behind on a last frontend.
+    /// Service that has moved to another address with its label, or one whose address stays behind unused, on a last frontend
+    /// or for a frozen Service that pins it.
     fn must_give_up_dns_label<'d>(&'d self, actual: &PublicIp, leaving: &[&'d Desired<'d>]) -> Option<&'d Desired<'d>> {
         let label = Name::from(dns_label_of(actual));
         if label == "" || self.users.iter().any(|user| user.model.public_ip_options.dns_label.as_ref() == Some(&label))
         {
             return None;
         }
-        let is_stranded = self.attachment().is_some_and(|(index, frontend)| {
-            index.frontends().len() == 1 && !index.is_frontend_used(frontend) && self.users.is_empty()
-        });
+        let has_rules = self.attachment().is_some_and(|(index, frontend)| index.is_frontend_used(frontend));
+        let has_to_stay = self.attachment().is_some_and(|(index, _)| index.frontends().len() == 1)
+            || self.inputs.services.pinning(actual).next().is_some();
+        let is_stranded = has_to_stay && !has_rules && self.users.is_empty();
         let owner = tags::DNS_LABEL_OWNER.read(actual).unwrap_or_default();
         let stranded = leaving.iter().copied().find(|left| is_stranded && left.parsed().key == owner);
         let has_moved = |desired: &&Desired<'_>| {

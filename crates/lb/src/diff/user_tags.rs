@@ -3,7 +3,7 @@
 
 use azure_ccm_arm::{Name, Tagging, Tags};
 
-use crate::{actual::Query, operation::Fingerprint, planner::Inputs, tags};
+use crate::{actual::Query, inputs::Inputs, operation::Fingerprint, tags};
 
 /// The keys in which two sets of tags differ, each with its wanted value.
 pub(crate) fn differences<'a>(actual: &'a Tags, wanted: &'a Tags) -> Vec<(&'a Name, Option<&'a Option<String>>)> {

@@ -16,7 +16,7 @@ use tokio::time::Instant;
 use super::azure::{On404, SECOND_LOOK};
 use crate::{
     actual::{Presence, Query},
-    planner::Inputs,
+    inputs::Inputs,
 };
 
 /// How far a list may be behind a GET.

@@ -10,7 +10,7 @@ use azure_ccm_vmset::PoolTarget;
 use tokio::time::Instant;
 
 use super::Engine;
-use crate::{Node, Service, Stage, Uid, planner::Endpoints};
+use crate::{Node, Service, Stage, Uid, inputs::Endpoints};
 
 /// A change of a Node has every pool compared anew, so this many Nodes weigh as much as one Service's change.
 const NODES_PER_CHANGE: usize = 10;

@@ -12,10 +12,10 @@ use crate::{
     actual::{AddressUse, address_of},
     evidence::ExcludedMember,
     history::ServiceRecord,
+    inputs::Inputs,
     model,
     node::Membership,
     operation::Request,
-    planner::Inputs,
     spec::{FrontendIpSource, GatewaySpec, NsgSource, PublicIpSource, ServiceSpec, SourceRules},
 };
 

@@ -17,7 +17,7 @@ use super::{
 use crate::{
     actual::{AddressUse, Collection, Listing, Observation, Presence, Query, ip_members},
     history::ServiceRecord,
-    planner::Inputs,
+    inputs::Inputs,
 };
 
 /// However often users force a sync, a resource is read for that at most once in this time.

@@ -78,7 +78,7 @@ pub struct GuardRefusal {
 pub struct NodeFailure {
     /// The Node's name.
     pub node: Arc<str>,
-    /// The cause.
+    /// Why Azure refused the change, or why it was not sent.
     pub failure: Failure,
 }
 

@@ -34,13 +34,13 @@ pub(super) struct PastWrites {
     /// Deletions that only a 404 has shown so far. Their operations are followed to the end.
     verifications: JoinSet<(Query, Result<(), Error>)>,
     /// Resources whose deletion may have failed, and that have not been read since.
-    doubted_deletions: HashSet<Query>,
+    failed_deletions: HashSet<Query>,
 }
 
 impl PastWrites {
     /// Whether one 404 is too little to say that a resource which we do not hold is absent.
     pub(super) fn may_exist(&self, resource: &Query) -> bool {
-        self.put.contains(resource) || self.doubted_deletions.contains(resource)
+        self.put.contains(resource) || self.failed_deletions.contains(resource)
     }
 
     pub(super) fn was_just_deleted(&self, lb: LbId) -> bool {
@@ -48,7 +48,7 @@ impl PastWrites {
     }
 
     pub(super) fn are_deletions_verified(&self) -> bool {
-        self.verifications.is_empty() && self.doubted_deletions.is_empty()
+        self.verifications.is_empty() && self.failed_deletions.is_empty()
     }
 
     /// It loses nothing if it is cancelled, and gives `None` at once if no deletion is being followed.
@@ -113,7 +113,7 @@ impl Engine {
             self.planner.observe(observation);
         }
         self.past_writes.put.remove(query);
-        self.past_writes.doubted_deletions.remove(query);
+        self.past_writes.failed_deletions.remove(query);
         self.planner.end_write(query);
         self.reporter.outdate_orphans();
         match query {
@@ -224,7 +224,7 @@ impl Engine {
         if let Err(error) = outcome {
             let path = path_of(&self.azure.settings, &resource);
             tracing::warn!(resource = %path, %error, "A deletion that seemed done may have failed, so the resource is read again");
-            self.past_writes.doubted_deletions.insert(resource.clone());
+            self.past_writes.failed_deletions.insert(resource.clone());
             self.refresher.invalidate(resource);
         }
     }
@@ -259,7 +259,7 @@ impl Engine {
         let failure = azure_failure(&running.cause.action, error);
         let named = error.fault().map(Fault::named_ids).unwrap_or_default();
         if is_refusal(error) || matches!(error, Error::Busy { .. }) {
-            self.doubt(running, error, &named);
+            self.invalidate_causes(running, error, &named);
         }
         if !is_refusal(error) {
             self.repeat_bisect(running);
@@ -312,35 +312,35 @@ impl Engine {
     }
 
     /// A refusal often means that something else is not as it was last read.
-    fn doubt(&mut self, running: &RunningWrite, error: &Error, named: &[ResourceId]) {
+    fn invalidate_causes(&mut self, running: &RunningWrite, error: &Error, named: &[ResourceId]) {
         let operation = &running.operation;
         let inputs = self.planner.inputs();
         let azure = inputs.azure;
-        let mut doubted = Vec::new();
+        let mut stale = Vec::new();
         for id in named {
             match id.kind() {
                 Some(Kind::PublicIPAddress) if azure.public_ips.get(id).is_some() => {
-                    doubted.push(Query::PublicIp(id.clone()))
+                    stale.push(Query::PublicIp(id.clone()))
                 }
                 // A subnet that no Service names any more can still hold up a load balancer that has a frontend in it.
                 Some(Kind::Subnet) if azure.subnets.contains_key(id) || azure.has_frontend_in(id) => {
-                    doubted.push(Query::Subnet(id.clone()))
+                    stale.push(Query::Subnet(id.clone()))
                 }
-                Some(Kind::PrivateLinkService) => doubted.push(Query::PrivateLink(id.clone())),
+                Some(Kind::PrivateLinkService) => stale.push(Query::PrivateLink(id.clone())),
                 _ if operation.kind == OperationKind::DeletePublicIp => {
-                    doubted.extend(inputs.settings.load_balancer_of(id).map(Query::LoadBalancer));
+                    stale.extend(inputs.settings.load_balancer_of(id).map(Query::LoadBalancer));
                 }
                 _ => {}
             }
         }
         let is_internal = matches!(operation.resource, Query::LoadBalancer(lb) if lb.internal);
         if is_refusal(error) && (is_internal || operation.kind == OperationKind::WritePrivateLink) {
-            doubted.extend(azure.subnets.keys().cloned().map(Query::Subnet));
+            stale.extend(azure.subnets.keys().cloned().map(Query::Subnet));
         }
         if error.fault().is_some_and(|fault| fault.has_code("CannotDeleteLoadBalancerWithPrivateLinkService")) {
-            doubted.extend(azure.private_links.listings().map(|(group, _)| Query::PrivateLinks(group.clone())));
+            stale.extend(azure.private_links.listings().map(|(group, _)| Query::PrivateLinks(group.clone())));
         }
-        doubted.into_iter().for_each(|query| self.refresher.invalidate(query));
+        stale.into_iter().for_each(|query| self.refresher.invalidate(query));
         if let Query::LoadBalancer(lb) = operation.resource
             && is_refusal(error)
             && matches!(operation.kind, OperationKind::DeleteLoadBalancer | OperationKind::WriteClusterPool)

@@ -3,11 +3,13 @@
 
 use std::{collections::BTreeSet, net::IpAddr};
 
-use super::{Allocations, Blocked, ServiceModel, SourceRules};
+use azure_ccm_arm::network::{Access, Family};
+
+use super::{Allocations, Blocked, NsgPort, ServiceModel, SourceRules};
 use crate::{
     actual::{Query, is_forwarded_port},
     history::ServiceRecord,
-    planner::Inputs,
+    inputs::Inputs,
     problem::Problem,
     spec, tags,
 };
@@ -41,7 +43,7 @@ fn unread_owner(inputs: &Inputs<'_>, allocations: &Allocations<'_>, address: IpA
     if azure.frontend_with_address(address).is_some() {
         return None;
     }
-    if let Some(lb) = azure.doubtful_load_balancer() {
+    if let Some(lb) = azure.uncertain_load_balancer() {
         return Some(Query::LoadBalancer(lb));
     }
     let publishing = allocations.group.iter().filter(|other| other.parsed.has_published(Some(address)));
@@ -79,14 +81,63 @@ fn conflict(
             return Some(format!("is that of public IP {}, which another cluster uses", public_ip.name));
         }
     }
+    if !parsed.has_published(Some(address))
+        && let Some(why) = holder(inputs, record, model, allocations, address)
+    {
+        return Some(why);
+    }
     let mut others = allocations.additional_addresses.get(&address).into_iter().flatten();
     let (other, _) = others.find(|(_, sources)| disagree(sources, &model.nsg_rules))?;
     Some(format!("Service {other} has too, with the same port and other sources"))
 }
 
+/// Who has one of the Service's ports on an address already, with other sources. Neither its age nor its state counts.
+fn holder(
+    inputs: &Inputs<'_>,
+    record: &ServiceRecord,
+    model: &ServiceModel,
+    allocations: &Allocations<'_>,
+    address: IpAddr,
+) -> Option<String> {
+    let rules = &model.nsg_rules;
+    let shares_a_port = |other: &ServiceRecord| !other.parsed.port_numbers().is_disjoint(&ports(rules));
+    let mut publishing = allocations.group.iter().filter(|other| other.parsed.has_published(Some(address)));
+    let disagrees = |other: &&&ServiceRecord| match &other.parsed.source_rules {
+        Some(theirs) => disagree(theirs, rules),
+        None => shares_a_port(other),
+    };
+    if let Some(other) = publishing.find(disagrees) {
+        return Some(format!("Service {} has too, with the same port and other sources", other.parsed.key));
+    }
+    // Another cluster may share the NSG. Entries that this process wrote for the Service itself are no obstacle.
+    if record.history.recent.additional_addresses.contains(&address) {
+        return None;
+    }
+    let family = Family::of(address);
+    let wanted: BTreeSet<_> =
+        rules.allow.iter().filter(|rule| rule.family == family).flat_map(|rule| rule.sources.iter()).collect();
+    let specs = inputs.azure.nsg()?.rules_for(address).filter_map(|rule| rule.spec(family));
+    let allowing: Vec<_> = specs.filter(|spec| spec.access == Access::Allow).collect();
+    for (protocol, ports) in &rules.ports {
+        for port in ports {
+            let for_port = allowing
+                .iter()
+                .filter(|spec| spec.protocol == *protocol && spec.ports.contains(&NsgPort::Number(*port)));
+            let admitted: BTreeSet<_> = for_port.flat_map(|spec| spec.sources.iter()).collect();
+            if !admitted.is_empty() && admitted != wanted {
+                return Some(format!("has port {port} open to other sources in the NSG already"));
+            }
+        }
+    }
+    None
+}
+
+fn ports(rules: &SourceRules) -> BTreeSet<u16> {
+    rules.ports.values().flatten().copied().collect()
+}
+
 /// Whether two Services on one address would open a port of the other to sources that the other does not ask for.
 fn disagree(a: &SourceRules, b: &SourceRules) -> bool {
-    let ports = |rules: &SourceRules| rules.ports.values().flatten().copied().collect::<BTreeSet<_>>();
     let sources = |rules: &SourceRules| rules.allow.iter().map(|rule| rule.sources.clone()).collect::<BTreeSet<_>>();
     !ports(a).is_disjoint(&ports(b)) && (sources(a) != sources(b) || a.denies_others != b.denies_others)
 }

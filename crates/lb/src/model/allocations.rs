@@ -9,7 +9,7 @@ use std::{
 use azure_ccm_arm::{Name, ResourceId, network::TransportProtocol};
 
 use super::{FrontendModel, PoolMembers, ServiceModel, SourceRules, placement};
-use crate::{Uid, actual::FrontendIp, history::ServiceRecord, planner::Inputs, problem::Problem, settings::LbId};
+use crate::{Uid, actual::FrontendIp, history::ServiceRecord, inputs::Inputs, problem::Problem, settings::LbId};
 
 /// How much of each load balancer's limits is promised to Services whose parts have not been written. It spans all Services.
 #[derive(Debug, Default)]

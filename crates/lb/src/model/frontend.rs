@@ -8,8 +8,8 @@ use super::{Allocations, Blocked, FrontendAddress, FrontendModel, ResolvedAddres
 use crate::{
     actual::{FrontendIp, LoadBalancerIndex, Query, is_forwarded_port, pools_of, protocols_overlap},
     history::ServiceRecord,
+    inputs::Inputs,
     names,
-    planner::Inputs,
     problem::Problem,
     settings::LbId,
     traceability,

@@ -7,7 +7,7 @@ use azure_ccm_arm::{
 };
 
 use super::{Allocations, FrontendModel};
-use crate::{actual::FrontendIp, history::ServiceRecord, planner::Inputs, problem::Problem, spec::GatewaySpec};
+use crate::{actual::FrontendIp, history::ServiceRecord, inputs::Inputs, problem::Problem, spec::GatewaySpec};
 
 pub(super) fn resolve(
     inputs: &Inputs<'_>,

@@ -33,7 +33,7 @@ use crate::{
     Pending, Warning,
     actual::{FrontendIp, Listing, Query},
     history::ServiceRecord,
-    planner::Inputs,
+    inputs::Inputs,
     problem::Problem,
     settings::LbId,
     spec::{FamilySpec, FrontendIpSource, PrivateLinkSpec, PublicIpOptions, ServiceSpec},
@@ -94,7 +94,7 @@ pub struct FrontendModel {
 pub enum FrontendAddress {
     /// A public IP.
     Public(PublicIpModel),
-    /// A subnet.
+    /// A subnet of the cluster's virtual network.
     Private(PrivateIpModel),
 }
 

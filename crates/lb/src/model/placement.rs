@@ -10,10 +10,10 @@ use crate::{
     Service, Settings,
     actual::LoadBalancerIndex,
     history::ServiceRecord,
+    inputs::Inputs,
     limits::{
         MAX_BACKENDS, MAX_BACKENDS_PER_FRONTEND, MAX_FRONTENDS, MAX_POOL_MEMBERS, MAX_PRIVATE_LINKS, MAX_RULES_PER_NIC,
     },
-    planner::Inputs,
     problem::Problem,
     settings::{ConfigurationId, LbId},
     spec::ServiceSpec,

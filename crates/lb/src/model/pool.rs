@@ -9,8 +9,8 @@ use super::{Allocations, PoolMembers, PoolSpec};
 use crate::{
     actual::{LoadBalancerIndex, ip_members, pools_of},
     history::ServiceRecord,
+    inputs::Inputs,
     names,
-    planner::Inputs,
 };
 
 pub(super) struct Pools {

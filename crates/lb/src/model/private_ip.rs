@@ -12,8 +12,8 @@ use super::{Blocked, FrontendAddress, PrivateIpModel, ResolvedAddress};
 use crate::{
     actual::{FrontendIp, LoadBalancerIndex, Query, private_address},
     history::ServiceRecord,
+    inputs::Inputs,
     names,
-    planner::Inputs,
     problem::Problem,
     spec::{FamilySpec, PrivateIpSource},
 };

@@ -5,13 +5,13 @@ use azure_ccm_arm::{
     network::{Family, PrivateLinkService},
 };
 
-use super::{Allocations, Blocked, PrivateLinkModel, ServiceModel, private_ip, require_listed};
+use super::{Allocations, Blocked, FrontendModel, PrivateLinkModel, ServiceModel, private_ip, require_listed};
 use crate::{
     Settings,
     actual::{Presence, Query},
     history::ServiceRecord,
+    inputs::Inputs,
     names,
-    planner::Inputs,
     problem::Problem,
     spec::{ParsedService, PrivateLinkSpec, ServiceSpec},
     tags,
@@ -53,6 +53,7 @@ pub(super) fn resolve(
         (Some(link), promised) => (link.id.clone(), owns(inputs, parsed, link_spec, link)? && promised.is_none()),
         (None, Some(promised)) => (promised.clone(), false),
         (None, None) => {
+            require_neighbours_consent(inputs, record, model, frontend)?;
             let name = link_spec.name.clone().unwrap_or_else(|| names::private_link(&frontend.name));
             let id = group.resource(Kind::PrivateLinkService, name);
             require_free(inputs, parsed, &id, link_spec.name.is_some())?;
@@ -60,6 +61,30 @@ pub(super) fn resolve(
         }
     };
     Ok(Some(PrivateLinkModel { id, frontend: frontend_id, is_owner, spec: link_spec.clone() }))
+}
+
+/// A private link service carries every port of its frontend. A Service that pins the address has chosen to share that, and
+/// one whose own address another Service has come to pin has not.
+fn require_neighbours_consent(
+    inputs: &Inputs<'_>,
+    record: &ServiceRecord,
+    model: &ServiceModel,
+    frontend: &FrontendModel,
+) -> Result<(), Problem> {
+    let Some(ip) = frontend.ip() else { return Ok(()) };
+    let pinning: Vec<_> = inputs.services.pinning_ip(inputs.azure, &ip).map(|other| other.parsed.uid()).collect();
+    let rules = inputs.azure.load_balancer(model.lb).rules_on(&frontend.name);
+    let neighbours = rules.filter_map(|rule| inputs.services.with_prefix(&names::prefix_in(&rule.name)?));
+    let mut others = neighbours.map(|other| &other.parsed).filter(|other| other.uid() != record.parsed.uid());
+    let consents = |other: &ParsedService| {
+        pinning.contains(&other.uid())
+            || other.is_deleting()
+            || other.spec.as_ref().is_ok_and(|spec| spec.private_link.is_some())
+    };
+    match others.find(|other| !consents(other)) {
+        Some(other) if frontend.exists => Err(Problem::PrivateLinkUnasked(other.key.clone())),
+        _ => Ok(()),
+    }
 }
 
 /// Whether a Service sets up the private link service that its frontend has.

@@ -14,8 +14,8 @@ use crate::{
     actual::{FrontendIp, Presence, Query, address_of, dns_label_of, ip_tags_of},
     evidence::managed_for,
     history::ServiceRecord,
+    inputs::Inputs,
     names,
-    planner::Inputs,
     problem::Problem,
     spec::{FamilySpec, ManagedIds, PublicIpSource, ServiceSpec},
     tags,
@@ -266,7 +266,8 @@ impl ManagedChooser<'_> {
     }
 }
 
-/// One Service sets the DNS label of a public IP: the one that its tag names, or else the first that asks.
+/// One Service sets the DNS label of a public IP: the one that its tag names, or one that is served there and asks for the label that it has,
+/// or else the first that asks.
 pub(super) fn check_dns_label(
     inputs: &Inputs<'_>,
     record: &ServiceRecord,
@@ -279,7 +280,18 @@ pub(super) fn check_dns_label(
             let owner = Name::from(tags::DNS_LABEL_OWNER.read(actual)?);
             managed_for(inputs.settings, actual)?.contains(&owner).then(|| (owner, Name::from(dns_label_of(actual))))
         });
-        let Some((owner, label)) = tagged.or_else(|| allocations.dns_labels.get(&public_ip.id).cloned()) else {
+        let holding = || {
+            let actual = inputs.azure.public_ips.get(&public_ip.id)?;
+            let label = Name::from(dns_label_of(actual));
+            let mut others = allocations.group.iter().map(|other| &other.parsed).filter(|other| !other.is_deleting());
+            let holder = others.find(|other| {
+                other.has_published(address_of(actual)) && other.refs.dns_label.as_ref() == Some(&label)
+            })?;
+            Some((holder.key.clone(), label))
+        };
+        let Some((owner, label)) =
+            tagged.or_else(holding).or_else(|| allocations.dns_labels.get(&public_ip.id).cloned())
+        else {
             continue;
         };
         if owner != record.parsed.key && label != *wanted {

@@ -11,8 +11,8 @@ use crate::{
     actual::{FrontendIp, address_of, is_forwarded_port},
     evidence::{is_named_after, managed_for},
     history::ServiceRecord,
+    inputs::Inputs,
     names,
-    planner::Inputs,
     spec::{FrontendIpSource, PublicIpSource},
 };
 

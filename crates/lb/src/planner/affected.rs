@@ -91,9 +91,11 @@ fn differing<'a, P>(
 /// As [`by_load_balancer`].
 pub(super) fn by_nsg(azure: &AzureState, before: &NsgIndex, after: &NsgIndex) -> Option<Affected> {
     let (old, new) = (before.document(), after.document());
+    let foreign_rules = [before, after].map(|nsg| &nsg.foreign().properties.rules);
+    let has_same_foreign_rules = differing(foreign_rules[0], foreign_rules[1], PartialEq::eq).next().is_none();
     let is_comparable = old.etag != new.etag
         && old.properties.provisioning_state == new.properties.provisioning_state
-        && before.foreign_rules().map(|rule| &rule.properties).eq(after.foreign_rules().map(|rule| &rule.properties))
+        && has_same_foreign_rules
         && !before.rules().iter().chain(after.rules()).any(NsgRule::has_older_name);
     if !is_comparable {
         return None;

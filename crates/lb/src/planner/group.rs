@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use super::{Inputs, prerequisites};
+use super::prerequisites;
 use crate::{
     Pending, Stage, Uid, Warning,
     actual::{Query, pools_of},
@@ -10,6 +10,7 @@ use crate::{
         self, Desired, DesiredState, Finding, backend_pool::PoolKey, load_balancer::LoadBalancerChange, nsg::NsgChanges,
     },
     history::ServiceRecord,
+    inputs::Inputs,
     model::{self, Allocations, Blocked, Capacity, PoolMembers, PoolSpec, ServiceModel},
     names,
     operation::{Operation, Requester},

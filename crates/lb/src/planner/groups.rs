@@ -9,8 +9,7 @@ use std::{
 
 use azure_ccm_arm::{Name, ResourceId};
 
-use super::Inputs;
-use crate::{Uid, actual::address_of, history::ServiceRecord, multimap::MultiMap};
+use crate::{Uid, actual::address_of, history::ServiceRecord, inputs::Inputs, multimap::MultiMap};
 
 /// Something that Services can share.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]

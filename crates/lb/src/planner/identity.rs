@@ -6,12 +6,12 @@ use std::collections::BTreeSet;
 use azure_ccm_arm::{Name, network::PublicIp};
 use azure_ccm_vmset::PoolTarget;
 
-use super::Inputs;
 use crate::{
     Settings, Uid,
     actual::{LoadBalancerIndex, OtherLoadBalancer, Query, address_of, ip_members, pools_of, service_pools},
     evidence::is_named_after,
     history::ServiceRecord,
+    inputs::Inputs,
     names, tags,
 };
 
@@ -99,7 +99,7 @@ fn check_service(inputs: &Inputs<'_>, record: &ServiceRecord) -> Identity {
     let mut serving = others.iter().filter(|other| other.name_prefixes.contains(&parsed.name_prefix));
     let has_cluster_pool = |other: &&OtherLoadBalancer| other.pools.iter().any(|pool| is_cluster_pool(settings, pool));
     let Some(other) = serving.find(|other| !has_cluster_pool(other)) else {
-        return match azure.doubtful_load_balancer() {
+        return match azure.uncertain_load_balancer() {
             Some(lb) if parsed.is_published() => Identity::Unread(Query::LoadBalancer(lb)),
             _ => Identity::Matches,
         };
@@ -113,7 +113,7 @@ fn check_service(inputs: &Inputs<'_>, record: &ServiceRecord) -> Identity {
     if is_name_in_use(inputs) {
         return Identity::Matches;
     }
-    match azure.doubtful_load_balancer() {
+    match azure.uncertain_load_balancer() {
         Some(lb) => Identity::Unread(Query::LoadBalancer(lb)),
         None => Identity::Mismatch(IdentityMismatch::UnknownName {
             service: parsed.key.clone(),

@@ -8,12 +8,10 @@ mod foreign_rules;
 mod group;
 mod groups;
 mod identity;
-mod inputs;
 mod orphans;
 mod plans;
 mod prerequisites;
 mod prunable;
-mod services;
 mod state;
 #[cfg(test)]
 mod tests;
@@ -23,12 +21,7 @@ use std::{
     sync::Arc,
 };
 
-pub(crate) use self::{
-    group::ServicePlan,
-    identity::Identity,
-    inputs::{Endpoints, Inputs, PoolMemory, Writes},
-    services::ServiceIndex,
-};
+pub(crate) use self::{group::ServicePlan, identity::Identity};
 use self::{
     groups::{Groups, Shared},
     plans::{Age, Plans},
@@ -44,6 +37,7 @@ use crate::{
     actual::{Presence, Query},
     diff::backend_pool::{self, EmptyPool, PoolKey, PoolsDiff},
     history::ServiceRecord,
+    inputs::Inputs,
     model::Capacity,
     operation::{Operation, Urgency},
     settings::LbId,

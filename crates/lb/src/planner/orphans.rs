@@ -5,11 +5,11 @@ use std::{collections::BTreeSet, fmt, net::IpAddr};
 use azure_ccm_arm::{Child, Name, ResourceId, network::PublicIp};
 use serde::Serialize;
 
-use super::Inputs;
 use crate::{
     actual::{LoadBalancerIndex, NsgRule, address_of, pools_of},
     evidence::managed_for,
     history::ServiceRecord,
+    inputs::Inputs,
     model::is_our_private_link,
     names,
     spec::NsgPort,

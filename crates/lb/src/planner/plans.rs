@@ -5,14 +5,12 @@ use std::{
     sync::Arc,
 };
 
-use super::{
-    Inputs,
-    group::{GroupWork, ServicePlan},
-};
+use super::group::{GroupWork, ServicePlan};
 use crate::{
     Pending, Uid,
     actual::Query,
     diff::{self, backend_pool::PoolUsers},
+    inputs::Inputs,
     multimap::MultiMap,
     operation::Operation,
     problem::Problem,

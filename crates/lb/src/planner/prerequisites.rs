@@ -3,11 +3,11 @@
 
 use azure_ccm_arm::{GroupId, ResourceId, network::Family};
 
-use super::Inputs;
 use crate::{
     Settings,
     actual::{AzureState, Listing, Presence, Query},
     history::ServiceRecord,
+    inputs::Inputs,
     model::{Blocked, require_listed},
     names::Namer,
     problem::Problem,

@@ -8,8 +8,8 @@ use std::{
 use azure_ccm_arm::{Name, ResourceId};
 use serde::Serialize;
 
-use super::{Identity, Inputs, Orphan, OrphanKind, Planner, identity};
-use crate::{actual::address_of, names, settings::LbId};
+use super::{Identity, Orphan, OrphanKind, Planner, identity};
+use crate::{actual::address_of, inputs::Inputs, names, settings::LbId};
 
 /// What one Service has left behind.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
@@ -21,7 +21,7 @@ pub struct OrphanGroup {
     pub name_prefix: Option<Name>,
     /// The addresses that it had.
     pub addresses: BTreeSet<IpAddr>,
-    /// Its orphans.
+    /// All that the Service left.
     pub orphans: Vec<Orphan>,
 }
 

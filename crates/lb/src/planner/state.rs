@@ -11,15 +11,15 @@ use azure_ccm_arm::{
 };
 
 use super::{
-    Endpoints, Inputs, Planner, PoolMemory, ServiceIndex, Writes,
+    Planner,
     affected::{self, Affected},
     groups::Shared,
-    inputs::NsgPortIndex,
 };
 use crate::{
     Node, Service, Settings, Uid,
     actual::{AzureState, Observation, Presence, Query, address_of, ip_members},
     drain::DrainMemory,
+    inputs::{Endpoints, Inputs, NsgPortIndex, PoolMemory, ServiceIndex, Writes},
     names,
     node::Nodes,
     operation::{Fingerprint, OperationKind, Requester},

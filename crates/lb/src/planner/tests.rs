@@ -7,12 +7,14 @@ use azure_ccm_arm::{
     network::{Family, LoadBalancer, PublicIp, SecurityGroup},
 };
 use azure_ccm_config::Config;
+use azure_ccm_vmset::PoolChange;
 use serde_json::{Value, json};
 
 use super::Planner;
 use crate::{
-    Node, NodeFlags, Pending, Port, Service, Settings, Stage,
+    Lookup, Node, NodeFlags, OrphanKind, Pending, Port, Service, Settings, Stage,
     actual::{AddressUse, Listing, Observation, Presence, Query, ip_members},
+    diff::prune,
     operation::{Action, Operation, OperationKind, Request},
     spec::sorted_texts,
 };
@@ -50,9 +52,13 @@ fn request(operation: &Operation) -> Request {
 
 impl Fixture {
     fn new(service: Service) -> Self {
+        Self::with_pools("nodeIP", service)
+    }
+
+    fn with_pools(pool_type: &str, service: Service) -> Self {
         let config = json!({
             "subscriptionId": "s", "resourceGroup": "g", "location": "eastus", "useManagedIdentityExtension": true,
-            "vnetName": "vnet", "subnetName": "nodes", "securityGroupName": "nsg", "loadBalancerBackendPoolConfigurationType": "nodeIP",
+            "vnetName": "vnet", "subnetName": "nodes", "securityGroupName": "nsg", "loadBalancerBackendPoolConfigurationType": pool_type,
         });
         let config = Config::parse("test", config.to_string().as_bytes(), &|_| None).unwrap().config;
         let settings = Arc::new(Settings::new(&config, "kubernetes"));
@@ -120,6 +126,16 @@ impl Fixture {
             }
             (Query::PublicIp(id), Request::DeletePublicIp(_)) => {
                 (Value::Null, Value::Null, Observation::PublicIp(id.clone(), Some(Presence::Absent)))
+            }
+            (_, Request::PutSubnet { id, body }) => {
+                (json!(**azure.subnets[&id].as_ref().unwrap()), json!(*body), Observation::Subnet(id, Some(body)))
+            }
+            (_, Request::PutPrivateLink(body)) => {
+                let observation = Observation::PrivateLink(body.id.clone(), Some(Presence::Present(Arc::clone(&body))));
+                (json!(azure.private_links.get(&body.id)), json!(*body), observation)
+            }
+            (Query::PrivateLink(id), Request::DeletePrivateLink(_)) => {
+                (Value::Null, Value::Null, Observation::PrivateLink(id.clone(), Some(Presence::Absent)))
             }
             (_, request) => unreachable!("{request:?}"),
         };
@@ -325,4 +341,91 @@ fn a_new_version_of_a_load_balancer_plans_only_the_services_that_it_concerns() {
     fixture.planner.observe(Observation::LoadBalancer(lb, Presence::Present(edited.into())));
     let plan = fixture.planner.plan();
     assert_eq!((plan.changed.len(), plan.operations.len()), (1, 1));
+}
+
+#[test]
+fn a_private_link_service_comes_after_its_frontend_and_its_subnets_policies_and_goes_before_the_frontend() {
+    use OperationKind::{DeleteLoadBalancer, DeletePrivateLink, WriteLoadBalancer, WritePrivateLink, WriteSubnet};
+    let linked = [
+        ("azure-load-balancer-internal", "true"),
+        ("azure-load-balancer-ipv4", "10.0.1.1"),
+        ("azure-pls-create", "true"),
+    ];
+    let mut fixture = Fixture::with_pools("nodeIPConfiguration", service(&linked));
+    let rounds = fixture.settle();
+    assert_eq!(kinds(&rounds), [[WriteLoadBalancer], [WriteSubnet], [WritePrivateLink]]);
+    assert_eq!(rounds[1][0].1, "privateLinkServiceNetworkPolicies");
+
+    let cases = [
+        (("azure-pls-proxy-protocol", "true"), "enableProxyProtocol"),
+        (("azure-pls-fqdns", "shop.example.com"), "fqdns"),
+        (("azure-pls-visibility", "*"), "visibility.subscriptions"),
+    ];
+    let mut annotations = linked.to_vec();
+    for (annotation, field) in cases {
+        annotations.push(annotation);
+        fixture.planner.apply_service(Arc::new(service(&annotations)));
+        assert_eq!(fixture.settle(), [[(WritePrivateLink, field.to_owned())]]);
+    }
+    fixture.planner.apply_service(Arc::new(Service { stage: Stage::Deleting, ..service(&annotations) }));
+    assert_eq!(kinds(&fixture.settle()), [[DeletePrivateLink], [DeleteLoadBalancer]]);
+}
+
+#[test]
+fn a_machine_joins_a_nic_based_pool_and_leaves_it_only_if_it_is_excluded_and_another_stays() {
+    let member = NodeFlags::default();
+    let excluded = NodeFlags { is_excluded: true, ..member };
+    let departing = NodeFlags { is_departing: true, ..member };
+    let cases = [
+        ([member, member], &["a joins", "b joins"][..]),
+        ([member, excluded], &["a joins", "b leaves"]),
+        ([member, departing], &["a joins"]),
+        ([excluded, excluded], &[]),
+    ];
+    for (flags, expected) in cases {
+        let mut fixture = Fixture::with_pools("nodeIPConfiguration", service(&[]));
+        fixture.planner.remove_node("node", true);
+        for (name, flags) in ["a", "b"].into_iter().zip(flags) {
+            let mut node = Node::new(&fixture.settings, name.into(), name.into(), flags, |_| None);
+            let id =
+                format!("azure:///subscriptions/s/resourceGroups/g/providers/Microsoft.Compute/virtualMachines/{name}");
+            node.machine = Lookup::Found(id.parse().unwrap());
+            fixture.planner.apply_node(node);
+        }
+        fixture.settle();
+        let describe = |change: &PoolChange| {
+            format!("{} {}", change.target.id().name(), if change.leave.is_empty() { "joins" } else { "leaves" })
+        };
+        let changes: Vec<_> = fixture.planner.pools().memberships.values().map(describe).collect();
+        assert_eq!(changes, expected, "{flags:?}");
+    }
+}
+
+#[test]
+fn orphans_are_pruned_in_the_order_in_which_each_still_shows_whose_the_next_is() {
+    use OrphanKind::{Frontend, NsgEntry, Probe, PublicIp, Rule};
+    let mut fixture = Fixture::new(service(&[]));
+    fixture.settle();
+    // Azure gives each part an id.
+    let index = &fixture.planner.inputs().azure.load_balancers()[0];
+    let lb = index.lb;
+    let mut document = json!(**index.document());
+    for collection in ["frontendIPConfigurations", "loadBalancingRules", "probes"] {
+        let part = &mut document["properties"][collection][0];
+        part["id"] = json!(index.id.child(collection, part["name"].as_str().unwrap()));
+    }
+    let document: LoadBalancer = serde_json::from_value(document).unwrap();
+    fixture.planner.observe(Observation::LoadBalancer(lb, Presence::Present(document.into())));
+    fixture.planner.forget_service(&UID.into());
+
+    let orphans = fixture.planner.prunable();
+    let mut stages = Vec::new();
+    while let Some(removal) =
+        prune::next_stage(&fixture.planner.inputs(), &fixture.planner.prunable(), &[].into()).pop()
+    {
+        stages.push(removal.orphans.iter().map(|orphan| orphan.kind).collect::<Vec<_>>());
+        assert!(stages.len() <= orphans.len());
+        fixture.apply(&removal.resource, removal.request);
+    }
+    assert_eq!(stages, [vec![Rule, Probe], vec![NsgEntry], vec![Frontend], vec![PublicIp]]);
 }

@@ -30,6 +30,16 @@ use crate::{
     problem::Problem,
 };
 
+/// To ignore a slip in one of these keys would cost the Service its address, or let traffic pass its gateway by.
+const ADDRESS_KEYS: [Annotation; 6] = [
+    Annotation::Ipv4,
+    Annotation::Ipv6,
+    Annotation::PublicIpName,
+    Annotation::PublicIpNameV6,
+    Annotation::RetainPublicIp,
+    Annotation::Gateway,
+];
+
 /// A Service, with all that follows from it alone.
 #[derive(Debug)]
 pub(crate) struct ParsedService {
@@ -51,6 +61,8 @@ pub(crate) struct CleanupRefs {
     pub(crate) private_link_group: GroupId,
     pub(crate) pins: Pins,
     pub(crate) additional_addresses: Vec<IpAddr>,
+    /// The DNS label as it is written.
+    pub(crate) dns_label: Option<Name>,
     /// Floating IP is off, or its annotation cannot be understood.
     pub(crate) may_target_nodes: bool,
     /// `azure-pip-retain` is on, or cannot be understood: a slip must not cost the address.
@@ -153,8 +165,10 @@ impl CleanupRefs {
             public_ip_group,
             private_link_group: group(Annotation::PrivateLinkGroup, &settings.private_link_group),
             additional_addresses: additional.filter_map(|text| text.parse().ok()).collect(),
+            dns_label: annotations.text(Annotation::DnsLabel).map(Name::from),
             may_target_nodes: annotations.switch(Annotation::NoFloatingIp) != Ok(false),
-            retains_public_ip: annotations.switch(Annotation::RetainPublicIp) != Ok(false),
+            retains_public_ip: annotations.switch(Annotation::RetainPublicIp) != Ok(false)
+                || annotations.refuse_near_misses(&[Annotation::RetainPublicIp]).is_err(),
         }
     }
 }
@@ -169,6 +183,7 @@ impl ServiceSpec {
     ) -> Result<Self, Problem> {
         let annotations = Annotations::of(service);
         annotations.check_switches(service)?;
+        annotations.refuse_near_misses(&ADDRESS_KEYS)?;
         check_capabilities(settings, service)?;
         let internal = annotations.switch(Annotation::Internal)?;
         let mut subnet = None;

@@ -23,6 +23,15 @@ use crate::{
     problem::Problem,
 };
 
+/// To ignore a slip in one of these keys would admit more than was meant.
+const ACCESS_KEYS: [Annotation; 5] = [
+    Annotation::Internal,
+    Annotation::AllowedRanges,
+    Annotation::SourceRanges,
+    Annotation::AllowedTags,
+    Annotation::DenyOthers,
+];
+
 /// What a Service wants of the NSG.
 #[derive(Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
@@ -41,10 +50,10 @@ pub struct SourceRules {
     /// The ports that the rules are for.
     #[serde(skip)]
     pub(crate) ports: NsgPorts,
-    /// The same sources on the node ports, for a restricted Service with an internal IPv6 address. Azure has no floating IP
-    /// there, so the NSG sees that traffic arrive at the Nodes.
+    /// The same sources on the node ports, in each family that needs entries for both its frontend and the Nodes. Azure has no
+    /// floating IP for internal IPv6, and always has it for HA ports, whatever the annotation says.
     #[serde(skip)]
-    pub(crate) on_ipv6_nodes: Option<Arc<SourceRules>>,
+    pub(crate) also_on_nodes: BTreeMap<Family, Arc<SourceRules>>,
 }
 
 /// Ports by protocol.
@@ -72,7 +81,7 @@ pub struct SecurityRuleSpec {
 /// A source of an NSG rule.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum NsgSource {
-    /// A network.
+    /// A network in CIDR form.
     Range(IpNet),
     /// A service tag such as `Internet`, a bare address, or `*`.
     Tag(Name),
@@ -100,27 +109,31 @@ struct Ranges {
 impl SourceRules {
     pub(super) fn read(service: &Service, warnings: &mut Vec<Warning>) -> Result<Self, Problem> {
         let annotations = Annotations::of(service);
+        annotations.refuse_near_misses(&ACCESS_KEYS)?;
         let internal = annotations.switch(Annotation::Internal)?;
-        let targets_nodes = annotations.switch(Annotation::NoFloatingIp)?;
+        let disables_floating_ip = annotations.switch(Annotation::NoFloatingIp)?;
         if annotations.switch(Annotation::NoNsgRules)? {
-            return Ok(Self { targets_nodes, internal, ..Self::default() });
+            return Ok(Self { targets_nodes: disables_floating_ip, internal, ..Self::default() });
         }
+        let ranges = Ranges::read(service, warnings)?;
+        let mut tags = service_tags(annotations)?;
+        // A mistyped range fails closed.
+        let denies_others =
+            ranges.has_invalid || (!ranges.valid.is_empty() && annotations.switch(Annotation::DenyOthers)?);
+        // A rule for HA ports keeps floating IP, so a deny rule on the Nodes alone would leave its frontend open.
+        let has_ha_ports = internal && annotations.switch(Annotation::HaPorts) == Ok(true);
+        let targets_nodes = disables_floating_ip && !(has_ha_ports && denies_others);
         let mut ports = NsgPorts::new();
         for port in &service.ports {
             let number = if targets_nodes { node_port(port)? } else { port.port };
             ports.entry(port.protocol.in_nsg()).or_default().insert(number);
         }
-        let ranges = Ranges::read(service, warnings)?;
-        let mut tags = service_tags(annotations)?;
         check_limits(service, ports.len(), tags.len(), ranges.valid.len())?;
 
         let is_restricted = !ranges.valid.is_empty() || !tags.is_empty() || ranges.has_invalid;
         if !is_restricted && !internal {
             tags.insert("Internet".into());
         }
-        // A mistyped range fails closed.
-        let denies_others =
-            ranges.has_invalid || (!ranges.valid.is_empty() && annotations.switch(Annotation::DenyOthers)?);
         let mut rules = Self {
             allow: Vec::new(),
             denies_others,
@@ -128,7 +141,7 @@ impl SourceRules {
             internal,
             is_restricted,
             ports,
-            on_ipv6_nodes: None,
+            also_on_nodes: BTreeMap::new(),
         };
         // An additional address may be of a family that the Service lacks, so both families get their rules.
         for family in [Family::V4, Family::V6] {
@@ -143,15 +156,19 @@ impl SourceRules {
                 rules.allow.extend(for_ranges);
             }
         }
-        let has_internal_ipv6 = internal && service.ip_families().contains(&Family::V6);
-        if has_internal_ipv6 && is_restricted && !targets_nodes && annotations.switch(Annotation::HaPorts) != Ok(true) {
+        let mut families_on_nodes = service.ip_families().to_vec();
+        if !(has_ha_ports && disables_floating_ip) {
+            families_on_nodes.retain(|family| *family == Family::V6 && internal && !has_ha_ports);
+        }
+        if is_restricted && !targets_nodes && !families_on_nodes.is_empty() {
             let mut node_ports = NsgPorts::new();
             for port in &service.ports {
                 if let Some(number) = port.node_port {
                     node_ports.entry(port.protocol.in_nsg()).or_default().insert(number);
                 }
             }
-            rules.on_ipv6_nodes = Some(Arc::new(Self { targets_nodes: true, ..rules.with_ports(node_ports) }));
+            let on_nodes = Arc::new(Self { targets_nodes: true, ..rules.with_ports(node_ports) });
+            rules.also_on_nodes = families_on_nodes.into_iter().map(|family| (family, Arc::clone(&on_nodes))).collect();
         }
         Ok(rules)
     }
@@ -168,7 +185,7 @@ impl SourceRules {
 
     /// The same sources, for other ports.
     pub(crate) fn with_ports(&self, ports: NsgPorts) -> Self {
-        let mut rules = Self { allow: Vec::new(), ports, on_ipv6_nodes: None, ..*self };
+        let mut rules = Self { allow: Vec::new(), ports, also_on_nodes: BTreeMap::new(), ..*self };
         let first_protocol = self.ports.keys().next();
         for rule in self.allow.iter().filter(|rule| Some(&rule.protocol) == first_protocol) {
             let for_ports = rules.on_own_ports(rule.family, Access::Allow, Arc::clone(&rule.sources));

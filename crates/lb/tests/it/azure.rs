@@ -8,7 +8,7 @@ use azure_ccm_arm_sim::{
     json::{self, either, linked_name},
     network_id,
 };
-use azure_ccm_lb::Service;
+use azure_ccm_lb::{Port, Service};
 use ipnet::IpNet;
 use serde_json::{Value, json};
 
@@ -89,34 +89,60 @@ fn frontend_address(sim: &Sim, frontend: &Value) -> Option<IpAddr> {
     text(&public.unwrap_or_else(|| frontend["properties"]["privateIPAddress"].clone())).parse().ok()
 }
 
-/// Whether each port of a Service has a rule on each address, with a member behind it and, if it is open, the NSG's consent.
-pub fn reaches(sim: &Sim, service: &Service, addresses: &[IpAddr]) -> bool {
-    let has = |word: &str| service.annotations.keys().any(|key| key.contains(word));
-    let is_open = service.source_ranges.is_empty()
-        && !["allowed", "ranges", "internal", "floating", "nsg-rule"].into_iter().any(has);
+/// A client that a Service is to admit at an address. `None` if that is not for us to bring about, or takes a service tag.
+fn wanted_client(service: &Service, address: IpAddr, is_internal: bool) -> Option<String> {
+    let annotation = |key: &str| service.annotations.get(&format!("service.beta.kubernetes.io/{key}"));
+    if annotation("azure-disable-load-balancer-nsg-rule").is_some() {
+        return None;
+    }
+    let annotated = ["azure-allowed-ip-ranges", "load-balancer-source-ranges"].into_iter().filter_map(annotation);
+    let ranges: Vec<_> = annotated.chain(&service.source_ranges).flat_map(|list| list.split(',')).collect();
+    if ranges.is_empty() && annotation("azure-allowed-service-tags").is_none() {
+        return Some(if is_internal { "10.0.9.9" } else { "198.51.100.9" }.into());
+    }
+    let valid =
+        ranges.iter().filter_map(|range| range.trim().parse::<IpNet>().ok()).filter(|range| *range == range.trunc());
+    valid
+        .map(|range| range.broadcast())
+        .find(|client| client.is_ipv4() == address.is_ipv4())
+        .map(|client| client.to_string())
+}
+
+/// Whether each port of a Service has a rule on each address, with a member behind it and the NSG's consent for a client that the
+/// Service admits. The own pool of a Local Service without endpoints is rightly empty.
+pub fn reaches(sim: &Sim, service: &Service, addresses: &[IpAddr], has_endpoints: bool) -> bool {
     let balancers = sim.all("loadBalancers");
-    let carries = |address: IpAddr, port: u16| {
+    let carries = |balancer: &Value, rule: &Value, address: IpAddr, port: &Port| {
+        let mut frontends = children(balancer, "frontendIPConfigurations").iter();
+        let frontend =
+            frontends.find(|frontend| frontend["name"] == linked_name(&rule["frontendIPConfiguration"])).unwrap();
+        let has_port = rule["frontendPort"] == port.port || rule["frontendPort"] == 0;
+        if !has_port || frontend_address(sim, frontend) != Some(address) {
+            return false;
+        }
+        let pool = &rule["backendAddressPool"];
+        let members = sim.pool_members(text(&pool["id"]));
+        if members.is_empty() {
+            return linked_name(pool).starts_with("default-") && !has_endpoints;
+        }
+        let is_internal = frontend["properties"]["publicIPAddress"].is_null();
+        let Some(client) = wanted_client(service, address, is_internal) else { return true };
+        if rule["enableFloatingIP"] == true || rule["frontendPort"] == 0 {
+            return admits(sim, &client, address, port.port);
+        }
+        let backend_port = serde_json::from_value(rule["backendPort"].clone()).unwrap();
+        members.into_iter().any(|member| admits(sim, &client, member, backend_port))
+    };
+    let is_carried = |address: IpAddr, port: &Port| {
         balancers.iter().any(|balancer| {
-            children(balancer, "loadBalancingRules")
-                .iter()
-                .filter(|rule| text(&rule["name"]).starts_with(service.name_prefix().as_str()))
-                .any(|rule| {
-                    let rule = &rule["properties"];
-                    let frontend = children(balancer, "frontendIPConfigurations")
-                        .iter()
-                        .find(|frontend| text(&frontend["name"]) == linked_name(&rule["frontendIPConfiguration"]));
-                    let pool = &rule["backendAddressPool"];
-                    (rule["frontendPort"] == port || rule["frontendPort"] == 0)
-                        && frontend_address(sim, frontend.unwrap()) == Some(address)
-                        && (linked_name(pool).starts_with("default-")
-                            || !sim.pool_members(text(&pool["id"])).is_empty())
-                })
+            let rules = children(balancer, "loadBalancingRules").iter();
+            let mut own = rules.filter(|rule| text(&rule["name"]).starts_with(service.name_prefix().as_str()));
+            own.any(|rule| carries(balancer, &rule["properties"], address, port))
         })
     };
+    let has_rule =
+        |port: &&Port| !service.annotations.keys().any(|key| key.ends_with(&format!("port_{}_no_lb_rule", port.port)));
     let own = &addresses[..addresses.len().min(service.families.len().max(1))];
-    let ports = || service.ports.iter().map(|port| port.port).filter(|port| !has(&format!("port_{port}_no_lb_rule")));
     !own.is_empty()
-        && own.iter().all(|address| {
-            ports().all(|port| carries(*address, port) && (!is_open || admits(sim, "198.51.100.9", *address, port)))
-        })
+        && own.iter().all(|address| service.ports.iter().filter(has_rule).all(|port| is_carried(*address, port)))
 }

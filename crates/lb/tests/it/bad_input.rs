@@ -152,9 +152,32 @@ async fn no_service_is_let_go_while_azure_cannot_be_read() {
 #[tokio::test(start_paused = true)]
 async fn a_reserved_tag_and_a_misspelt_key_are_warned_of_and_stop_nothing() {
     let mut world = World::new(by_ip());
-    world.add(service("web", &[80], &[("azure-pip-tags", "a=null"), ("load-balancer-source-range", "10.0.0.0/8")]));
+    world.add(service("web", &[80], &[("azure-pip-tags", "a=null"), ("azure-dns-lable-name", "shop")]));
     world.settle().await;
     world.assert_served(&["web"]);
     let warnings = world.warnings("web").join("\n");
-    assert!(warnings.contains("a=null") && warnings.contains("load-balancer-source-ranges?"), "{warnings}");
+    assert!(warnings.contains("a=null") && warnings.contains("azure-dns-label-name?"), "{warnings}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slip_in_a_key_that_keeps_clients_out_puts_no_service_on_the_internet() {
+    let slips = [
+        ("service.beta.kubernetes.io/azure-load-balancer-internl", "true"),
+        ("service.kubernetes.io/azure-load-balancer-internal", "true"),
+        ("service.beta.kubernetes.io/azure-allowed-ip-range", "203.0.113.0/24"),
+    ];
+    for (key, value) in slips {
+        let mut world = World::new(by_ip());
+        world.add(service("web", &[80], &[]));
+        world.get("web").annotations.insert(key.into(), value.into());
+        world.add(service(
+            "portable",
+            &[80],
+            &[("aws-load-balancer-internal", "true"), ("azure-dns-lable-name", "shop")],
+        ));
+        world.settle().await;
+        world.assert_fails("web", "correct it, or remove it");
+        world.assert_served(&["portable"]);
+        assert_eq!(world.sim.all("publicIPAddresses").len(), 1);
+    }
 }

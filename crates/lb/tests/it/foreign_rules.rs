@@ -61,3 +61,16 @@ async fn a_rule_that_opens_a_restricted_service_to_everyone_is_reported() {
         assert_warned(&world, name, "OpenedByNSGRule: NSG rule any-http opens port 80 to");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_internal_service_is_shut_only_if_no_part_of_the_network_is_let_in() {
+    let mut world = World::new(by_ip());
+    world.add(service("shut", &[80], &[INTERNAL]));
+    world.add(service("segmented", &[81], &[INTERNAL]));
+    world.settle().await;
+    add_rule(&world, "one-subnet", 100, "Allow", "10.0.9.0/24", "81");
+    add_rule(&world, "catch-all", 4000, "Deny", "*", "*");
+    world.run(300).await;
+    assert_warned(&world, "shut", "ShutByNSGRule: NSG rule catch-all shuts out VirtualNetwork on port 80,");
+    assert_eq!(world.warnings("segmented"), [""; 0]);
+}

@@ -6,7 +6,7 @@ use serde_json::json;
 use crate::{
     azure::{address_id, admits, nsg_id, owners_address, push},
     security::{DENY, RANGE, verdicts},
-    world::{World, annotate, by_ip, name_prefix, service},
+    world::{INTERNAL, World, annotate, by_ip, name_prefix, service},
 };
 
 const NO_FLOATING_IP: (&str, &str) = ("azure-disable-load-balancer-floating-ip", "true");
@@ -145,4 +145,84 @@ async fn an_orphan_on_an_address_does_not_keep_its_owner_from_other_ip_tags() {
     world.assert_served(&["web"]);
     assert_ne!(world.address("web"), address);
     assert_eq!(world.sim.get(&address_id("web"))["tags"]["k8s-azure-service"], "default/lost");
+}
+
+const ADDITIONAL: (&str, &str) = ("azure-additional-public-ips", "192.0.2.200");
+const STRANGER: &str = "198.51.100.9";
+
+#[tokio::test(start_paused = true)]
+async fn an_older_service_cannot_open_the_additional_address_of_another() {
+    for is_in_other_cluster in [false, true] {
+        let mut world = World::new(by_ip());
+        world.add(service("older", &[80], &[]));
+        world.settle().await;
+        let mut other = World::in_azure(world.sim.clone(), "other", by_ip());
+        other.add_set("other", Mode::Uniform, 1);
+        let holder = if is_in_other_cluster { &mut other } else { &mut world };
+        holder.add(service("guarded", &[80], &[RANGE, ADDITIONAL]));
+        holder.settle().await;
+        annotate(world.get("older"), ADDITIONAL.0, ADDITIONAL.1);
+        world.restart();
+        world.run_while(|world| !admits(&world.sim, STRANGER, ADDITIONAL.1.parse().unwrap(), 80)).await;
+        world.assert_fails("older", "other sources");
+        assert_eq!(world.failure("guarded"), None);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_frozen_service_can_restrict_its_additional_address() {
+    let mut world = World::new(by_ip());
+    world.add(service("web", &[80], &[ADDITIONAL]));
+    world.settle().await;
+    annotate(world.get("web"), "azure-load-balancer-tcp-idle-timeout", "soon");
+    annotate(world.get("web"), RANGE.0, RANGE.1);
+    world.settle().await;
+    let address = ADDITIONAL.1.parse().unwrap();
+    assert!(admits(&world.sim, "203.0.113.9", address, 80) && !admits(&world.sim, STRANGER, address, 80));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_older_service_cannot_replace_the_dns_label_on_a_users_address() {
+    let mut world = World::new(by_ip());
+    let id = network_id("publicIPAddresses", "owner");
+    owners_address(&world.sim, &id, "203.0.113.7");
+    world.add(service("older", &[80], &[("azure-pip-name", "owner")]));
+    world.add(service("holder", &[81], &[("azure-pip-name", "owner"), ("azure-dns-label-name", "shop")]));
+    world.settle().await;
+    annotate(world.get("older"), "azure-dns-label-name", "mine");
+    world.settle().await;
+    world.assert_fails("older", "is set by Service default/holder");
+    assert_eq!(world.sim.get(&id)["properties"]["dnsSettings"]["domainNameLabel"], "shop");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_cannot_expose_anothers_address_by_a_private_link() {
+    let mut world = World::new(json!({}));
+    world.add(service("db", &[5432], &[INTERNAL]));
+    world.settle().await;
+    let address = world.address("db").to_string();
+    let pin = ("azure-load-balancer-ipv4", address.as_str());
+    world.add(service("newcomer", &[80], &[INTERNAL, pin, ("azure-pls-create", "true")]));
+    world.settle().await;
+    world.assert_fails("newcomer", "would also expose Service default/db");
+    assert_eq!(world.sim.all("privateLinkServices").len(), 0);
+    annotate(world.get("db"), pin.0, pin.1);
+    world.settle().await;
+    world.assert_served(&["db", "newcomer"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_frozen_service_that_pins_an_address_does_not_hold_on_to_its_dns_label() {
+    let mut world = World::new(by_ip());
+    world.add(service("web", &[80], &[("azure-dns-label-name", "shop")]));
+    world.add(service("other", &[80], &[]));
+    world.settle().await;
+    let address = world.address("web").to_string();
+    let mistake = ("azure-load-balancer-tcp-idle-timeout", "soon");
+    world.add(service("frozen", &[81], &[("azure-load-balancer-ipv4", &address), mistake]));
+    world.delete("web");
+    world.settle().await;
+    world.add(service("next", &[80], &[("azure-dns-label-name", "shop")]));
+    world.settle().await;
+    world.assert_served(&["next"]);
 }

@@ -16,6 +16,7 @@ mod lapses;
 mod last_frontend;
 mod links;
 mod multiple;
+mod on_nodes;
 mod plans;
 mod pools;
 mod properties;

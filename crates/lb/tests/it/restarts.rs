@@ -2,14 +2,15 @@
 
 use std::time::Duration;
 
+use azure_ccm_arm::network::Family;
 use azure_ccm_arm_sim::{Fault, Mode, ParentPut};
 use serde_json::json;
 
 use crate::{
-    azure::{address_id, admits, owners_address},
+    azure::{address_id, admits, nsg_id, owners_address},
     multiple,
     security::{DENY, RANGE},
-    world::{INTERNAL, World, annotate, by_ip, service},
+    world::{INTERNAL, World, annotate, by_ip, name_prefix, service},
 };
 
 const ON_NODES: (&str, &str) = ("azure-disable-load-balancer-floating-ip", "true");
@@ -274,4 +275,48 @@ async fn the_entry_of_a_member_without_a_node_is_narrowed_before_the_service_has
     world.sim.heal();
     world.settle().await;
     assert!(!admits(&world.sim, "198.51.100.9", member, world.services["web"].ports[0].node_port.unwrap()));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_entry_for_a_private_address_goes_with_a_family_that_was_never_published() {
+    let mut world = World::empty(by_ip());
+    world.sim.configure(|knobs| knobs.dual_stack = true);
+    world.add_set("set", Mode::Uniform, 1);
+    world.add(service("web", &[80], &[INTERNAL]));
+    world.get("web").families = vec![Family::V4, Family::V6];
+    world.run_to(|world| has(world, " rule <web>")).await;
+    world.get("web").families = vec![Family::V4];
+    [RANGE, DENY].into_iter().for_each(|(key, value)| annotate(world.get("web"), key, value));
+    world.settle().await;
+    world.assert_served(&["web"]);
+    assert!(!has(&world, "deny-all_IPv6"), "{}", world.state());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_predecessors_nsg_rule_under_an_older_name_does_not_hold_a_restored_service_open() {
+    let mut world = World::new(by_ip());
+    world.add(service("web", &[80], &[]));
+    world.settle().await;
+    let older_name = format!("{}-TCP-80-Internet", name_prefix("web"));
+    world.sim.edit(&nsg_id(), |nsg| nsg["properties"]["securityRules"][0]["name"] = json!(older_name));
+    world.restore("web");
+    world.restart();
+    world.settle().await;
+    annotate(world.get("web"), RANGE.0, RANGE.1);
+    world.settle().await;
+    world.assert_served(&["web"]);
+    assert!(!admits(&world.sim, "198.51.100.9", world.address("web"), 80), "{}", world.state());
+}
+
+#[tokio::test(start_paused = true)]
+async fn no_entry_is_made_for_a_private_address_that_a_restricted_service_leaves() {
+    let mut world = World::new(by_ip());
+    world.add(service("web", &[80], &[INTERNAL]));
+    world.settle().await;
+    let old = format!("\"{}\"", world.address("web"));
+    world.get("web").published.clear();
+    annotate(world.get("web"), INTERNAL.0, "false");
+    annotate(world.get("web"), RANGE.0, RANGE.1);
+    world.run_while(|world| !world.sim.get(&nsg_id()).to_string().contains(&old)).await;
+    world.assert_served(&["web"]);
 }

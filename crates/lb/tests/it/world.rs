@@ -237,7 +237,17 @@ impl World {
     }
 
     pub fn is_reachable(&self, name: &str) -> bool {
-        azure::reaches(&self.sim, &self.services[name], &self.services[name].published)
+        self.reaches(name, &self.services[name].published)
+    }
+
+    fn reaches(&self, name: &str, addresses: &[IpAddr]) -> bool {
+        let is_member = |node: &Arc<str>| {
+            self.machines
+                .iter()
+                .any(|machine| *machine.vm.node_name == **node && !machine.labels.contains_key(EXCLUDED))
+        };
+        let has_endpoints = self.endpoints.get(name).is_some_and(|nodes| nodes.iter().any(is_member));
+        azure::reaches(&self.sim, &self.services[name], addresses, has_endpoints)
     }
 
     #[track_caller]
@@ -348,11 +358,7 @@ impl World {
             };
             match &status.progress {
                 Progress::Served(addresses) if *addresses != service.published => {
-                    assert!(
-                        azure::reaches(&self.sim, service, addresses),
-                        "{name} is published too early:\n{}",
-                        self.state()
-                    );
+                    assert!(self.reaches(name, addresses), "{name} is published too early:\n{}", self.state());
                     self.get(name).published.clone_from(addresses);
                     self.engine.apply_service(Arc::new(self.services[name].clone()));
                 }

@@ -35,7 +35,7 @@ pub struct UnusedAddress {
 }
 
 impl UnusedAddress {
-    /// The address.
+    /// The next hop that no VM has.
     pub fn address(&self) -> IpAddr {
         self.address
     }

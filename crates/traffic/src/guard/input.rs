@@ -34,7 +34,7 @@ pub enum PoolType {
 /// A Node that exists.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Node {
-    /// Its name.
+    /// The Node's name, which its entries in IP-based pools have too.
     pub name: Name,
     /// Its `InternalIP` addresses, in order.
     pub addresses: Vec<IpAddr>,

@@ -229,7 +229,9 @@ impl Change<'_, '_> {
                     return Err(refuse(Violation::AdmitsSource, why).harming([service]));
                 }
             }
-            if held.is_none_or(|held| backend_port(held) != backend_port(rule)) {
+            if held.is_none_or(|held| {
+                backend_port(held) != backend_port(rule) || has_floating_ip(held) != has_floating_ip(rule)
+            }) {
                 let pool = self.before.pool_of(rule);
                 new_paths.push(nsg::NewPath { service, frontend, rule, pool });
             }

@@ -26,7 +26,13 @@ fn the_owners_rules_and_azures_defaults_decide_too() {
     let documents = world.documents();
     let traffic = Traffic::new(&documents, &[]);
     let rule = |source, destination, port| {
-        traffic.decide(ip(source), ip(destination), TransportProtocol::Tcp, port).unwrap().rule.to_string()
+        traffic
+            .verdicts(ip(destination), TransportProtocol::Tcp, port)
+            .unwrap()
+            .for_client(ip(source))
+            .unwrap()
+            .rule
+            .to_string()
     };
     assert_eq!(rule("203.0.113.9", WEB, 80), "blocklist");
     assert_eq!(rule("192.0.2.1", WEB, 443), "DenyAllInBound");

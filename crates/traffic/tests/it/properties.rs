@@ -66,7 +66,8 @@ proptest! {
         let documents = world.documents();
         let traffic = Traffic::new(&documents, &[]);
         for (client, port) in CLIENTS.map(ip).into_iter().flat_map(|client| PORTS.map(|port| (client, port))) {
-            let decision = traffic.decide(client, ip(WEB), TransportProtocol::Tcp, port).unwrap();
+            let verdicts = traffic.verdicts(ip(WEB), TransportProtocol::Tcp, port).unwrap();
+ let decision = verdicts.for_client(client).unwrap();
             prop_assert_eq!(decision.access == Access::Allow, admits(&rules, client, port));
         }
     }

@@ -67,10 +67,12 @@ pub(super) async fn check(context: &Context, findings: &mut Findings) {
         .list(group(&resources.resource_group).collection(Kind::PublicIPAddress), &call(), owner)
         .await
         .unwrap_or_default();
-    if let Some(other) = owners.first().filter(|_| !owners.iter().any(|owner| owner.eq_ignore_ascii_case(cluster))) {
+    if let Some(other) = owners.first()
+        && !owners.iter().any(|owner| owner.eq_ignore_ascii_case(cluster))
+    {
         findings.warn(
             format!("the group's public IPs belong to cluster {other}, and --cluster-name is {cluster}"),
-            "If they are this cluster's, give its name: under another, every Service gets a new address.",
+            "If they are this cluster's, give its name: under another, no Service is served.",
         );
     }
 }

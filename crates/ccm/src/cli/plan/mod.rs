@@ -67,8 +67,7 @@ fn resource(id: ResourceId, change: &Change, services: &ServicesByPrefix) -> Res
         (Some(before), Some(after)) => (Action::Change, diff::fields(before, after)),
     };
     for field in &mut fields {
-        let Some((_, child)) = field.path.split_once('[') else { continue };
-        let child = Name::from(child);
+        let Some(child) = &field.child else { continue };
         let owner = services.iter().find(|(prefix, _)| child.starts_with(prefix.as_str()));
         field.service = owner.map(|(_, key)| key.clone());
     }

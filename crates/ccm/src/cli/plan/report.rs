@@ -143,7 +143,7 @@ impl Resource {
                 }
             }
         }
-        for Field { path, before, after, service } in &self.fields {
+        for Field { path, before, after, service, .. } in &self.fields {
             let owner = service.as_ref().map(|service| format!("  # {service}")).unwrap_or_default();
             match (before, after) {
                 (Value::Null, _) => say(Tone::Good, format!("    + {path}: {}{owner}", show(after))),

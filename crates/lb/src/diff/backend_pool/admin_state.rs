@@ -19,9 +19,9 @@ use crate::{
     Node,
     actual::{LoadBalancerIndex, Query, ip_members},
     drain::{DrainedPool, NodeDrain, StaysUp},
+    inputs::Inputs,
     model::{PoolMembers, PoolSpec},
     operation::{Action, Fingerprint, OperationKind, Request, Urgency},
-    planner::Inputs,
     settings::LbId,
 };
 

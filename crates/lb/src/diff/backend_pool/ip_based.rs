@@ -16,11 +16,11 @@ use crate::{
     Node,
     actual::{Query, ip_members},
     evidence::{DepartedMember, MemberVerdict},
+    inputs::Inputs,
     limits::MAX_POOL_MEMBERS,
     model::PoolMembers,
     names,
     operation::{Operation, OperationKind, Request, Urgency},
-    planner::Inputs,
 };
 
 impl Differ<'_> {

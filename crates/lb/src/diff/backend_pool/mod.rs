@@ -18,9 +18,9 @@ use self::{admin_state::DrainDiff, node_placement::NodePlacement};
 use crate::{
     Uid,
     actual::{LoadBalancerIndex, Query, ip_members},
+    inputs::Inputs,
     model::{PoolMembers, PoolSpec},
     operation::{Operation, OperationKind, Request},
-    planner::Inputs,
     settings::LbId,
 };
 

@@ -8,7 +8,7 @@ use std::{
 use azure_ccm_arm::network::Family;
 use azure_ccm_config::LoadBalancerEntry;
 
-use crate::{Lookup, Node, actual::ip_members, planner::Inputs, settings::ConfigurationId};
+use crate::{Lookup, Node, actual::ip_members, inputs::Inputs, settings::ConfigurationId};
 
 /// Each Node that belongs in the pools, with the configuration whose load balancers it is behind.
 pub(super) struct NodePlacement<'a> {

@@ -15,8 +15,8 @@ use crate::{
     Settings, Uid,
     actual::{LoadBalancerIndex, Query, frontends_of, name_of, non_balancing_rules, pools_of},
     diff::user_tags,
+    inputs::Inputs,
     operation::{Action, Operation, OperationKind, Request, Urgency},
-    planner::Inputs,
     tags,
 };
 

@@ -19,10 +19,10 @@ use crate::{
     Pending, Uid,
     actual::{FrontendIp, LoadBalancerIndex, Query, frontends_of, name_of, pools_of},
     history::ServiceRecord,
+    inputs::Inputs,
     model::{self, Blocked, FrontendAddress, FrontendModel, ServiceModel},
     names,
     operation::{Fingerprint, Requester},
-    planner::Inputs,
     settings::LbId,
     traceability,
 };
@@ -281,6 +281,9 @@ impl ServiceDiff<'_> {
         // An open Service's old entries go only once its new rules are in place.
         let is_on_its_way =
             self.desired.model().is_some_and(|model| !are_rules_in_place(self.inputs, &record.parsed, model));
+        let is_getting_entries = self.is_nsg_pending
+            && index.lb.internal
+            && self.desired.model().is_some_and(|model| model.nsg_rules.denies_others);
         let outlasts_entries = |name: &Name| {
             let has_entries_to_remove = self.is_nsg_pending || is_on_its_way || index.is_frontend_used(name);
             let is_shared = index.is_used_by_others(name, prefix);
@@ -292,9 +295,10 @@ impl ServiceDiff<'_> {
             has_entries_to_remove
                 && !is_shared
                 && !moves_along
-                && index
-                    .frontend(name)
-                    .is_some_and(|frontend| traceability::must_outlast_entries(self.inputs, &record.parsed, frontend))
+                && (is_getting_entries
+                    || index.frontend(name).is_some_and(|frontend| {
+                        traceability::must_outlast_entries(self.inputs, &record.parsed, frontend)
+                    }))
         };
         change.released.frontends.extend(frontends.into_iter().filter(|name| !outlasts_entries(name)));
 

@@ -10,8 +10,8 @@ use azure_ccm_arm::{
 use crate::{
     Settings, Warning,
     actual::{LoadBalancerIndex, frontends_of, name_of, pools_of},
+    inputs::Inputs,
     model::{FrontendModel, ProbeSpec, RuleSpec, ServiceModel},
-    planner::Inputs,
     spec::ParsedService,
 };
 

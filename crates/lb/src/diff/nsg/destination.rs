@@ -26,6 +26,8 @@ pub(super) struct Destination<'a> {
     family: Family,
     actual: Vec<&'a NsgRule>,
     admissions: Vec<Admission<'a>>,
+    /// Rules that the destination is to be in, for ports that no admission decides.
+    copies: Vec<&'a Arc<SecurityRuleSpec>>,
     releases: Vec<&'a NsgTie>,
     kept_ports: BTreeSet<u16>,
     /// Some claim needs the deny rule over all ports to stay, if it is there.
@@ -46,6 +48,7 @@ impl<'a> Destination<'a> {
             family,
             actual,
             admissions: Vec::new(),
+            copies: Vec::new(),
             releases: Vec::new(),
             kept_ports: BTreeSet::new(),
             keeps_deny_all: false,
@@ -73,14 +76,15 @@ impl<'a> Destination<'a> {
                 self.keeps_deny_all |= keeps_deny_all;
                 self.bystanders.insert(service);
             }
+            Claim::Copy { rules, .. } if is_chosen => self.copies.extend(rules),
             Claim::Release(tie) if is_chosen => self.releases.push(tie),
-            Claim::Release(_) => {}
+            Claim::Copy { .. } | Claim::Release(_) => {}
         }
     }
 
     /// The rules that the destination is to be in, unless they admit the same as those that it is in.
     pub(super) fn change(&self) -> Option<WantedRules> {
-        if self.admissions.is_empty() && self.releases.is_empty() {
+        if self.admissions.is_empty() && self.copies.is_empty() && self.releases.is_empty() {
             return None;
         }
         let wanted = self.wanted(self.needs_deny_all());
@@ -176,7 +180,7 @@ impl<'a> Destination<'a> {
             }
             NsgPort::Any | NsgPort::Other(_) => !self.is_wholly_released(),
         };
-        let specs = self.actual_specs().filter(|spec| !spec.is_deny_all());
+        let specs = self.actual_specs().chain(self.copies.iter().copied()).filter(|spec| !spec.is_deny_all());
         specs.filter_map(move |spec| spec.for_ports(|port| stays(spec.protocol, port)))
     }
 

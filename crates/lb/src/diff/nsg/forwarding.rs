@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, net::IpAddr};
 
 use azure_ccm_arm::network::{Family, Rule, SecurityRuleProtocol, TransportProtocol};
 
-use crate::{actual::frontends_of, history::ServiceRecord, planner::Inputs, spec::NsgPorts};
+use crate::{actual::frontends_of, history::ServiceRecord, inputs::Inputs, spec::NsgPorts};
 
 /// What the NSG sees as the destination of a load-balancing rule's traffic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -47,13 +47,16 @@ fn targets(
 ) -> Vec<Target> {
     let frontend = Target::Frontend(address);
     let nodes = Target::Nodes(Family::of(address));
-    // HA ports and internal IPv6 have floating IP as Azure needs it, and NSG entries as the annotation has it.
+    // HA ports and internal IPv6 have floating IP as Azure needs it, and NSG entries as the annotation has it. A deny rule
+    // is for both.
     let targets_nodes = if is_ha_ports(rule) || is_internal_ipv6 {
         record.parsed.refs.may_target_nodes
     } else {
         rule.properties.floating_ip != Some(true)
     };
-    if targets_nodes {
+    if targets_nodes && is_ha_ports(rule) {
+        vec![frontend, nodes]
+    } else if targets_nodes {
         vec![nodes]
     } else if is_internal_ipv6 && !is_ha_ports(rule) && inputs.may_have_node_entries(record) {
         vec![frontend, nodes]

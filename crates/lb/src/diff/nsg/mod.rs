@@ -31,8 +31,8 @@ use super::{Desired, Finding, Findings, user_tags};
 use crate::{
     Pending, Uid, Warning,
     actual::{NsgIndex, Query},
+    inputs::Inputs,
     operation::{Action, Operation, OperationKind, Request, Requester, Urgency},
-    planner::Inputs,
     problem::Problem,
     tags,
 };
@@ -96,13 +96,13 @@ pub(super) fn diff(inputs: &Inputs<'_>, group: &[Desired<'_>], findings: &mut Fi
         changes.is_urgent |= service.is_published && pending == Pending::NsgRules;
         changes.requesters.extend(service.uid.iter().map(|uid| Requester::new(uid, pending)));
     }
-    note_doubts(inputs, nsg, group, findings);
+    hold_back_publishing(inputs, nsg, group, findings);
     (!changes.requesters.is_empty()).then_some(changes)
 }
 
 /// An address is not published on entries that may not hold: those of a failed write, or those that a write under way for a
 /// neighbour may be removing or shadowing.
-fn note_doubts(inputs: &Inputs<'_>, nsg: &NsgIndex, group: &[Desired<'_>], findings: &mut Findings) {
+fn hold_back_publishing(inputs: &Inputs<'_>, nsg: &NsgIndex, group: &[Desired<'_>], findings: &mut Findings) {
     let has_failed = nsg.document().properties.provisioning_state == ProvisioningState::Failed;
     let is_being_written =
         group.iter().flat_map(|desired| inputs.writes.of(desired.uid())).any(|write| write.resource == Query::Nsg);
@@ -175,7 +175,7 @@ impl NsgChanges {
         let mut active = BTreeMap::new();
         for &(service, claim) in &class.claims {
             match self.services[service].claims[claim] {
-                Claim::Admit { .. } => drop(active.insert(service, Pending::NsgRules)),
+                Claim::Admit { .. } | Claim::Copy { .. } => drop(active.insert(service, Pending::NsgRules)),
                 Claim::Release(_) => drop(active.entry(service).or_insert(Pending::Cleanup)),
                 Claim::Keep { .. } => {}
             }
@@ -253,7 +253,7 @@ impl NsgBatch {
         let wants_one = |service: &&ServiceClaims| {
             service.claims.iter().any(|claim| match claim {
                 Claim::Admit { rules, .. } => rules.allow.iter().any(|rule| names.contains(&rule.name)),
-                Claim::Keep { .. } | Claim::Release(_) => false,
+                Claim::Keep { .. } | Claim::Copy { .. } | Claim::Release(_) => false,
             })
         };
         let services = self.groups.iter().flat_map(|group| &group.services);

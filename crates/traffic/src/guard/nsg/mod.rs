@@ -116,11 +116,16 @@ struct Cell<'c, 'a> {
 }
 
 impl<'a> Cell<'_, 'a> {
-    /// The Services that serve the port, or else all that ask for it.
+    /// The Services that serve the port, or else the restricted ones that have published it, or else all that ask for it.
     fn deciders(&self) -> Vec<Listener<'a>> {
         let mut listeners: Vec<_> = self.listeners.iter().copied().filter(|one| one.takes(self.protocol)).collect();
         if listeners.iter().any(is_serving) {
             listeners.retain(is_serving);
+        }
+        let is_listing = |listener: &Listener<'_>| matches!(listener.role, Role::Listing(_));
+        let is_restricted = |service: &Service| service.sources.as_ref().is_some_and(|rules| rules.is_restricted());
+        if listeners.iter().any(|listener| is_listing(listener) && listener.service().is_some_and(is_restricted)) {
+            listeners.retain(is_listing);
         }
         listeners
     }

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, net::IpAddr, sync::Arc};
 
-use azure_ccm_arm::network::{Family, Rule, TransportProtocol};
+use azure_ccm_arm::network::{Access, Family, Rule, SecurityRuleProtocol, TransportProtocol};
 
 use super::{Claim, ClaimsBuilder, DestinationKind};
 use crate::{
@@ -13,10 +13,11 @@ use crate::{
         nsg::forwarding::{LivePorts, Target, in_rule},
         public_ip,
     },
+    evidence::NsgTie,
+    inputs::Inputs,
     model::{FrontendAddress, FrontendModel, ServiceModel},
     node::Membership,
-    planner::Inputs,
-    spec::{NsgSource, SourceRules},
+    spec::{NsgPort, NsgSource, SourceRules},
 };
 
 impl ClaimsBuilder<'_> {
@@ -37,7 +38,7 @@ impl ClaimsBuilder<'_> {
         if rules.targets_nodes {
             return Some(rules);
         }
-        let (Some(on_nodes), Family::V6) = (&rules.on_ipv6_nodes, family) else { return None };
+        let on_nodes = rules.also_on_nodes.get(&family)?;
         // Without a deny rule, Azure's default admits the virtual network, so no entry is made. Those that exist stay right.
         let addresses = || self.addresses_of(Target::Nodes(family));
         let has_entries = || addresses().iter().any(|address| self.has_entry_for(*address, &on_nodes.ports));
@@ -130,10 +131,15 @@ impl ClaimsBuilder<'_> {
         if asked.internal && !live.is_internal {
             destinations.retain(is_open);
         }
+        // An entry for a private address matters only under the deny rule, and may outlive a frontend that is being removed.
+        let is_being_written = self.inputs.writes.is_writing_a_load_balancer_for(self.desired.uid());
+        if kind == DestinationKind::Exclusive && live.is_internal && (!asked.denies_others || is_being_written) {
+            destinations.retain(|address| !self.nsg.positions_for(*address).is_empty());
+        }
         // A Node, or an address that has never been ours to guard, gets no new entry this way.
         if kind == DestinationKind::Nodes {
-            let is_on_nodes =
-                asked.targets_nodes || (asked.on_ipv6_nodes.is_some() && target == Target::Nodes(Family::V6));
+            let is_on_nodes = asked.targets_nodes
+                || matches!(target, Target::Nodes(family) if asked.also_on_nodes.contains_key(&family));
             destinations
                 .retain(|address| self.has_entry_for(*address, &live.ports) || asked.denies_others && is_on_nodes);
         } else if asked.targets_nodes {
@@ -141,5 +147,67 @@ impl ClaimsBuilder<'_> {
         }
         let rules = Arc::new(asked.with_ports(live.ports.clone()));
         self.claims.push(Claim::Admit { destinations: destinations.into(), rules, kind });
+    }
+
+    /// An additional address has no load-balancing rule, so its entries show which ports it has.
+    pub(super) fn narrow_additional_addresses(&mut self) {
+        let parsed = self.desired.parsed();
+        let Some(asked) = parsed.source_rules.as_ref().filter(|rules| rules.is_restricted) else { return };
+        for address in parsed.refs.additional_addresses.iter().copied() {
+            if !parsed.has_published(Some(address)) || self.inputs.azure.frontend_with_address(address).is_some() {
+                continue;
+            }
+            let is_of_others = |port: u16| {
+                let others = self.group.iter().map(Desired::parsed).filter(|other| other.uid() != parsed.uid());
+                others
+                    .filter(|other| other.has_published(Some(address)))
+                    .any(|other| other.port_numbers().contains(&port))
+            };
+            let has_entry =
+                |port: u16| self.nsg.rules_for(address).any(|rule| rule.ports.contains(&NsgPort::Number(port)));
+            let mut ports = asked.ports.clone();
+            ports.values_mut().for_each(|ports| ports.retain(|port| has_entry(*port) && !is_of_others(*port)));
+            ports.retain(|_, ports| !ports.is_empty());
+            if !ports.is_empty() {
+                let rules = Arc::new(asked.with_ports(ports));
+                let kind = self.kind_of_additional(address);
+                self.claims.push(Claim::Admit { destinations: Arc::new([address]), rules, kind });
+            }
+        }
+    }
+
+    /// The pool of rules that cannot change goes on following the Nodes, so their entries have to as well.
+    pub(super) fn follow_nodes(&mut self, target: Target, live: &LivePorts) {
+        let Target::Nodes(family) = target else { return };
+        let Inputs { settings, nodes, .. } = self.inputs;
+        let has_entry = |address: &IpAddr| Family::of(*address) == family && self.has_entry_for(*address, &live.ports);
+        let of_nodes = nodes.all().flat_map(|node| &node.addresses).copied().find(has_entry);
+        let departed: Vec<_> = nodes.given_up().filter(has_entry).collect();
+        let Some(example) = of_nodes.or(departed.iter().copied().min()) else { return };
+
+        let asks_for_deny = self.desired.parsed().source_rules.as_ref().is_none_or(|rules| rules.denies_others);
+        let specs = self.nsg.rules_for(example).filter_map(|rule| rule.spec(family));
+        let specs = specs.filter(|spec| spec.access == Access::Allow || asks_for_deny);
+        let is_live = |protocol: SecurityRuleProtocol, port: &NsgPort| matches!(port, NsgPort::Number(port) if live.ports.get(&protocol).is_some_and(|ports| ports.contains(port)));
+        let rules = specs.filter_map(|spec| spec.for_ports(|port| is_live(spec.protocol, port))).collect();
+        let mut members: BTreeSet<IpAddr> = if settings.is_multiple() {
+            let pools =
+                self.own_rules().flat_map(|(index, rule)| pools_of(rule).filter_map(move |name| index.pool(&name)));
+            pools
+                .flat_map(ip_members)
+                .map(|(address, _)| address)
+                .filter(|address| nodes.has_address(*address))
+                .collect()
+        } else {
+            nodes.members().filter_map(|node| node.address(family)).collect()
+        };
+        members.retain(|address| Family::of(*address) == family && !has_entry(address));
+        if !members.is_empty() {
+            self.claims.push(Claim::Copy { destinations: members.into_iter().collect(), rules });
+        }
+        // The last entry stays until a Node has one too, since nothing else shows what to copy.
+        if of_nodes.is_some() && !departed.is_empty() {
+            self.claims.push(Claim::Release(NsgTie::to_nodes(nodes, departed.into_iter())));
+        }
     }
 }

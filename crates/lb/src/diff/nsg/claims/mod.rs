@@ -24,10 +24,10 @@ use crate::{
     actual::{LoadBalancerIndex, NsgIndex},
     diff::{Desired, DesiredState, Findings, load_balancer::are_rules_in_place},
     evidence::{NsgTie, StaleNamedRule},
+    inputs::Inputs,
     model::{Blocked, FrontendAddress, ServiceModel},
     names,
-    planner::Inputs,
-    spec::{self, NsgPort, NsgPorts, SourceRules},
+    spec::{self, NsgPort, NsgPorts, SecurityRuleSpec, SourceRules},
     traceability,
 };
 
@@ -49,6 +49,8 @@ pub(super) enum Claim {
     Admit { destinations: Arc<[IpAddr]>, rules: Arc<SourceRules>, kind: DestinationKind },
     /// These ports are to stay as they are.
     Keep { destinations: Arc<[IpAddr]>, ports: BTreeSet<u16>, keeps_deny_all: bool },
+    /// These Nodes are to be in the same rules for a Service's ports as the other Nodes are.
+    Copy { destinations: Arc<[IpAddr]>, rules: Vec<Arc<SecurityRuleSpec>> },
     /// These entries may go, unless another claim needs them.
     Release(NsgTie),
 }
@@ -66,7 +68,9 @@ pub(super) enum DestinationKind {
 impl Claim {
     pub(super) fn destinations(&self) -> &Arc<[IpAddr]> {
         match self {
-            Self::Admit { destinations, .. } | Self::Keep { destinations, .. } => destinations,
+            Self::Admit { destinations, .. } | Self::Keep { destinations, .. } | Self::Copy { destinations, .. } => {
+                destinations
+            }
             Self::Release(tie) => tie.destinations(),
         }
     }
@@ -87,9 +91,11 @@ pub(super) fn of_group(
             NamedRules::Keep => Vec::new(),
             NamedRules::MayDrop => builder.stale_named_rules(),
         };
+        let mut name_prefixes = builder.gone_owners_of_named_rules();
+        name_prefixes.extend(builder.name_prefixes);
         services.push(ServiceClaims {
             uid: Some(desired.uid().clone()),
-            name_prefixes: builder.name_prefixes,
+            name_prefixes,
             is_published: desired.parsed().is_published(),
             claims: builder.claims,
             stale_named_rules,
@@ -141,7 +147,11 @@ impl ClaimsBuilder<'_> {
                     self.keep(*target, live);
                     if is_frozen {
                         self.narrow(*target, live);
+                        self.follow_nodes(*target, live);
                     }
+                }
+                if is_frozen {
+                    self.narrow_additional_addresses();
                 }
                 NamedRules::Keep
             }
@@ -182,7 +192,10 @@ impl ClaimsBuilder<'_> {
         let is_new = live.is_empty() && model.additional_addresses.is_empty() && (is_managed || rules.targets_nodes);
         if !(is_in_place || is_new || rules.is_restricted) {
             self.keep_published();
-            live.iter().for_each(|(target, live)| self.keep(*target, live));
+            for (target, live) in live {
+                self.keep(*target, live);
+                self.follow_nodes(*target, live);
+            }
             // A frontend that has lost its rules waits for its entries to go, and the new rules may wait for that frontend.
             if live.is_empty() {
                 self.release(false);
@@ -207,10 +220,7 @@ impl ClaimsBuilder<'_> {
         }
         for address in &model.additional_addresses {
             if is_in_place || self.desired.parsed().has_published(Some(*address)) {
-                let is_exclusive =
-                    spec::is_public(*address) && self.inputs.azure.frontend_with_address(*address).is_none();
-                let kind = if is_exclusive { DestinationKind::Exclusive } else { DestinationKind::Shared };
-                self.admit_on_address(model, *address, kind);
+                self.admit_on_address(model, *address, self.kind_of_additional(*address));
             }
         }
         // Rules that are still to go, or to change, keep their ports open until they have.
@@ -231,6 +241,29 @@ impl ClaimsBuilder<'_> {
         }
         self.release(is_in_place);
         if is_in_place { NamedRules::MayDrop } else { NamedRules::Keep }
+    }
+
+    fn kind_of_additional(&self, address: IpAddr) -> DestinationKind {
+        let is_exclusive = spec::is_public(address) && self.inputs.azure.frontend_with_address(address).is_none();
+        if is_exclusive { DestinationKind::Exclusive } else { DestinationKind::Shared }
+    }
+
+    /// A rule under one of upstream's older names outlives its Service in a restore. On an address and a port that this Service
+    /// has, the rule is this Service's to change, or it would hold the port open.
+    fn gone_owners_of_named_rules(&self) -> Vec<Name> {
+        let Inputs { azure, services, nodes, .. } = self.inputs;
+        if !self.nsg.has_older_names() {
+            return Vec::new();
+        }
+        let ports = self.desired.parsed().port_numbers();
+        let is_ours =
+            |address: &&IpAddr| nodes.has_address(**address) || azure.frontend_with_address(**address).is_some();
+        let claims = self.claims.iter().filter(|claim| !matches!(claim, Claim::Keep { .. }));
+        let destinations = claims.flat_map(|claim| claim.destinations().iter()).filter(is_ours);
+        let rules = destinations.flat_map(|address| self.nsg.rules_for(*address));
+        let on_own_ports = rules.filter(|rule| ports.iter().any(|port| rule.ports.contains(&NsgPort::Number(*port))));
+        let owners = on_own_ports.filter_map(|rule| rule.owner.clone());
+        owners.filter(|owner| services.with_prefix(owner).is_none()).collect::<BTreeSet<_>>().into_iter().collect()
     }
 
     fn has_unwanted_rules(&self, model: &ServiceModel) -> bool {

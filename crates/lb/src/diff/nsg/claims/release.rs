@@ -8,7 +8,7 @@ use crate::{
     actual::{AddressUse, Query, address_of},
     diff::{Finding, nsg::forwarding::rule_ports},
     evidence::{self, NsgTie, StaleNamedRule},
-    planner::Inputs,
+    inputs::Inputs,
     spec::NsgPort,
 };
 
@@ -58,7 +58,7 @@ impl ClaimsBuilder<'_> {
             return;
         }
         // A load balancer that only seems absent may have rules that send traffic to the Nodes.
-        if let Some(lb) = azure.doubtful_load_balancer() {
+        if let Some(lb) = azure.uncertain_load_balancer() {
             return self.wait_for(Query::LoadBalancer(lb));
         }
         self.claims.push(Claim::Release(NsgTie::to_nodes(nodes, self.nsg.destinations())));
@@ -68,7 +68,7 @@ impl ClaimsBuilder<'_> {
     fn release_address(&mut self, address: IpAddr, is_additional: bool, ports: &Arc<BTreeSet<u16>>) {
         let azure = self.inputs.azure;
         // A load balancer that only seems absent may have rules on an address that no other one has.
-        let Some(lb) = azure.doubtful_load_balancer().filter(|_| azure.frontend_with_address(address).is_none()) else {
+        let (Some(lb), None) = (azure.uncertain_load_balancer(), azure.frontend_with_address(address)) else {
             return self.claims.push(Claim::Release(NsgTie::to_address(azure, address, is_additional, ports)));
         };
         let mut wanted = self.desired.model().into_iter().flat_map(|model| &model.frontends);

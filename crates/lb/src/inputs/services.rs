@@ -31,7 +31,7 @@ impl ServiceIndex {
         self.records.get(uid)
     }
 
-    pub(super) fn get_mut(&mut self, uid: &Uid) -> Option<&mut ServiceRecord> {
+    pub(crate) fn get_mut(&mut self, uid: &Uid) -> Option<&mut ServiceRecord> {
         self.records.get_mut(uid)
     }
 
@@ -87,7 +87,7 @@ impl ServiceIndex {
     }
 
     /// A Service that is known already keeps its history.
-    pub(super) fn insert(&mut self, parsed: ParsedService) {
+    pub(crate) fn insert(&mut self, parsed: ParsedService) {
         let uid = parsed.uid().clone();
         let mut history = match self.remove(&uid) {
             Some(before) => before.history,
@@ -107,7 +107,7 @@ impl ServiceIndex {
         self.records.insert(uid, ServiceRecord { parsed, history });
     }
 
-    pub(super) fn remove(&mut self, uid: &Uid) -> Option<ServiceRecord> {
+    pub(crate) fn remove(&mut self, uid: &Uid) -> Option<ServiceRecord> {
         let record = self.records.remove(uid)?;
         let parsed = &record.parsed;
         self.by_prefix.remove(&parsed.name_prefix);

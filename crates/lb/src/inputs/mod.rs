@@ -1,4 +1,6 @@
-//! All that a plan depends on.
+//! All that a plan depends on. The planner keeps it current, and `model` and `diff` read it.
+
+mod services;
 
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
@@ -8,7 +10,7 @@ use std::{
 use azure_ccm_arm::{Name, ResourceId};
 use azure_ccm_vmset::PoolTarget;
 
-use super::ServiceIndex;
+pub(crate) use self::services::ServiceIndex;
 use crate::{
     Node, Pending, Settings, Uid,
     actual::{AzureState, Query},
@@ -34,8 +36,8 @@ pub(crate) struct Inputs<'a> {
     pub(crate) stalled: &'a HashSet<Uid>,
     pub(crate) pools: &'a PoolMemory,
     pub(crate) drain: &'a DrainMemory,
-    pub(super) accepted: &'a HashSet<(Query, Fingerprint)>,
-    pub(super) nsg_ports: &'a NsgPortIndex,
+    pub(crate) accepted: &'a HashSet<(Query, Fingerprint)>,
+    pub(crate) nsg_ports: &'a NsgPortIndex,
 }
 
 /// The writes that are under way, or whose resource has not been read since.
@@ -71,7 +73,7 @@ pub(crate) struct PoolMemory {
 
 /// The ports in the NSG's rules of our kind.
 #[derive(Debug, Default)]
-pub(super) struct NsgPortIndex {
+pub(crate) struct NsgPortIndex {
     all: HashSet<u16>,
     on_nodes: HashSet<u16>,
     has_entries_on_nodes: bool,
@@ -115,10 +117,10 @@ impl<'a> Inputs<'a> {
         // A Service may have lost node ports while no process watched, as one does that becomes a ClusterIP Service.
         let may_have_lost_some =
             parsed.is_deleting() && (!ports.stray.is_empty() || (!has_node_ports && ports.has_entries_on_nodes));
-        let denies_on_ipv6_nodes =
-            parsed.source_rules.as_ref().is_some_and(|rules| rules.denies_others && rules.on_ipv6_nodes.is_some());
+        let denies_on_nodes =
+            parsed.source_rules.as_ref().is_some_and(|rules| rules.denies_others && !rules.also_on_nodes.is_empty());
         parsed.refs.may_target_nodes
-            || denies_on_ipv6_nodes
+            || denies_on_nodes
             || history.recent.node_ports.iter().any(|port| ports.all.contains(port))
             || may_have_lost_some
             || history.recent.ports.iter().any(|port| ports.on_nodes.contains(port))
@@ -127,7 +129,7 @@ impl<'a> Inputs<'a> {
 }
 
 impl NsgPortIndex {
-    pub(super) fn new(azure: &AzureState, nodes: &Nodes, services: &ServiceIndex) -> Self {
+    pub(crate) fn new(azure: &AzureState, nodes: &Nodes, services: &ServiceIndex) -> Self {
         let mut index = Self::default();
         for rule in azure.nsg().iter().flat_map(|nsg| nsg.rules()) {
             let numbers = rule.ports.iter().filter_map(|port| match port {
@@ -172,7 +174,7 @@ impl Writes {
         self.by_resource.get(resource).map_or(&[], Vec::as_slice)
     }
 
-    pub(super) fn begin(&mut self, resource: &Query, kind: OperationKind, services: &[Requester]) {
+    pub(crate) fn begin(&mut self, resource: &Query, kind: OperationKind, services: &[Requester]) {
         self.by_resource
             .entry(resource.clone())
             .or_default()
@@ -184,7 +186,7 @@ impl Writes {
     }
 
     /// Gives the Services that the write was for.
-    pub(super) fn end(&mut self, resource: &Query) -> Vec<Uid> {
+    pub(crate) fn end(&mut self, resource: &Query) -> Vec<Uid> {
         let services = self.by_resource.remove(resource).unwrap_or_default();
         for uid in &services {
             let Some(writes) = self.by_service.get_mut(uid) else { continue };
