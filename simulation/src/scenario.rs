@@ -300,14 +300,21 @@ impl Scenario {
     async fn idle(&mut self) -> Step {
         let throttled_until = self.world.lock().checks.throttled_until;
         self.wait(throttled_until.map_or(Duration::ZERO, |until| until - Instant::now())).await?;
-        // Writes that no check waits for, such as those of tags, may still be under way.
-        self.wait(IDLE_PHASE).await?;
-        // A tag that Azure Policy overrules is written twice, at two checks for drift, before it is given up.
-        let has_overruled_tag = !self.world.lock().azure.knobs().policy_replaced_tags.is_empty();
-        if has_overruled_tag {
+        // A user who gives back an address while the cluster settles has it start over.
+        loop {
+            let specs_written = self.world.lock().specs_written;
+            // Writes that no check waits for, such as those of tags, may still be under way.
             self.wait(IDLE_PHASE).await?;
+            // A tag that Azure Policy overrules is written twice, at two checks for drift, before it is given up.
+            let has_overruled_tag = !self.world.lock().azure.knobs().policy_replaced_tags.is_empty();
+            if has_overruled_tag {
+                self.wait(IDLE_PHASE).await?;
+            }
+            self.settle("it stays converged").await?;
+            if self.world.lock().specs_written == specs_written {
+                break;
+            }
         }
-        self.settle("it stays converged").await?;
         tracing::info!("PHASE idle");
         {
             let mut world = self.world.lock();

@@ -116,20 +116,18 @@ impl Inventory {
     }
 
     /// Prefetches the NICs and public IPs of those of `vms` that are cached, by the lists that cost less than GETs.
-    pub async fn prefetch_nics(&self, vms: &[&ResourceId], read: Read) {
+    pub async fn screen_nics(&self, vms: &[&ResourceId], read: Read) {
         let nics: Vec<_> = vms.iter().filter_map(|vm| self.known_vm(vm, Freshness::Any)?.nic.clone()).collect();
-        self.fill_from_lists(&self.nics, Kind::Interface, &nics, read, |nic: &Interface| (&nic.id, nic.into())).await;
+        self.prefetch(&self.nics, Kind::Interface, &nics, read, |nic: &Interface| (&nic.id, nic.into())).await;
 
         let cached = nics.iter().filter_map(|nic| self.known_nic(nic, read.freshness));
         let ips: Vec<_> =
             cached.flat_map(|nic| nic.addresses.clone()).filter_map(|address| address.public_ip).collect();
-        self.fill_from_lists(&self.public_ips, Kind::PublicIPAddress, &ips, read, |ip: &PublicIp| {
-            (&ip.id, address_of(ip))
-        })
-        .await;
+        self.prefetch(&self.public_ips, Kind::PublicIPAddress, &ips, read, |ip: &PublicIp| (&ip.id, address_of(ip)))
+            .await;
     }
 
-    async fn fill_from_lists<D: DeserializeOwned, V>(
+    async fn prefetch<D: DeserializeOwned, V>(
         &self,
         cache: &Cache<ResourceId, V, Error>,
         kind: Kind,

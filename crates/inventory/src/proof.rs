@@ -117,7 +117,7 @@ impl Inventory {
         let mut next_read = read;
         let mut search = None;
         for _ in 0..MAX_GETS {
-            if let Some(vm) = self.find_vm(id, next_read, Vm::has_instance_view).await? {
+            if let Some(vm) = self.find_vm(id, next_read, Vm::tells_state).await? {
                 if let Some(existence) = existence_of(id, &vm) {
                     return Ok(existence);
                 }

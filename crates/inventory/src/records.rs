@@ -181,7 +181,7 @@ impl Vm {
     }
 
     /// Whether this record gives the power and provisioning state as well as a GET would. Only a GET may say `Deleting`.
-    pub fn has_instance_view(&self) -> bool {
+    pub fn tells_state(&self) -> bool {
         self.is_from_get() || (self.power != PowerStatus::Unknown && self.provisioning != ProvisioningState::Deleting)
     }
 

@@ -52,7 +52,7 @@ impl Inventory {
 
     /// Prefetches `ids` by a list, if the list costs less than a GET for each VM whose cached record is missing or is
     /// rejected by `is_enough`. A failure is not reported, since later GETs replace the list.
-    pub async fn prefetch(&self, listing: &Listing, ids: &[&ResourceId], read: Read, is_enough: fn(&Vm) -> bool) {
+    pub async fn screen(&self, listing: &Listing, ids: &[&ResourceId], read: Read, is_enough: fn(&Vm) -> bool) {
         if !self.vms.policy().retains_for(read.freshness) {
             return;
         }

@@ -143,9 +143,9 @@ impl VmSet for Flex {
         let listing_of = |vm| state_listing(self.inventory.known_vm(vm, Freshness::Any)?.scale_set.as_ref()?);
         let lists = toolkit::grouped(vms.into_iter().filter_map(|vm| Some((listing_of(vm)?, vm))));
         let is_enough = toolkit::enough_for(detail);
-        buffered(lists.iter().map(|(listing, vms)| self.inventory.prefetch(listing, vms, read, is_enough))).await;
+        buffered(lists.iter().map(|(listing, vms)| self.inventory.screen(listing, vms, read, is_enough))).await;
         if detail == Detail::Machine {
-            self.inventory.prefetch_nics(&lists.into_values().flatten().collect::<Vec<_>>(), read).await;
+            self.inventory.screen_nics(&lists.into_values().flatten().collect::<Vec<_>>(), read).await;
         }
     }
 

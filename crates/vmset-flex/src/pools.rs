@@ -19,7 +19,7 @@ impl Flex {
         let sets = buffered(changes.iter().map(|change| self.set_of_target(&change.target, read))).await;
         // One list of the resource group's NICs serves all its sets.
         let targets: Vec<_> = changes.iter().map(|change| change.target.id()).collect();
-        self.inventory.prefetch_nics(&targets, read).await;
+        self.inventory.screen_nics(&targets, read).await;
 
         let mut by_set = BTreeMap::<ResourceId, Vec<PoolChange>>::new();
         let mut failed = Vec::new();

@@ -119,10 +119,10 @@ impl VmSet for Standard {
         // Only the list of the whole subscription has the power state and fault domain of these VMs.
         let lists = toolkit::grouped(vms.iter().filter_map(|vm| Some((Listing::Statuses(vm.subscription()?), *vm))));
         for (listing, vms) in lists {
-            self.inventory.prefetch(&listing, &vms, read, toolkit::enough_for(detail)).await;
+            self.inventory.screen(&listing, &vms, read, toolkit::enough_for(detail)).await;
         }
         if detail == Detail::Machine {
-            self.inventory.prefetch_nics(&vms, read).await;
+            self.inventory.screen_nics(&vms, read).await;
         }
     }
 

@@ -69,7 +69,7 @@ impl Uniform {
     async fn prefetch_instances(&self, vms: &[&ResourceId], detail: Detail, read: Read) {
         let lists = toolkit::grouped(vms.iter().filter_map(|vm| Some((self.listing(&set_of(vm)?), *vm))));
         let is_enough = toolkit::enough_for(detail);
-        buffered(lists.iter().map(|(listing, vms)| self.inventory.prefetch(listing, vms, read, is_enough))).await;
+        buffered(lists.iter().map(|(listing, vms)| self.inventory.screen(listing, vms, read, is_enough))).await;
     }
 }
 
@@ -118,7 +118,7 @@ impl VmSet for Uniform {
         let vms: Vec<_> = ids.iter().map(ProviderId::vm).filter(|vm| set_of(vm).is_some()).collect();
         self.prefetch_instances(&vms, detail, read).await;
         if detail == Detail::Machine {
-            self.inventory.prefetch_nics(&vms, read).await;
+            self.inventory.screen_nics(&vms, read).await;
         }
     }
 

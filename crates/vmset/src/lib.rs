@@ -46,12 +46,12 @@ pub trait VmSet: Send + Sync {
 
     /// Whether the machine runs.
     async fn power_status(&self, id: &ProviderId, read: Read) -> Result<PowerStatus> {
-        Ok(self.inventory().ok_or(NO_INVENTORY)?.vm(id.vm(), read, Vm::has_instance_view).await?.power)
+        Ok(self.inventory().ok_or(NO_INVENTORY)?.vm(id.vm(), read, Vm::tells_state).await?.power)
     }
 
     /// How the last operation on the machine went.
     async fn provisioning_state(&self, id: &ProviderId, read: Read) -> Result<ProvisioningState> {
-        Ok(self.inventory().ok_or(NO_INVENTORY)?.vm(id.vm(), read, Vm::has_instance_view).await?.provisioning)
+        Ok(self.inventory().ok_or(NO_INVENTORY)?.vm(id.vm(), read, Vm::tells_state).await?.provisioning)
     }
 
     /// The machine's size, place, addresses and pools.

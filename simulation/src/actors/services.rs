@@ -98,6 +98,7 @@ impl World {
         self.record_change(change, &format!("{name} {prefix} {}", spec.summary()));
         self.checks.history.record(name, prefix, &spec);
         self.specs.insert(name.into(), spec);
+        self.specs_written += 1;
         self.move_pods(name);
     }
 

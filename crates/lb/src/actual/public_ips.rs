@@ -1,8 +1,8 @@
 //! Public IPs, indexed by address and by the Services that their tags name.
 
-use std::net::IpAddr;
+use std::{collections::BTreeSet, net::IpAddr};
 
-use azure_ccm_arm::{GroupId, Name, ResourceId, network::PublicIp};
+use azure_ccm_arm::{GroupId, Name, ProvisioningState, ResourceId, network::PublicIp};
 
 use super::{Collection, Listing, Presence};
 use crate::{multimap::MultiMap, spec::IpTags, tags};
@@ -12,6 +12,7 @@ pub(crate) struct PublicIps {
     collection: Collection<PublicIp>,
     by_address: MultiMap<IpAddr, ResourceId>,
     by_tagged_service: MultiMap<Name, ResourceId>,
+    failed: BTreeSet<ResourceId>,
 }
 
 pub(crate) fn address_of(public_ip: &PublicIp) -> Option<IpAddr> {
@@ -45,6 +46,11 @@ impl PublicIps {
         self.by_tagged_service.get(service).filter_map(|id| self.get(id))
     }
 
+    /// The public IPs in state `Failed`.
+    pub(crate) fn failed(&self) -> impl Iterator<Item = &PublicIp> {
+        self.failed.iter().filter_map(|id| self.get(id))
+    }
+
     pub(super) fn set(&mut self, id: ResourceId, presence: Option<Presence<PublicIp>>) {
         let new = presence.as_ref().and_then(Presence::document).cloned();
         let replaced = self.collection.set(id.clone(), presence);
@@ -56,7 +62,11 @@ impl PublicIps {
                 self.by_tagged_service.remove(&service, &id);
             }
         }
+        self.failed.remove(&id);
         let Some(new) = new else { return };
+        if new.properties.provisioning_state == ProvisioningState::Failed {
+            self.failed.insert(id.clone());
+        }
         if let Some(address) = address_of(&new) {
             self.by_address.insert(address, id.clone());
         }

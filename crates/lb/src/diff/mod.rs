@@ -8,7 +8,7 @@ pub(crate) mod load_balancer;
 pub(crate) mod nsg;
 mod private_link;
 pub(crate) mod prune;
-mod public_ip;
+pub(crate) mod public_ip;
 pub(crate) mod subnet;
 pub(crate) mod user_tags;
 

@@ -75,6 +75,25 @@ pub(super) fn diff(
     operations
 }
 
+/// A failed public IP blocks its whole load balancer, so it is repaired even if it is an orphan, which is in no group.
+pub(crate) fn repairs_of_orphans(inputs: &Inputs<'_>) -> Vec<Operation> {
+    let Inputs { settings, azure, services, .. } = inputs;
+    let repair = |public_ip: &PublicIp| {
+        let (index, _) = azure.frontend_with_public_ip(&public_ip.id)?;
+        let tagged = evidence::managed_for(settings, public_ip)?;
+        if services.is_empty() || tagged.iter().any(|key| services.with_key(key).next().is_some()) {
+            return None;
+        }
+        let request = Request::PutPublicIp(Arc::new(public_ip.clone()));
+        let mut operation =
+            Operation::send(Query::PublicIp(public_ip.id.clone()), OperationKind::UpdatePublicIp, request, Vec::new());
+        operation.blocks = Some(index.lb);
+        operation.urgency = Urgency::Urgent;
+        Some(operation)
+    };
+    azure.public_ips.failed().filter_map(repair).collect()
+}
+
 /// Whether a frontend can be given this public IP now. Azure refuses one that is being written.
 pub(super) fn is_usable(inputs: &Inputs<'_>, id: &ResourceId) -> bool {
     let Some(actual) = inputs.azure.public_ips.get(id) else { return false };

@@ -145,6 +145,7 @@ impl Plans {
         let nsg_changes = self.work.values().filter_map(|work| work.nsg_changes.clone()).collect();
         let mut with_model = inputs.azure.load_balancers().iter().flat_map(|index| self.placed.get(&index.lb));
         shared.writes.extend(diff::nsg::operation(inputs, nsg_changes, with_model.next()));
+        shared.writes.extend(diff::public_ip::repairs_of_orphans(inputs));
         shared.writes.extend(diff::subnet::repairs(inputs.azure));
         shared
     }

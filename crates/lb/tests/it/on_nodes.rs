@@ -12,7 +12,8 @@ const ON_NODES: (&str, &str) = ("azure-disable-load-balancer-floating-ip", "true
 
 #[tokio::test(start_paused = true)]
 async fn a_frozen_service_admits_the_same_on_new_nodes_as_on_those_that_they_replace() {
-    let cases: [(&[_], _); 3] = [
+    let cases: [(&[_], _); 4] = [
+        (&[ON_NODES, INTERNAL, RANGE, DENY], INTERNAL.0),
         (&[ON_NODES], "azure-load-balancer-tcp-idle-timeout"),
         (&[ON_NODES, RANGE], "azure-load-balancer-tcp-idle-timeout"),
         (&[ON_NODES, RANGE, DENY], DENY.0),

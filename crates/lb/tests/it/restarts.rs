@@ -320,3 +320,15 @@ async fn no_entry_is_made_for_a_private_address_that_a_restricted_service_leaves
     world.run_while(|world| !world.sim.get(&nsg_id()).to_string().contains(&old)).await;
     world.assert_served(&["web"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_orphaned_public_ip_that_has_failed_does_not_hold_up_its_load_balancer() {
+    let mut world = World::new(by_ip());
+    world.add(service("lost", &[80], &[]));
+    world.settle().await;
+    world.lose("lost");
+    world.sim.set_provisioning_state(&address_id("lost"), "Failed");
+    world.add(service("web", &[80], &[]));
+    world.settle().await;
+    world.assert_served(&["web"]);
+}

@@ -24,7 +24,7 @@ pub fn change_interface_pools<'a>(
     };
     let start = async move {
         let targets: Vec<_> = changes.iter().map(|change| change.target.id()).collect();
-        inventory.prefetch_nics(&targets, read).await;
+        inventory.screen_nics(&targets, read).await;
         changes.into_iter().map(change_one).collect::<FuturesUnordered<_>>()
     };
     start.flatten_stream().boxed()

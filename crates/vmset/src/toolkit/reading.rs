@@ -11,7 +11,7 @@ use crate::{Detail, Error, Freshness, Machine, ProviderId, Read, Result};
 pub fn enough_for(detail: Detail) -> fn(&Vm) -> bool {
     match detail {
         Detail::Kind => |_| true,
-        Detail::State => Vm::has_instance_view,
+        Detail::State => Vm::tells_state,
         Detail::Machine => Vm::tells_place,
     }
 }
@@ -93,6 +93,6 @@ pub async fn prefetch_groups<'a>(
     let groups = grouped(vms.iter().filter_map(|vm| Some((Listing::Group(vm.group()?), *vm))));
     // A group's list has no power state, so a newer list tells no more about state than an old one.
     let read = if detail == Detail::State { read.with(Freshness::Any) } else { read };
-    buffered(groups.iter().map(|(listing, vms)| inventory.prefetch(listing, vms, read, |_| true))).await;
+    buffered(groups.iter().map(|(listing, vms)| inventory.screen(listing, vms, read, |_| true))).await;
     vms
 }

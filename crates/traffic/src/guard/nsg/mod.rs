@@ -222,6 +222,9 @@ impl<'a> Change<'_, 'a> {
                 Some(rules) => required(rules, kind == Kind::Internal, family).intersection(&lost).minus(&after),
                 // The clients of a public address come from outside.
                 None if kind == Kind::Public => lost.minus(&space.expand(&Sources::tag(family, VIRTUAL_NETWORK))),
+                None if self.is_node() && cell.span.before.is_empty() && self.is_denied_on_other_nodes(cell) => {
+                    continue;
+                }
                 None => lost.clone(),
             };
             if !cut.is_empty() {
@@ -266,6 +269,13 @@ impl<'a> Change<'_, 'a> {
             }
         }
         sources
+    }
+
+    fn is_denied_on_other_nodes(&self, cell: &Cell<'_, '_>) -> bool {
+        let of_nodes =
+            self.held.iter().filter(|(address, _)| matches!(self.directory.classify(**address), Destination::Node(..)));
+        let mut rules = of_nodes.flat_map(|(_, list)| list).map(|index| &self.entries.rules[*index]);
+        rules.any(|rule| rule.access == Access::Deny && rule.has_protocol(cell.protocol) && rule.has_port(cell.port))
     }
 
     fn has_evidence(&self, cell: &Cell<'_, '_>, deciders: &[Listener<'_>]) -> bool {

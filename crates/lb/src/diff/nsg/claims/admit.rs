@@ -122,15 +122,7 @@ impl ClaimsBuilder<'_> {
             Target::Frontend(_) => DestinationKind::Exclusive,
             Target::Nodes(_) => DestinationKind::Nodes,
         };
-        // Sources that are meant for an internal address could be far wider on a public one.
-        let internet = NsgSource::from("Internet");
-        let is_open = |address: &IpAddr| {
-            let mut specs = self.nsg.rules_for(*address).filter_map(|rule| rule.spec(Family::of(*address)));
-            specs.any(|spec| spec.sources.contains(&internet))
-        };
-        if asked.internal && !live.is_internal {
-            destinations.retain(is_open);
-        }
+        destinations.retain(|address| self.may_narrow(asked, live, *address));
         // An entry for a private address matters only under the deny rule, and may outlive a frontend that is being removed.
         let is_being_written = self.inputs.writes.is_writing_a_load_balancer_for(self.desired.uid());
         if kind == DestinationKind::Exclusive && live.is_internal && (!asked.denies_others || is_being_written) {
@@ -185,11 +177,6 @@ impl ClaimsBuilder<'_> {
         let departed: Vec<_> = nodes.given_up().filter(has_entry).collect();
         let Some(example) = of_nodes.or(departed.iter().copied().min()) else { return };
 
-        let asks_for_deny = self.desired.parsed().source_rules.as_ref().is_none_or(|rules| rules.denies_others);
-        let specs = self.nsg.rules_for(example).filter_map(|rule| rule.spec(family));
-        let specs = specs.filter(|spec| spec.access == Access::Allow || asks_for_deny);
-        let is_live = |protocol: SecurityRuleProtocol, port: &NsgPort| matches!(port, NsgPort::Number(port) if live.ports.get(&protocol).is_some_and(|ports| ports.contains(port)));
-        let rules = specs.filter_map(|spec| spec.for_ports(|port| is_live(spec.protocol, port))).collect();
         let mut members: BTreeSet<IpAddr> = if settings.is_multiple() {
             let pools =
                 self.own_rules().flat_map(|(index, rule)| pools_of(rule).filter_map(move |name| index.pool(&name)));
@@ -203,11 +190,38 @@ impl ClaimsBuilder<'_> {
         };
         members.retain(|address| Family::of(*address) == family && !has_entry(address));
         if !members.is_empty() {
-            self.claims.push(Claim::Copy { destinations: members.into_iter().collect(), rules });
+            self.claims.extend(self.claim_like(example, members.into_iter().collect(), live));
         }
         // The last entry stays until a Node has one too, since nothing else shows what to copy.
         if of_nodes.is_some() && !departed.is_empty() {
             self.claims.push(Claim::Release(NsgTie::to_nodes(nodes, departed.into_iter())));
         }
+    }
+
+    /// Gives `destinations` what the Node at `example` has, or is being narrowed to.
+    fn claim_like(&self, example: IpAddr, destinations: Arc<[IpAddr]>, live: &LivePorts) -> Option<Claim> {
+        let asked = self.desired.parsed().source_rules.as_deref();
+        match asked {
+            Some(asked) if asked.is_restricted && self.may_narrow(asked, live, example) => {
+                let rules = Arc::new(asked.with_ports(live.ports.clone()));
+                return Some(Claim::Admit { destinations, rules, kind: DestinationKind::Nodes });
+            }
+            // Azure's default admits the virtual network.
+            Some(asked) if asked.internal && live.is_internal => return None,
+            _ => {}
+        }
+        let asks_for_deny = asked.is_none_or(|rules| rules.denies_others);
+        let specs = self.nsg.rules_for(example).filter_map(|rule| rule.spec(Family::of(example)));
+        let specs = specs.filter(|spec| spec.access == Access::Allow || asks_for_deny);
+        let is_live = |protocol: SecurityRuleProtocol, port: &NsgPort| matches!(port, NsgPort::Number(port) if live.ports.get(&protocol).is_some_and(|ports| ports.contains(port)));
+        let rules = specs.filter_map(|spec| spec.for_ports(|port| is_live(spec.protocol, port))).collect();
+        Some(Claim::Copy { destinations, rules })
+    }
+
+    /// Sources that are meant for an internal address could be far wider on a public one, unless that is open to all.
+    fn may_narrow(&self, asked: &SourceRules, live: &LivePorts, address: IpAddr) -> bool {
+        let internet = NsgSource::from("Internet");
+        let mut specs = self.nsg.rules_for(address).filter_map(|rule| rule.spec(Family::of(address)));
+        !asked.internal || live.is_internal || specs.any(|spec| spec.sources.contains(&internet))
     }
 }
