@@ -18,8 +18,8 @@ mod sources;
 pub use crate::{
     documents::Documents,
     guard::{
-        Cluster, Evidence, Gateway, Guard, Node, PoolType, Port, PrivateLink, Refusal, Service, ServiceState,
-        SourceRules, Violation, Write,
+        Cluster, Configuration, Evidence, Gateway, Guard, Node, PoolType, Port, PrivateLink, Refusal, Service,
+        ServiceState, SourceRules, Violation, Write,
     },
     paths::{Admission, BackendPool, Decision, Member, Path, Traffic, Verdicts},
 };

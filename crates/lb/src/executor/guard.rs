@@ -4,6 +4,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use azure_ccm_arm::{Name, network::Access};
+use azure_ccm_config::LoadBalancerEntry;
 use azure_ccm_traffic as traffic;
 use azure_ccm_vmset::PoolChange;
 
@@ -44,7 +45,8 @@ impl Guard {
             (false, true) => traffic::PoolType::IpOnSeveralLoadBalancers,
         };
         let load_balancers = settings.load_balancers().cloned().collect();
-        let cluster = traffic::Cluster { name: settings.cluster.as_str().into(), load_balancers, pool_type };
+        let name = settings.cluster.as_str().into();
+        let cluster = traffic::Cluster { name, load_balancers, pool_type, configurations: configurations(settings) };
         Self { cluster, services: HashMap::new(), nodes: None, pruned: BTreeSet::new() }
     }
 
@@ -98,6 +100,18 @@ impl Guard {
     }
 }
 
+fn configurations(settings: &Settings) -> Vec<traffic::Configuration> {
+    let configuration = |(position, entry): (usize, &LoadBalancerEntry)| {
+        let own = settings.load_balancer_refs().iter().filter(|reference| reference.lb.configuration.0 == position);
+        traffic::Configuration {
+            load_balancers: own.map(|reference| reference.id.clone()).collect(),
+            primary_vm_set: Name::from(entry.primary_vm_set.as_str()),
+            has_node_selector: entry.node_selector.is_some(),
+        }
+    };
+    settings.options.multiple.iter().enumerate().map(configuration).collect()
+}
+
 /// `None` for the writes that cannot change who reaches what.
 fn write(request: &Request) -> Option<traffic::Write<'_>> {
     let id = request.id();
@@ -131,6 +145,8 @@ fn nodes(inputs: &Inputs<'_>) -> Vec<traffic::Node> {
         name: Name::from(&*node.name),
         addresses: node.addresses.clone(),
         is_member: node.membership != Membership::Excluded,
+        vm_set: node.set.found().filter(|_| inputs.settings.is_multiple()).map(|set| set.id.name()),
+        selected_by: node.selected_by.iter().map(|configuration| configuration.0).collect(),
     };
     inputs.nodes.all().map(node).collect()
 }

@@ -8,7 +8,7 @@ use azure_ccm_arm::{
 };
 
 use super::{
-    Guard, PoolType, Refusal, Violation,
+    Guard, Node, PoolType, Refusal, Violation,
     index::Route,
     ownership::{is_cluster_pool, is_local_pool},
 };
@@ -80,7 +80,7 @@ pub(super) fn check_members(
         // With NIC-based pools, addresses have to go before NICs can join.
         let is_converting = guard.cluster.pool_type == PoolType::Nic;
         let may_move =
-            |address| guard.cluster.pool_type == PoolType::IpOnSeveralLoadBalancers && guard.node_at(address).is_some();
+            |address| guard.node_at(address).is_some_and(|node| belongs_elsewhere(guard, node, load_balancer));
         if let Some((address, _)) = unproven.find(|(address, _)| !is_converting && !may_move(*address))
             && is_in_use(guard, load_balancer, name)
         {
@@ -109,6 +109,46 @@ fn may_leave(guard: &Guard<'_>, address: IpAddr, member: &Child<PoolAddress>, af
             let node = guard.nodes.iter().find(|node| node.name == member.name);
             node.is_some_and(|node| !node.is_member || !node.addresses.is_empty())
         }
+    }
+}
+
+/// Among several load balancers, a Node may leave one that does not take it, or for one that has a better claim or has it
+/// already.
+fn belongs_elsewhere(guard: &Guard<'_>, node: &Node, load_balancer: &ResourceId) -> bool {
+    let configurations = guard.cluster.configurations.iter().enumerate();
+    let Some((here, _)) = configurations.clone().find(|(_, one)| one.load_balancers.contains(load_balancer)) else {
+        return false;
+    };
+    let Some(claim_here) = claim_on(guard, node, here) else { return true };
+    let holds_node = |pool: &Pool| {
+        is_cluster_pool(&pool.name, &guard.cluster.name)
+            && ip_members(pool).any(|(address, _)| node.addresses.contains(&address))
+    };
+    configurations.filter(|(position, _)| *position != here).any(|(position, other)| {
+        let claim = claim_on(guard, node, position);
+        let mut existing = other.load_balancers.iter().filter_map(|id| guard.documents.load_balancer(id));
+        existing.any(|document| {
+            claim > Some(claim_here) || (claim == Some(claim_here) && document.properties.pools.iter().any(holds_node))
+        })
+    })
+}
+
+/// Why a configuration takes a Node, the weakest reason first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Claim {
+    NoSelector,
+    NodeSelector,
+    PrimaryVmSet,
+}
+
+fn claim_on(guard: &Guard<'_>, node: &Node, position: usize) -> Option<Claim> {
+    let configuration = guard.cluster.configurations.get(position)?;
+    if node.vm_set.as_ref() == Some(&configuration.primary_vm_set) {
+        Some(Claim::PrimaryVmSet)
+    } else if node.selected_by.contains(&position) {
+        Some(Claim::NodeSelector)
+    } else {
+        (!configuration.has_node_selector).then_some(Claim::NoSelector)
     }
 }
 

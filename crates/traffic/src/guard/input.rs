@@ -17,6 +17,19 @@ pub struct Cluster {
     pub load_balancers: Vec<ResourceId>,
     /// How Nodes become members.
     pub pool_type: PoolType,
+    /// `multipleStandardLoadBalancerConfigurations`.
+    pub configurations: Vec<Configuration>,
+}
+
+/// Which Nodes belong behind one of several load balancers.
+#[derive(Clone, Debug, Default)]
+pub struct Configuration {
+    /// Its public and its internal load balancer.
+    pub load_balancers: Vec<ResourceId>,
+    /// `primaryVMSet`.
+    pub primary_vm_set: Name,
+    /// Whether it has a `nodeSelector`.
+    pub has_node_selector: bool,
 }
 
 /// How Nodes become members of the cluster's backend pools.
@@ -27,7 +40,7 @@ pub enum PoolType {
     Nic,
     /// `nodeIP`.
     Ip,
-    /// `nodeIP`, with the Nodes shared out among several load balancers. A Node may then leave one pool for another.
+    /// `nodeIP`, with the Nodes shared out among several load balancers.
     IpOnSeveralLoadBalancers,
 }
 
@@ -40,6 +53,10 @@ pub struct Node {
     pub addresses: Vec<IpAddr>,
     /// Whether it belongs in the pools. `false` lets it leave an IP-based pool, and lets NSG entries for it go.
     pub is_member: bool,
+    /// The name of its scale set or availability set.
+    pub vm_set: Option<Name>,
+    /// The positions in [`Cluster::configurations`] of those whose `nodeSelector` it matches.
+    pub selected_by: Vec<usize>,
 }
 
 /// Grounds for removal that no document shows.

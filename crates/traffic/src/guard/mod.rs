@@ -24,7 +24,10 @@ use azure_ccm_arm::{
 
 use self::index::Indexes;
 pub use self::{
-    input::{Cluster, Evidence, Gateway, Node, PoolType, Port, PrivateLink, Service, ServiceState, SourceRules},
+    input::{
+        Cluster, Configuration, Evidence, Gateway, Node, PoolType, Port, PrivateLink, Service, ServiceState,
+        SourceRules,
+    },
     refusal::{Refusal, Violation},
 };
 use crate::{Documents, sources::AddressSpace};

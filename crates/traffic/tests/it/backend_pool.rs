@@ -2,10 +2,10 @@
 
 use azure_ccm_arm::{
     Kind, ResourceId,
-    network::{AdminState, Pool},
+    network::{AdminState, LoadBalancer, Pool},
 };
 use azure_ccm_traffic::{
-    PoolType, ServiceState,
+    Configuration, PoolType, ServiceState,
     Violation::{CutsService, LacksEvidence, NotOurs},
     Write,
 };
@@ -21,6 +21,21 @@ fn use_local_pool(world: &mut World, written: &mut Pool) {
     held.pools.push(pool("default-web", &NODES));
     held.rules[0].properties.pool = Some(pool_id("default-web").into());
     written.name = "default-web".into();
+}
+
+fn add_second_configuration(world: &mut World, members: &[&str]) {
+    let configuration = |load_balancers, primary_vm_set: &str| Configuration {
+        load_balancers,
+        primary_vm_set: primary_vm_set.into(),
+        has_node_selector: false,
+    };
+    world.cluster.pool_type = PoolType::IpOnSeveralLoadBalancers;
+    world.cluster.configurations =
+        vec![configuration(world.cluster.load_balancers.clone(), "system"), configuration(vec![lb_id("blue")], "blue")];
+    world.cluster.load_balancers.push(lb_id("blue"));
+    let mut blue = LoadBalancer { id: lb_id("blue"), ..LoadBalancer::default() };
+    blue.properties.pools.push(pool("kubernetes", members));
+    world.load_balancers.push(blue);
 }
 
 #[test]
@@ -40,7 +55,26 @@ fn an_address_leaves_only_with_evidence() {
             world.evidence.departed_addresses.insert(ip(NODES[1]));
         }, Some(LacksEvidence)),
         ("the pools become NIC-based", |world, _| world.cluster.pool_type = PoolType::Nic, None),
-        ("Nodes are shared out", |world, _| world.cluster.pool_type = PoolType::IpOnSeveralLoadBalancers, None),
+        ("another load balancer could take its Node", |world, _| add_second_configuration(world, &[]), Some(LacksEvidence)),
+        ("another load balancer has its Node too", |world, _| add_second_configuration(world, &NODES[1..]), None),
+        ("another load balancer has its Node's set as its primary one", |world, _| {
+            add_second_configuration(world, &[]);
+            world.nodes[1].vm_set = Some("BLUE".into());
+        }, None),
+        ("that load balancer does not exist", |world, _| {
+            add_second_configuration(world, &[]);
+            world.nodes[1].vm_set = Some("blue".into());
+            world.load_balancers.pop();
+        }, Some(LacksEvidence)),
+        ("this load balancer's selector leaves its Node out", |world, _| {
+            add_second_configuration(world, &[]);
+            world.cluster.configurations[0].has_node_selector = true;
+        }, None),
+        ("this load balancer's selector takes its Node", |world, _| {
+            add_second_configuration(world, &NODES[1..]);
+            world.cluster.configurations[0].has_node_selector = true;
+            world.nodes[1].selected_by = vec![0];
+        }, Some(LacksEvidence)),
         ("a Local Service has no endpoint there", use_local_pool, None),
         ("a Local Service has an endpoint there", |world, written| {
             use_local_pool(world, written);

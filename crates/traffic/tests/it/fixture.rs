@@ -42,12 +42,18 @@ impl World {
         let mut db = service(2, "db", DB, 5432);
         db.internal = true;
         db.sources = Some(SourceRules { deny_all: true, ..ranges(&["10.0.0.0/24"]) });
-        let node = |address: &str| Node { name: address.into(), addresses: vec![ip(address)], is_member: true };
+        let node = |address: &str| Node {
+            name: address.into(),
+            addresses: vec![ip(address)],
+            is_member: true,
+            ..Node::default()
+        };
         Self {
             cluster: Cluster {
                 name: "kubernetes".into(),
                 load_balancers: vec![lb_id(PUBLIC), lb_id(INTERNAL)],
                 pool_type: PoolType::Ip,
+                configurations: Vec::new(),
             },
             load_balancers: vec![
                 load_balancer(PUBLIC, public_frontend(1, &managed_name(1)), rule(PUBLIC, 1, 1, 80)),

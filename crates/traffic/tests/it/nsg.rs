@@ -174,7 +174,7 @@ fn without_floating_ip_only_node_ports_are_touched() {
         }, None),
         ("a frozen Service follows a new Node", |world, rules| {
             *world.web() = Service { state: ServiceState::Frozen, sources: None, ..world.web().clone() };
-            world.nodes.push(Node { name: "new".into(), addresses: vec![ip("10.0.0.6")], is_member: true });
+            world.nodes.push(Node { name: "new".into(), addresses: vec![ip("10.0.0.6")], is_member: true, ..Node::default() });
             rules[0].properties.destinations.push("10.0.0.6".into());
         }, None),
         ("an orphan's entries are swept", |world, rules| {
@@ -193,7 +193,12 @@ fn ranges_ports_and_nodes_are_not_multiplied() {
     let nodes: Vec<_> = nodes.iter().map(String::as_str).collect();
     let sources: Vec<_> = (0..3000).map(|index| format!("30.{}.{}.0/25", index / 250, index % 250)).collect();
     let sources: Vec<_> = sources.iter().map(String::as_str).collect();
-    let node = |address: &&str| Node { name: (*address).into(), addresses: vec![ip(address)], is_member: true };
+    let node = |address: &&str| Node {
+        name: (*address).into(),
+        addresses: vec![ip(address)],
+        is_member: true,
+        ..Node::default()
+    };
     world.nodes.extend(nodes.iter().map(node));
     world.web().ports = (80..100).map(tcp).collect();
     world.web().sources = Some(ranges(&sources));
