@@ -120,6 +120,11 @@ fn only_what_is_tied_to_the_cluster_is_removed() {
             world.evidence.pruned_addresses.insert(ip(THEIRS));
             rules.remove(3);
         }, None),
+        ("no VM has the address, which is a public IP's", |world, rules| {
+            world.public_ips.push(public_ip("theirs", THEIRS, None));
+            world.evidence.departed_addresses.insert(ip(THEIRS));
+            rules.remove(3);
+        }, Some(LacksEvidence)),
         ("a Service gave the address up", |world, rules| {
             world.web().given_up.push(ip(THEIRS));
             rules.remove(3);

@@ -137,7 +137,9 @@ impl<'g, 'a> Directory<'g, 'a> {
             return Destination::Other(address);
         }
         let node = self.guard.node_at(address);
-        let has_departed = self.guard.evidence.departed_addresses.contains(&address);
+        // That no VM has an address says nothing if it is a public IP's.
+        let has_departed =
+            self.guard.evidence.departed_addresses.contains(&address) && self.guard.public_ip_at(address).is_none();
         let is_leaving = node.map_or(has_departed, |node| !node.is_member);
         let is_first_address = node
             .is_some_and(|node| node.addresses.iter().find(|other| Family::of(**other) == family) == Some(&address));
