@@ -174,6 +174,25 @@ async fn the_entries_of_a_node_that_went_unseen_go_from_the_rules_of_a_frozen_se
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_public_ip_whose_port_is_one_of_our_node_ports_is_not_taken_for_a_node_that_went() {
+    let mut world = World::new(by_ip());
+    world.add(service("web", &[80], &[ON_NODES]));
+    world.settle().await;
+    let port = world.services["web"].ports[0].node_port.unwrap();
+    let theirs = "192.0.2.100";
+    let properties = json!({"ipAddress": theirs, "publicIPAllocationMethod": "Static"});
+    world.sim.put(&address_id("theirs"), json!({"sku": {"name": "Standard"}, "properties": properties}));
+    world.sim.edit(&nsg_id(), |nsg| {
+        let rule = &mut nsg["properties"]["securityRules"][0]["properties"];
+        rule["destinationAddressPrefixes"].as_array_mut().unwrap().push(json!(theirs));
+    });
+    world.restart();
+    world.settle().await;
+    world.assert_served(&["web"]);
+    assert!(admits(&world.sim, "203.0.113.9", theirs.parse().unwrap(), port), "{}", world.state());
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_service_is_not_published_while_a_neighbours_deny_rule_is_on_its_way() {
     const PIN: (&str, &str) = ("azure-load-balancer-ipv4", "10.0.100.1");
     let mut world = World::new(by_ip());

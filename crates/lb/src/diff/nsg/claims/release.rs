@@ -92,6 +92,7 @@ impl ClaimsBuilder<'_> {
             !nodes.has_address(*address)
                 && !nodes.was_given_up(*address)
                 && azure.frontend_with_address(*address).is_none()
+                && azure.public_ips.with_address(*address).next().is_none()
                 && !parsed.has_published(Some(*address))
                 && !parsed.refs.additional_addresses.contains(address)
                 && !self.desired.record.history.recent.additional_addresses.contains(address)
