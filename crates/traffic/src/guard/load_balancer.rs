@@ -224,10 +224,10 @@ impl Change<'_, '_> {
             let Owner::Service(service) = self.guard.owner(&rule.name) else {
                 return Err(refuse(Violation::AdmitsSource, "is for no Service"));
             };
-            if held.is_none() {
-                if let Err(why) = self.may_listen(service, &frontend, rule) {
-                    return Err(refuse(Violation::AdmitsSource, why).harming([service]));
-                }
+            if held.is_none()
+                && let Err(why) = self.may_listen(service, &frontend, rule)
+            {
+                return Err(refuse(Violation::AdmitsSource, why).harming([service]));
             }
             if held.is_none_or(|held| {
                 backend_port(held) != backend_port(rule) || has_floating_ip(held) != has_floating_ip(rule)
