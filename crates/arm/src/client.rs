@@ -308,7 +308,10 @@ impl fmt::Debug for Client {
 }
 
 fn encode(body: &impl Serialize) -> Result<String> {
-    serde_json::to_string(body).map_err(|error| Error::Invalid(error.to_string().into()))
+    let mut text = serde_json::to_string(body).map_err(|error| Error::Invalid(error.to_string().into()))?;
+    // A load balancer's body has megabytes, and is held until Azure has answered.
+    text.shrink_to_fit();
+    Ok(text)
 }
 
 fn decode(body: &[u8]) -> Result<Cow<'_, str>> {

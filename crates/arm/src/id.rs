@@ -1,10 +1,10 @@
 //! Resource ids.
 
-use std::{fmt, str::FromStr};
+use std::{fmt, str::FromStr, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Name, name::compare};
+use crate::{Name, name::compare, sharing::Share};
 
 macro_rules! kinds {
     ($($(#[$doc:meta])* $kind:ident = $provider:literal, $types:literal;)*) => {
@@ -204,6 +204,12 @@ impl FromStr for ResourceId {
     }
 }
 
+impl Share for ResourceId {
+    fn share_with(&mut self, earlier: &Self) {
+        self.0.share_with(&earlier.0);
+    }
+}
+
 impl fmt::Display for ResourceId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(&self.0, f)
@@ -219,4 +225,12 @@ impl fmt::Debug for ResourceId {
 /// The version of a resource as it was read.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize, Serialize)]
 #[serde(transparent)]
-pub struct Etag(pub(crate) String);
+pub struct Etag(pub(crate) Arc<str>);
+
+impl Share for Etag {
+    fn share_with(&mut self, earlier: &Self) {
+        if self == earlier {
+            self.clone_from(earlier);
+        }
+    }
+}

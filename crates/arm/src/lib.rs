@@ -42,6 +42,7 @@ mod reply;
 mod retry;
 mod route;
 pub mod shares;
+mod sharing;
 mod tagging;
 mod transport;
 
@@ -57,7 +58,7 @@ pub use crate::{
     extensible::{Extensible, KnownValues, ProvisioningState},
     hooks::{Exchange, Observer, WriteGate},
     id::{Etag, GroupId, InvalidId, Kind, ResourceId},
-    model::{Child, ExtendedLocation, Extra, Resource, Sku, SubResource, Tags, Zones},
+    model::{Child, ExtendedLocation, Extra, Field, Resource, Sku, SubResource, Tags, Zones},
     name::Name,
     operation::Operation,
     profile::{ApiProfile, ApiVersions, Capabilities},

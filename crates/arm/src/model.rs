@@ -4,17 +4,23 @@
 //! text of the fields that it does not know, and remembers which known ones were absent, null or empty. Any field may
 //! be absent.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use serde::{Serialize, de::MapAccess, ser::SerializeMap};
 use serde_json::value::RawValue;
 
-use crate::{Etag, Name, Precondition, ResourceId};
+use crate::{
+    Etag, Name, Precondition, ResourceId,
+    sharing::{self, Share},
+};
+
+/// A key, and its value as JSON.
+type UnknownField = (Box<str>, Box<RawValue>);
 
 /// What a model read besides the values of its fields.
 #[derive(Clone, Debug, Default)]
 pub struct Extra {
-    unknown: Vec<(Box<str>, Box<RawValue>)>,
+    unknown: Option<Arc<Vec<UnknownField>>>,
     /// One bit for each known field, in the order of declaration.
     present: u32,
     null: u32,
@@ -22,29 +28,46 @@ pub struct Extra {
 
 impl PartialEq for Extra {
     fn eq(&self, other: &Self) -> bool {
-        fn text((key, value): &(Box<str>, Box<RawValue>)) -> (&str, &str) {
+        fn text((key, value): &UnknownField) -> (&str, &str) {
             (key, value.get())
         }
-        self.unknown.iter().map(text).eq(other.unknown.iter().map(text))
+        self.unknown().iter().map(text).eq(other.unknown().iter().map(text))
+    }
+}
+
+impl Share for Extra {
+    fn share_with(&mut self, earlier: &Self) {
+        if self == earlier {
+            self.unknown.clone_from(&earlier.unknown);
+        }
     }
 }
 
 impl Extra {
+    fn unknown(&self) -> &[UnknownField] {
+        self.unknown.as_deref().map_or(&[], Vec::as_slice)
+    }
+
     pub(crate) fn read_known<'de, T, A>(&mut self, index: u32, field: &mut T, map: &mut A) -> Result<(), A::Error>
     where
-        T: serde::Deserialize<'de>,
+        T: Field + serde::Deserialize<'de>,
         A: MapAccess<'de>,
     {
         match map.next_value()? {
-            Some(value) => (*field, self.present) = (value, self.present | 1 << index),
+            Some(value) => {
+                *field = value;
+                field.compact();
+                self.present |= 1 << index;
+            }
             None => self.null |= 1 << index,
         }
         Ok(())
     }
 
     pub(crate) fn read_unknown<'de, A: MapAccess<'de>>(&mut self, key: String, map: &mut A) -> Result<(), A::Error> {
-        self.unknown.reserve_exact(1);
-        self.unknown.push((key.into(), map.next_value()?));
+        let unknown = Arc::make_mut(self.unknown.get_or_insert_default());
+        unknown.reserve_exact(1);
+        unknown.push((key.into(), map.next_value()?));
         Ok(())
     }
 
@@ -63,7 +86,7 @@ impl Extra {
     }
 
     pub(crate) fn write_unknown<M: SerializeMap>(&self, map: &mut M) -> Result<(), M::Error> {
-        self.unknown.iter().try_for_each(|(key, value)| map.serialize_entry(key, value))
+        self.unknown().iter().try_for_each(|(key, value)| map.serialize_entry(key, value))
     }
 
     /// Has empty lists left out when the model is written, even those that were read as `[]`.
@@ -72,7 +95,7 @@ impl Extra {
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.unknown.is_empty() && self.present == 0 && self.null == 0
+        self.unknown.is_none() && self.present == 0 && self.null == 0
     }
 }
 
@@ -83,6 +106,9 @@ pub trait Field: Default {
 
     /// Whether it holds nothing.
     fn is_unset(&self) -> bool;
+
+    /// Frees what a value that has just been read does not need.
+    fn compact(&mut self) {}
 }
 
 impl<T> Field for Option<T> {
@@ -93,9 +119,13 @@ impl<T> Field for Option<T> {
     }
 }
 
-impl<T> Field for Vec<T> {
+impl<T: Share> Field for Vec<T> {
     fn is_unset(&self) -> bool {
         self.is_empty()
+    }
+
+    fn compact(&mut self) {
+        sharing::compact(self);
     }
 }
 
@@ -133,7 +163,7 @@ macro_rules! models {
 
         const _: () = {
             use serde::{de, ser::SerializeMap};
-            use $crate::model::Field;
+            use $crate::{model::Field, sharing::Share};
 
             #[allow(non_camel_case_types)]
             enum Index { $($field,)* }
@@ -141,6 +171,13 @@ macro_rules! models {
             impl $(<$param: Field>)? Field for $name $(<$param>)? {
                 fn is_unset(&self) -> bool {
                     self.extra.is_empty() $(&& self.$field.is_unset())*
+                }
+            }
+
+            impl $(<$param: Share>)? Share for $name $(<$param>)? {
+                fn share_with(&mut self, earlier: &Self) {
+                    $(self.$field.share_with(&earlier.$field);)*
+                    self.extra.share_with(&earlier.extra);
                 }
             }
 
@@ -155,7 +192,7 @@ macro_rules! models {
 
             struct Filler $(<$param>)? ($name $(<$param>)?);
 
-            impl<'de $(, $param: serde::Deserialize<'de>)?> de::Visitor<'de> for Filler $(<$param>)? {
+            impl<'de $(, $param: Field + serde::Deserialize<'de>)?> de::Visitor<'de> for Filler $(<$param>)? {
                 type Value = $name $(<$param>)?;
 
                 fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -175,7 +212,7 @@ macro_rules! models {
                 }
             }
 
-            impl<'de $(, $param: Default + serde::Deserialize<'de>)?> serde::Deserialize<'de> for $name $(<$param>)? {
+            impl<'de $(, $param: Field + serde::Deserialize<'de>)?> serde::Deserialize<'de> for $name $(<$param>)? {
                 fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
                     deserializer.deserialize_map(Filler(Self::default()))
                 }

@@ -244,7 +244,7 @@ impl Pipeline {
         }
         message = match &request.precondition {
             Precondition::None => message,
-            Precondition::Unchanged(etag) => message.header(header::IF_MATCH, &etag.0),
+            Precondition::Unchanged(etag) => message.header(header::IF_MATCH, &*etag.0),
             Precondition::Absent => message.header(header::IF_NONE_MATCH, "*"),
         };
         message.body(request.body.clone()).map_err(|error| Error::Invalid(error.to_string().into()))

@@ -175,7 +175,7 @@ impl<T> Lookup<T> {
 /// All Nodes, indexed.
 #[derive(Debug, Default)]
 pub(crate) struct Nodes {
-    by_name: BTreeMap<Arc<str>, Node>,
+    by_name: BTreeMap<Arc<str>, Arc<Node>>,
     /// Two Nodes can show one address for a while, when a VM is replaced.
     by_address: HashMap<IpAddr, Vec<Arc<str>>>,
     /// Addresses that a Node was seen to give up, by being deleted or by getting another.
@@ -185,12 +185,12 @@ pub(crate) struct Nodes {
 
 impl Nodes {
     /// Gives the Node that had the name before.
-    pub(crate) fn insert(&mut self, mut node: Node) -> Option<Node> {
+    pub(crate) fn insert(&mut self, mut node: Arc<Node>) -> Option<Arc<Node>> {
         let before = self.remove(&node.name);
         if let Some(before) = &before {
             // A Node that shows no address just now keeps those that it had.
             if node.addresses.is_empty() && node.uid == before.uid {
-                node.addresses.clone_from(&before.addresses);
+                Arc::make_mut(&mut node).addresses.clone_from(&before.addresses);
             }
             if !node.addresses.is_empty() {
                 self.given_up.extend(&before.addresses);
@@ -198,7 +198,9 @@ impl Nodes {
         }
         for address in &node.addresses {
             self.given_up.remove(address);
-            self.by_address.entry(*address).or_default().push(Arc::clone(&node.name));
+            let holders = self.by_address.entry(*address).or_default();
+            holders.reserve_exact(1);
+            holders.push(Arc::clone(&node.name));
         }
         self.member_count += usize::from(node.is_member());
         self.by_name.insert(Arc::clone(&node.name), node);
@@ -206,7 +208,7 @@ impl Nodes {
     }
 
     /// Forgets a Node without concluding anything about its addresses.
-    pub(crate) fn remove(&mut self, name: &str) -> Option<Node> {
+    pub(crate) fn remove(&mut self, name: &str) -> Option<Arc<Node>> {
         let node = self.by_name.remove(name)?;
         self.member_count -= usize::from(node.is_member());
         for address in &node.addresses {
@@ -220,19 +222,19 @@ impl Nodes {
     }
 
     /// Removes a Node that was seen to be deleted.
-    pub(crate) fn delete(&mut self, name: &str) -> Option<Node> {
+    pub(crate) fn delete(&mut self, name: &str) -> Option<Arc<Node>> {
         let node = self.remove(name)?;
         self.given_up.extend(&node.addresses);
         Some(node)
     }
 
     pub(crate) fn get(&self, name: &str) -> Option<&Node> {
-        self.by_name.get(name)
+        self.by_name.get(name).map(Arc::as_ref)
     }
 
     /// In the order of their names.
     pub(crate) fn all(&self) -> impl Iterator<Item = &Node> + Clone {
-        self.by_name.values()
+        self.by_name.values().map(Arc::as_ref)
     }
 
     pub(crate) fn members(&self) -> impl Iterator<Item = &Node> + Clone {

@@ -41,7 +41,8 @@ pub(super) struct Members {
 
 struct Member {
     view: Arc<NodeView>,
-    node: Node,
+    /// Shared with the engine.
+    node: Arc<Node>,
     /// When to ask about the Node's VM, unless all is known.
     ask_at: Option<Instant>,
     failures: u32,
@@ -80,17 +81,21 @@ impl Members {
             };
             let mut member = self.new_member(view);
             if let Some(before) = before.as_ref().filter(|before| is_same_machine(&before.view, &member.view)) {
-                member.node.machine = before.node.machine.clone();
-                member.node.set = before.node.set.clone();
+                let node = Arc::make_mut(&mut member.node);
+                node.machine = before.node.machine.clone();
+                node.set = before.node.set.clone();
                 member.ask_at = before.ask_at;
                 member.failures = before.failures;
                 if member.view.is_ready() && !before.view.is_ready() {
                     engine.node_recovered(&key);
                 }
             }
-            if before.is_none_or(|before| before.node != member.node) {
-                engine.apply_node(member.node.clone());
-                has_changed = true;
+            match before.filter(|before| before.node == member.node) {
+                Some(before) => member.node = before.node,
+                None => {
+                    engine.apply_node(Arc::clone(&member.node));
+                    has_changed = true;
+                }
             }
             self.known.insert(key, member);
         }
@@ -110,6 +115,7 @@ impl Members {
         let label = |key: &str| view.labels.get(key);
         let mut node = Node::new(&self.settings, Arc::clone(&view.name), Arc::clone(&view.uid), flags, label);
         node.addresses = view.internal_ips().collect();
+        node.addresses.shrink_to_fit();
         node.set_drain_record(view.admin_state_down.as_deref().unwrap_or_default());
         let mut ask_at = Some(Instant::now());
         let provider_id = if view.has_foreign_provider_id() { None } else { view.provider_id.as_deref() };
@@ -126,11 +132,11 @@ impl Members {
                 ask_at = None;
             }
         }
-        Member { view, node, ask_at, failures: 0 }
+        Member { view, node: Arc::new(node), ask_at, failures: 0 }
     }
 
     fn needs_sets(&self) -> bool {
-        Node::need_sets(&self.settings, self.known.values().map(|member| &member.node))
+        Node::need_sets(&self.settings, self.known.values().map(|member| &*member.node))
     }
 
     /// The Nodes of which something is still to be asked, and when.
@@ -176,9 +182,10 @@ impl Members {
                 // The set is asked for if it comes to matter.
                 (set == Lookup::Pending).then(Instant::now)
             };
-            member.node.machine = machine;
-            member.node.set = set;
-            engine.apply_node(member.node.clone());
+            let node = Arc::make_mut(&mut member.node);
+            node.machine = machine;
+            node.set = set;
+            engine.apply_node(Arc::clone(&member.node));
         }
         self.schedule_lookup();
     }

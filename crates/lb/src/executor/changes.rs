@@ -118,9 +118,10 @@ impl Engine {
     }
 
     /// Gives a Node that is new or has changed.
-    pub fn apply_node(&mut self, node: Node) {
+    pub fn apply_node(&mut self, node: impl Into<Arc<Node>>) {
+        let node = node.into();
         let before = self.planner.inputs().nodes.get(&node.name).cloned();
-        if before.as_ref() == Some(&node) {
+        if before.as_ref() == Some(&*node) {
             return;
         }
         // A VM that is made anew under its old name has a new NIC.

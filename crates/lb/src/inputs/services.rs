@@ -17,7 +17,8 @@ use crate::{
 
 #[derive(Debug, Default)]
 pub(crate) struct ServiceIndex {
-    records: HashMap<Uid, ServiceRecord>,
+    /// Boxed, since a record is large and up to half of a map's slots are empty.
+    records: HashMap<Uid, Box<ServiceRecord>>,
     by_prefix: BTreeMap<Name, Uid>,
     /// A Service that is being cleaned up can have a successor of the same name already.
     by_key: MultiMap<Name, Uid>,
@@ -28,15 +29,15 @@ pub(crate) struct ServiceIndex {
 
 impl ServiceIndex {
     pub(crate) fn get(&self, uid: &Uid) -> Option<&ServiceRecord> {
-        self.records.get(uid)
+        self.records.get(uid).map(Box::as_ref)
     }
 
     pub(crate) fn get_mut(&mut self, uid: &Uid) -> Option<&mut ServiceRecord> {
-        self.records.get_mut(uid)
+        self.records.get_mut(uid).map(Box::as_mut)
     }
 
     pub(crate) fn all(&self) -> impl Iterator<Item = &ServiceRecord> {
-        self.records.values()
+        self.records.values().map(Box::as_ref)
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -104,7 +105,7 @@ impl ServiceIndex {
                 self.by_pinned_public_ip.insert(id.clone(), uid.clone());
             }
         }
-        self.records.insert(uid, ServiceRecord { parsed, history });
+        self.records.insert(uid, Box::new(ServiceRecord { parsed, history }));
     }
 
     pub(crate) fn remove(&mut self, uid: &Uid) -> Option<ServiceRecord> {
@@ -118,6 +119,6 @@ impl ServiceIndex {
         for id in &parsed.refs.pins.public_ips {
             self.by_pinned_public_ip.remove(id, uid);
         }
-        Some(record)
+        Some(*record)
     }
 }

@@ -28,7 +28,7 @@ pub(super) fn assign(
         address.existing.as_ref().filter(|(on, _)| *on == lb).map(|(_, name)| name.clone())
     };
     let mut own_names: Vec<Name> = addresses.iter().filter_map(existing_here).collect();
-    let mut frontends = Vec::new();
+    let mut frontends = Vec::with_capacity(addresses.len());
     for mut address in addresses {
         let existing = existing_here(&address);
         let promised = address.ip().and_then(|ip| allocations.frontends.get(&ip));

@@ -138,13 +138,13 @@ impl Planner {
     }
 
     /// Gives the Node that had the name before.
-    pub(crate) fn apply_node(&mut self, node: Node) -> Option<Node> {
+    pub(crate) fn apply_node(&mut self, node: impl Into<Arc<Node>>) -> Option<Arc<Node>> {
         self.outdated.nodes = true;
-        self.state.nodes.insert(node)
+        self.state.nodes.insert(node.into())
     }
 
     /// `was_deleted` says that the deletion was seen, which is evidence that the Node's addresses may leave the pools.
-    pub(crate) fn remove_node(&mut self, name: &str, was_deleted: bool) -> Option<Node> {
+    pub(crate) fn remove_node(&mut self, name: &str, was_deleted: bool) -> Option<Arc<Node>> {
         self.outdated.nodes = true;
         if was_deleted { self.state.nodes.delete(name) } else { self.state.nodes.remove(name) }
     }

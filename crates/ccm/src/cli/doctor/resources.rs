@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use azure_ccm_arm::{Call, Error, Priority, Resource, ResourceId};
+use azure_ccm_arm::{Call, Error, Field, Priority, Resource, ResourceId};
 use serde::de::DeserializeOwned;
 
 use super::findings::Findings;
@@ -14,7 +14,7 @@ pub(super) fn call() -> Call {
 }
 
 /// Checks that the resource which the config names by `key` exists in the cluster's region, and gives it if so.
-pub(super) async fn named<P: DeserializeOwned + Default>(
+pub(super) async fn named<P: DeserializeOwned + Field>(
     context: &Context,
     key: &str,
     id: Option<ResourceId>,

@@ -8,7 +8,7 @@ use std::{
 };
 
 use azure_ccm_arm::{
-    Call, Error, GroupId, Kind, Missing, Name, Resource, ResourceId,
+    Call, Error, Field, GroupId, Kind, Missing, Name, Resource, ResourceId,
     network::{LoadBalancer, LoadBalancerProperties, PrivateLinkService, PublicIp, SecurityGroup, Subnet},
 };
 use azure_ccm_vmset::{
@@ -176,7 +176,7 @@ impl Azure {
     }
 
     /// An answer that is not the resource, such as `{}` from a proxy, must not be taken for an empty one and written back.
-    pub(super) async fn resource<P: DeserializeOwned + Default>(
+    pub(super) async fn resource<P: DeserializeOwned + Field>(
         &self,
         id: &ResourceId,
         is_expected: bool,
@@ -190,7 +190,7 @@ impl Azure {
     }
 
     /// Azure can answer 404 for longer than two looks take. A Service would then be let go with its parts left behind.
-    async fn checked_resource<P: DeserializeOwned + Default>(
+    async fn checked_resource<P: DeserializeOwned + Field>(
         &self,
         id: &ResourceId,
         is_expected: bool,
@@ -211,7 +211,7 @@ impl Azure {
     /// For a resource that answers 404: fails if the list of its group has it.
     pub(super) async fn require_unlisted(&self, id: &ResourceId, call: &Call) -> Result<(), Error> {
         let Some((group, kind)) = id.group().zip(id.kind()) else { return Ok(()) };
-        let is_it = |listed: Resource<IgnoredAny>| (listed.id == *id).then_some(());
+        let is_it = |listed: Resource<Option<IgnoredAny>>| (listed.id == *id).then_some(());
         let (_, listed) = self.list(&group.collection(kind), call, is_it).await?;
         if listed.is_empty() {
             return Ok(());
@@ -219,7 +219,7 @@ impl Azure {
         Err(Error::Unavailable(format!("it lists {}, and answers 404 for it", id.name()).into()))
     }
 
-    async fn list<P: DeserializeOwned + Default, T>(
+    async fn list<P: DeserializeOwned + Field, T>(
         &self,
         path: &ResourceId,
         call: &Call,
