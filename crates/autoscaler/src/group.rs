@@ -135,6 +135,9 @@ impl NodeGroup {
             self.target = group.capacity;
             self.is_capacity_stale = false;
             self.unanswered = None;
+        } else if read_at >= self.changed_at {
+            // Someone else may grow the group while an operation of ours runs.
+            self.target = self.target.max(group.capacity.saturating_sub(self.deleting));
         }
         self.confirm_unanswered(
             |action| matches!(action, Action::RaiseCapacityTo(written) if group.capacity >= *written),

@@ -256,3 +256,11 @@ async fn a_set_grows_while_its_instances_are_still_joining_a_pool() {
     assert!(outcomes.iter().all(Result::is_ok));
     assert!(sim.calls().iter().any(|call| call.status == 412));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_vm_that_someone_else_adds_beside_a_running_operation_is_counted() {
+    let (sim, set, vms, fixture) = grown_set("0:9:workers", Duration::from_mins(10)).await;
+    sim.grow(&set, 1);
+    assert_eq!(fixture.delete("workers", &[&vms[0].provider_id()]).await, Code::Ok);
+    assert_eq!(fixture.target("workers").await as usize, sim.vms_of(&set).len());
+}
