@@ -29,4 +29,5 @@ mod scale;
 mod security;
 mod stalls;
 mod state;
+mod traces;
 mod world;

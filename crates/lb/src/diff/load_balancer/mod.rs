@@ -345,18 +345,30 @@ impl ServiceDiff<'_> {
         self.group.iter().filter(|other| other.uid() != self.desired.uid())
     }
 
+    fn is_kept_by_others(&self, index: &LoadBalancerIndex, name: &Name) -> bool {
+        self.others().any(|other| self.is_kept_by(other, index, name))
+    }
+
     /// A frontend that another Service merely pins stays only if the same write gives it that Service's rules: if the pin went
-    /// first, nothing would tie the frontend to any Service. The connections of a private link service are worth that risk.
-    fn is_kept_by_others(&self, index: &LoadBalancerIndex, frontend: &Name) -> bool {
-        self.others().any(|other| match &other.state {
-            DesiredState::Removed => false,
-            DesiredState::Unchanged(_) => !other.parsed().is_deleting() && other.parsed().is_owner_of(frontend),
-            DesiredState::Model(model) => {
-                let wants_it = model.lb == index.lb && model.frontends.iter().any(|wanted| wanted.name == *frontend);
-                let has_link = || self.inputs.azure.private_link_on(&index.frontend_id(frontend)).is_some();
-                wants_it && (other.parsed().is_owner_of(frontend) || has_link())
+    /// first, nothing would tie the frontend to any Service. The connections of a private link service are worth that risk, and
+    /// so are the NSG entries that a restricted Service gets before its rules.
+    fn is_kept_by(&self, other: &Desired<'_>, index: &LoadBalancerIndex, name: &Name) -> bool {
+        let is_owner = other.parsed().is_owner_of(name);
+        match &other.state {
+            DesiredState::Unchanged(_) => is_owner && !other.parsed().is_deleting(),
+            DesiredState::Model(model)
+                if model.lb == index.lb && model.frontends.iter().any(|wanted| wanted.name == *name) =>
+            {
+                let has_link = || self.inputs.azure.private_link_on(&index.frontend_id(name)).is_some();
+                is_owner || model.nsg_rules.is_restricted || has_link()
             }
-        })
+            // The Service that a frontend is named after removes it, once the NSG entries that it ties to that Service are gone.
+            DesiredState::Model(_) | DesiredState::Removed => {
+                let ties_entries = |frontend| traceability::must_outlast_entries(self.inputs, other.parsed(), frontend);
+                let takes_address = self.desired.model().is_some_and(|model| has_address_of(index, name, model));
+                is_owner && !takes_address && index.frontend(name).is_some_and(ties_entries)
+            }
+        }
     }
 }
 

@@ -9,7 +9,8 @@ use crate::{
     diff::{Finding, nsg::forwarding::rule_ports},
     evidence::{self, NsgTie, StaleNamedRule},
     inputs::Inputs,
-    spec::NsgPort,
+    spec::{self, NsgPort, SecurityRuleSpec},
+    tags,
 };
 
 impl ClaimsBuilder<'_> {
@@ -40,8 +41,11 @@ impl ClaimsBuilder<'_> {
         };
         own.extend(record.public_ips(azure).into_iter().filter(is_its_own).filter_map(address_of));
         // A Service that was refused an address has never had a say in it.
-        let has_had =
-            |address: &IpAddr| recent.additional_addresses.contains(address) || parsed.has_published(Some(*address));
+        let has_had = |address: &IpAddr| {
+            recent.additional_addresses.contains(address)
+                || parsed.has_published(Some(*address))
+                || self.has_own_entries(*address)
+        };
         additional.retain(|address| has_had(address) && !own.contains(address));
         if !with_published {
             own.retain(|address| {
@@ -63,6 +67,18 @@ impl ClaimsBuilder<'_> {
         }
         self.claims.push(Claim::Release(NsgTie::to_nodes(nodes, self.nsg.destinations())));
         self.release_former_nodes();
+    }
+
+    /// Whether an additional address is in the very rules that the Service asks for. A process may have written those entries
+    /// and ended before it published the address.
+    fn has_own_entries(&self, address: IpAddr) -> bool {
+        let Inputs { settings, azure, .. } = self.inputs;
+        let Some(asked) = &self.desired.parsed().source_rules else { return false };
+        let is_in_rule = |own: &Arc<SecurityRuleSpec>| self.nsg.rules_for(address).any(|rule| rule.name == own.name);
+        let is_of_other_cluster = |public_ip| tags::names_cluster(public_ip, &settings.cluster) == Some(false);
+        spec::is_public(address)
+            && asked.allow.iter().any(is_in_rule)
+            && !azure.public_ips.with_address(address).any(is_of_other_cluster)
     }
 
     fn release_address(&mut self, address: IpAddr, is_additional: bool, ports: &Arc<BTreeSet<u16>>) {

@@ -1,0 +1,79 @@
+//! NSG entries that a process wrote for an address which was never published are still removed by the next process.
+
+use azure_ccm_arm_sim::{Fault, network_id};
+
+use crate::{
+    azure::{nsg_id, owners_address},
+    security::{DENY, RANGE},
+    world::{INTERNAL, World, annotate, by_ip, name_prefix, service},
+};
+
+const ADDRESS: &str = "203.0.113.7";
+const PIN: (&str, &str) = ("azure-pip-name", "owner");
+
+fn with_owners_address() -> World {
+    let world = World::new(by_ip());
+    owners_address(&world.sim, &network_id("publicIPAddresses", "owner"), ADDRESS);
+    world
+}
+
+fn has_entries(world: &World) -> bool {
+    world.sim.get(&nsg_id()).to_string().contains(&format!("\"{ADDRESS}\""))
+}
+
+fn refuse_writes_with(world: &World, text: String) {
+    world.sim.inject(move |call| call.body.to_string().contains(&text).then(|| Fault::code(400, "BadRequest")));
+}
+
+fn make_internal(world: &mut World, name: &str) {
+    world.get(name).annotations.clear();
+    annotate(world.get(name), INTERNAL.0, INTERNAL.1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_neighbour_that_is_deleted_leaves_the_frontend_that_ties_entries_to_a_service() {
+    let mut world = with_owners_address();
+    refuse_writes_with(&world, "-TCP-".into());
+    world.add(service("web", &[80], &[PIN, RANGE, DENY]));
+    world.add(service("neighbour", &[81], &[PIN, ("azure-allowed-ip-ranges", "mistyped")]));
+    world.settle().await;
+    assert!(has_entries(&world));
+
+    make_internal(&mut world, "web");
+    world.delete("neighbour");
+    world.restart();
+    world.settle().await;
+    world.restart();
+    world.sim.heal();
+    world.assert_clears().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_moves_away_leaves_its_frontend_to_a_neighbour_that_has_entries_on_it() {
+    let mut world = with_owners_address();
+    world.add(service("web", &[80], &[PIN]));
+    world.settle().await;
+    refuse_writes_with(&world, name_prefix("neighbour"));
+    world.add(service("neighbour", &[81], &[PIN, RANGE]));
+    world.settle().await;
+    make_internal(&mut world, "web");
+    world.run(400).await;
+    assert!(has_entries(&world));
+
+    make_internal(&mut world, "neighbour");
+    world.restart();
+    world.sim.heal();
+    world.assert_clears().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_entries_of_an_additional_address_that_was_never_published_go_with_the_service() {
+    let mut world = World::new(by_ip());
+    world.add(service("web", &[80], &[]));
+    world.settle().await;
+    annotate(world.get("web"), "azure-additional-public-ips", ADDRESS);
+    world.run_to(has_entries).await;
+    assert_eq!(world.services["web"].published.len(), 1);
+    world.restart();
+    world.assert_clears().await;
+}
