@@ -201,6 +201,11 @@ impl ServiceSpec {
         !self.is_internal && !self.is_restricted && !is_in_doubt
     }
 
+    /// Whether only a typo in the internal switch keeps it from asking for the Internet. It keeps what it has.
+    pub(crate) fn is_open_but_frozen(&self) -> bool {
+        !self.is_internal && !self.is_restricted && self.typo.as_ref().is_some_and(|typo| typo.key == INTERNAL)
+    }
+
     pub(crate) fn admits_the_virtual_network(&self) -> bool {
         let has_mistyped_range =
             self.typo.as_ref().is_some_and(|typo| typo.key.ends_with("-ranges") && typo.is_in_sources());

@@ -47,6 +47,8 @@ pub(crate) struct CheckState {
     pub(crate) reloading_until: Option<Instant>,
     /// When the last penalty ends that another client has incurred.
     pub(crate) throttled_until: Option<Instant>,
+    /// Every way in that a write has opened so far.
+    once_exposed: BTreeSet<safety::Exposure>,
     pub(crate) history: history::History,
     pub(crate) orphans: leaks::Orphans,
 }

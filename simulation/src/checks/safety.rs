@@ -76,8 +76,10 @@ impl World {
             let mut specs = self.checks.history.recent_specs(&exposure.rule);
             match exposure.client {
                 Client::Neighbour if may_lack_deny_rule || (exposure.member.is_some() && !writes_nsg) => false,
-                // An orphan's rule admits whom it did, and has traffic again once its pool has members.
-                Client::Stranger if writes_pool && self.is_of_orphan(exposure) => false,
+                // An orphan's rule admits whom it did, and has traffic again once its pool has members. So does a frozen Service's.
+                Client::Stranger if writes_pool && (self.is_of_orphan(exposure) || self.is_frozen_open(exposure)) => {
+                    false
+                }
                 Client::Neighbour if self.is_taken_over(exposure) => false,
                 Client::Neighbour => !specs.any(|spec| spec.admits_the_virtual_network()),
                 Client::Stranger | Client::Office | Client::Probe => !specs.any(|spec| spec.admits_the_internet()),
@@ -86,6 +88,12 @@ impl World {
         let unasked = after.difference(before).find(is_unasked);
         let verdict = require!(unasked.is_none(), "{} {} opens {unasked:?}", call.method, call.path);
         self.check("nobody is admitted unasked", verdict);
+        self.checks.once_exposed.extend(after.difference(before).cloned());
+    }
+
+    fn is_frozen_open(&self, exposure: &Exposure) -> bool {
+        let mut specs = self.checks.history.recent_specs(&exposure.rule);
+        self.checks.once_exposed.contains(exposure) && specs.any(ServiceSpec::is_open_but_frozen)
     }
 
     /// A Service that pins the address of an orphaned rule takes the port over, and decides who is admitted there.
