@@ -50,7 +50,9 @@ mod traceability;
 mod warning;
 
 pub use crate::{
-    annotations::{AdmissionRules, AnnotationReference, admission_rules, annotation_reference, validate},
+    annotations::{
+        AdmissionRules, AnnotationReference, admission_rules, annotation_reference, may_be_meant_for_us, validate,
+    },
     drain::{DrainedPool, NodeDrain, StaysUp},
     executor::{
         Engine, FinishedWrite, GuardRefusal, NodeFailure, PruneError, PruneStep, ReconcileResult, RetainedPublicIp,

@@ -8,7 +8,7 @@ use std::{
 
 use azure_ccm_arm::network::Family;
 use azure_ccm_component::watch::{Meta, ObjectKey, View};
-use azure_ccm_lb::{Port, Protocol, Service, Stage, Uid};
+use azure_ccm_lb::{Port, Protocol, Service, Stage, Uid, may_be_meant_for_us};
 use k8s_openapi::api::{
     core::v1::{self as core, LoadBalancerStatus, ServicePort, ServiceSpec},
     discovery::v1::{EndpointConditions, EndpointSlice},
@@ -76,7 +76,7 @@ fn service(metadata: &mut Meta, spec: ServiceSpec, status: ServiceStatus, stage:
     service.created = metadata.creation_timestamp.as_ref().map_or(0, |time| time.0.as_second());
     service.annotations_hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(&metadata.annotations);
     service.annotations = std::mem::take(&mut metadata.annotations);
-    service.annotations.retain(|key, _| key.starts_with("service.beta.kubernetes.io/"));
+    service.annotations.retain(|key, _| may_be_meant_for_us(key));
     service.labels = std::mem::take(&mut metadata.labels);
     service.ports = spec.ports.into_iter().flatten().map(port).collect();
     let families = spec.ip_families.iter().flatten();
@@ -146,5 +146,21 @@ impl View for SliceView {
         let ready_nodes = ready.filter_map(|endpoint| endpoint.node_name.clone()).collect();
         let nodes = endpoints.into_iter().flatten().filter_map(|endpoint| endpoint.node_name).collect();
         (metadata, Self { service: service.into(), nodes, ready_nodes })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn annotations_under_a_mistaken_prefix_reach_the_engine_and_unrelated_ones_do_not() {
+        let mistaken = ["azure-load-balancer-internal", "service.kubernetes.io/azure-load-balancer-internal"];
+        let annotations = json!({mistaken[0]: "true", mistaken[1]: "true", "example.com/owner": "shop"});
+        let document = json!({"metadata": {"annotations": annotations}, "spec": {"type": "LoadBalancer"}});
+        let (_, view) = ServiceView::split(serde_json::from_value(document).unwrap());
+        assert_eq!(view.service.unwrap().annotations.keys().collect::<Vec<_>>(), mistaken);
     }
 }

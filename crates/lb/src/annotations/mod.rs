@@ -9,6 +9,7 @@ use std::fmt;
 
 pub use self::admission::{AdmissionRules, admission_rules, validate};
 pub(crate) use self::reader::Annotations;
+pub use self::reader::may_be_meant_for_us;
 
 const PREFIX: &str = "service.beta.kubernetes.io/";
 const ANY_PORT: &str = "<port>";

@@ -113,15 +113,16 @@ impl<'a> Annotations<'a> {
 
     /// Fails if one of `keys` is absent, and a key that is not known looks like a slip of it.
     pub(crate) fn refuse_near_misses(self, keys: &[Annotation]) -> Result<(), Problem> {
-        for full_key in self.0.keys().filter(|key| key.starts_with("service.")) {
+        for full_key in self.0.keys().filter(|key| may_be_meant_for_us(key)) {
             let is_known = |key: &str| REFERENCE.iter().any(|row| row.key == key);
-            let Some((_, written)) = full_key.rsplit_once('/') else { continue };
             if full_key.strip_prefix(PREFIX).is_some_and(is_known) {
                 continue;
             }
+            let written = without_prefix(full_key);
             let absent = keys.iter().filter(|key| self.raw(**key).is_none()).map(|key| key.reference().key);
-            let mut near = absent.filter(|key| key.len().abs_diff(written.len()) <= MAX_SLIPS);
-            if let Some(meant) = near.find(|key| strsim::damerau_levenshtein(key, written) <= MAX_SLIPS) {
+            let near = absent.filter(|key| key.len().abs_diff(written.len()) <= MAX_SLIPS);
+            let nearest = near.map(|key| (strsim::damerau_levenshtein(key, written), key)).min();
+            if let Some((0..=MAX_SLIPS, meant)) = nearest {
                 let key = truncate(full_key, MAX_QUOTED).to_owned();
                 return Err(Problem::MistypedKey { key, meant: format!("{PREFIX}{meant}") });
             }
@@ -133,6 +134,15 @@ impl<'a> Annotations<'a> {
     pub(crate) fn unknown(self) -> impl Iterator<Item = Warning> {
         self.0.keys().filter_map(|key| unknown(key)).take(MAX_UNKNOWN)
     }
+}
+
+/// Whether an annotation's key may be one of ours, or a slip of one. A [`Service`] needs no other annotations.
+pub fn may_be_meant_for_us(full_key: &str) -> bool {
+    full_key.starts_with("service.") || without_prefix(full_key).starts_with("azure-")
+}
+
+fn without_prefix(full_key: &str) -> &str {
+    full_key.rsplit_once('/').map_or(full_key, |(_, key)| key)
 }
 
 fn is_name(text: &str) -> bool {

@@ -31,11 +31,15 @@ use crate::{
 };
 
 /// To ignore a slip in one of these keys would cost the Service its address, or let traffic pass its gateway by.
-const ADDRESS_KEYS: [Annotation; 6] = [
+const ADDRESS_KEYS: [Annotation; 10] = [
+    Annotation::InternalSubnet,
     Annotation::Ipv4,
     Annotation::Ipv6,
     Annotation::PublicIpName,
     Annotation::PublicIpNameV6,
+    Annotation::PublicIpPrefix,
+    Annotation::PublicIpPrefixV6,
+    Annotation::PublicIpGroup,
     Annotation::RetainPublicIp,
     Annotation::Gateway,
 ];

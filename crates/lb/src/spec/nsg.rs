@@ -24,12 +24,13 @@ use crate::{
 };
 
 /// To ignore a slip in one of these keys would admit more than was meant.
-const ACCESS_KEYS: [Annotation; 5] = [
+const ACCESS_KEYS: [Annotation; 6] = [
     Annotation::Internal,
     Annotation::AllowedRanges,
     Annotation::SourceRanges,
     Annotation::AllowedTags,
     Annotation::DenyOthers,
+    Annotation::NoNsgRules,
 ];
 
 /// What a Service wants of the NSG.
@@ -144,9 +145,10 @@ impl SourceRules {
             also_on_nodes: BTreeMap::new(),
         };
         // An additional address may be of a family that the Service lacks, so both families get their rules.
+        let tags: Vec<_> = tags.iter().map(|tag| Arc::new(BTreeSet::from([tag.as_str().into()]))).collect();
         for family in [Family::V4, Family::V6] {
             for tag in &tags {
-                let for_tag = rules.on_own_ports(family, Access::Allow, BTreeSet::from([tag.as_str().into()]));
+                let for_tag = rules.on_own_ports(family, Access::Allow, Arc::clone(tag));
                 rules.allow.extend(for_tag);
             }
             let of_family = ranges.valid.iter().filter(|range| Family::of(range.addr()) == family);

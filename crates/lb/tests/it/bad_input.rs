@@ -164,7 +164,10 @@ async fn a_slip_in_a_key_that_keeps_clients_out_puts_no_service_on_the_internet(
     let slips = [
         ("service.beta.kubernetes.io/azure-load-balancer-internl", "true"),
         ("service.kubernetes.io/azure-load-balancer-internal", "true"),
+        ("services.beta.kubernetes.io/azure-load-balancer-internal", "true"),
+        ("azure-load-balancer-internal", "true"),
         ("service.beta.kubernetes.io/azure-allowed-ip-range", "203.0.113.0/24"),
+        ("service.beta.kubernetes.io/azure-disable-load-balancer-nsg-rules", "true"),
     ];
     for (key, value) in slips {
         let mut world = World::new(by_ip());
@@ -179,5 +182,16 @@ async fn a_slip_in_a_key_that_keeps_clients_out_puts_no_service_on_the_internet(
         world.assert_fails("web", "correct it, or remove it");
         world.assert_served(&["portable"]);
         assert_eq!(world.sim.all("publicIPAddresses").len(), 1);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slip_in_the_key_of_a_prefix_a_subnet_or_a_resource_group_freezes_the_service() {
+    for key in ["azure-pip-prefix-ids", "azure-load-balancer-internal-subent", "azure-load-balancer-resourcegroup"] {
+        let mut world = World::new(by_ip());
+        world.add(service("web", &[80], &[(key, "name")]));
+        world.settle().await;
+        world.assert_fails("web", "correct it, or remove it");
+        assert_eq!(world.writes(), [""; 0]);
     }
 }
