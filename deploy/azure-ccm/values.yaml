@@ -10,8 +10,8 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: []
 
-# The root of the names of Azure resources. When you replace another controller manager, give the name that it had:
-# under any other, every Service gets a new address.
+# Used in the names and ownership tags of Azure resources. When you replace another controller manager, give the name that
+# it had: under any other name, the controller manager changes no Service.
 clusterName: kubernetes
 
 cloudConfig:

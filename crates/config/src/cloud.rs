@@ -12,13 +12,13 @@ section! {
         /// The cloud's name. Unless `resourceManagerEndpoint` describes it, an unknown one means the public cloud, or
         /// is an error if it resembles another cloud's.
         "cloud" => name: Option<String>,
-        /// Where the cloud describes itself: its `/metadata/endpoints` gives the ARM URL, token audience and login URL.
+        /// The ARM endpoint whose `/metadata/endpoints` gives the ARM URL, token audience and login URL.
         "resourceManagerEndpoint" => resource_manager_endpoint: Option<String>,
         /// Use current API versions although `cloud` is `AzureStackCloud`.
         "disableAzureStackCloud" => disable_azure_stack_cloud: bool,
         /// The User-Agent sent to ARM.
         "userAgent" => user_agent: Option<String>,
-        /// Selects nothing: the flags decide where the config is read from. `file` needs a credential or `useInstanceMetadata`.
+        /// Does not choose where the config is read from; the flags do. `file` needs a credential or `useInstanceMetadata`.
         "cloudConfigType" => config_type: ConfigType,
         /// On a reload, stops the controllers until a later reload sets it back. Not looked at on start.
         "disableCloudProvider" => disable_cloud_provider: bool,

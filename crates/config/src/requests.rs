@@ -33,7 +33,7 @@ section! {
         "routeTableCacheTTLInSeconds" => route_table: Duration = seconds(120),
         /// Private link services.
         "plsCacheTTLInSeconds" => private_link_service: Duration = seconds(120),
-        /// Reuse no answer.
+        /// Turns off the caches of Azure's answers.
         "disableAPICallCache" => disabled: bool,
     }
 }

@@ -43,7 +43,7 @@ section! {
         /// The same as a map. It overrides `tags`.
         "tagsMap" => tags_map: BTreeMap<String, String>,
         /// Comma-separated prefixes of tag keys. When set, tags that are neither configured nor matched are removed,
-        /// unless one of these three keys has an item that cannot be understood.
+        /// unless `tags`, `tagsMap` or `systemTags` has a malformed item.
         "systemTags" => system_tags_text: Option<String>,
     }
 }

@@ -81,6 +81,10 @@ impl History {
         self.0.values().any(|record| record.additional.contains(&address))
     }
 
+    pub(super) fn was_additional_of(&self, name: &str, address: IpAddr) -> bool {
+        self.0.get(name).is_some_and(|record| record.additional.contains(&address))
+    }
+
     pub(super) fn may_retain(&self, name: &str) -> bool {
         self.0.get(name).is_some_and(|record| record.may_retain)
     }

@@ -123,7 +123,9 @@ impl World {
         for frontend in network.frontends() {
             let Some(at) = network.frontend_address(frontend) else { continue };
             let is_tied = |service: &Value| {
-                text(&frontend["name"]).starts_with(&name_prefix(service)) || published(service).contains(&at)
+                let is_additional = self.checks.history.was_additional_of(name(service), at);
+                text(&frontend["name"]).starts_with(&name_prefix(service))
+                    || (published(service).contains(&at) && !is_additional)
             };
             let has_rules = network.listeners().any(|listener| listener.address == at);
             if !has_rules && !self.kubernetes.all(Kind::Services).any(is_tied) {

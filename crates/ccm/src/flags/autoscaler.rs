@@ -14,7 +14,7 @@ pub(crate) struct AutoscalerFlags {
     /// A scale set or agent pool, with its limits. It may be repeated
     #[arg(long, value_name = "MIN:MAX:NAME")]
     autoscaler_nodes: Vec<NodesSpec>,
-    /// The tags of scale sets that are node groups. It may be repeated, and a set must match all
+    /// The tags of scale sets that are node groups. It may be repeated, and a scale set must match every one
     #[arg(long, value_name = "label:KEY=VALUE,…")]
     autoscaler_node_group_auto_discovery: Vec<TagSpec>,
     /// The serving certificate, which is read again when it changes

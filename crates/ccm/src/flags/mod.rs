@@ -40,7 +40,7 @@ pub(crate) struct Flags {
     /// The cloud config, in JSON or YAML
     #[arg(long, default_value = "", hide_default_value = true, value_name = "FILE", help_heading = "Cloud config")]
     pub(crate) cloud_config: String,
-    /// Follow changes of the config. A bad one leaves the old in force
+    /// Reload the config when it changes. If the new one is invalid, the old one stays in force
     #[arg(long, help_heading = "Cloud config")]
     pub(crate) enable_dynamic_reloading: bool,
     /// The Secret that holds the config, if --cloud-config is empty and reloading is on
@@ -52,14 +52,14 @@ pub(crate) struct Flags {
     /// The key in it
     #[arg(long, default_value = "cloud-config", value_name = "KEY", help_heading = "Cloud config")]
     pub(crate) cloud_config_key: String,
-    /// Any name will do
+    /// Accepted with any value
     #[arg(long, default_value = "azure", value_parser = NonEmptyStringValueParser::new(), value_name = "NAME", help_heading = "Cloud config")]
     cloud_provider: String,
     /// The instance metadata service, for managed identity and useInstanceMetadata
     #[arg(long, default_value = Endpoint::AZURE, value_name = "URL", help_heading = "Cloud config")]
     pub(crate) instance_metadata_endpoint: Endpoint,
 
-    /// The root of the names and ownership tags of Azure resources
+    /// The cluster's name, used in the names and ownership tags of Azure resources
     #[arg(long, default_value = "kubernetes", value_parser = NonEmptyStringValueParser::new(), value_name = "NAME", help_heading = "Controllers")]
     pub(crate) cluster_name: String,
     /// Which to run: *, NAME or -NAME of cloud-node, cloud-node-lifecycle, service, route and node-ipam
@@ -80,7 +80,7 @@ pub(crate) struct Flags {
     /// Drain Nodes by adminState, as the config's enableAdminStateDrain does. Either one turns that on
     #[arg(long, help_heading = "Controllers")]
     pub(crate) enable_admin_state_drain: bool,
-    /// The first interval between questions about a NotReady Node. It doubles, up to a minute
+    /// The first interval between checks of a NotReady Node's VM. It doubles, up to a minute
     #[arg(long, default_value = "5s", value_parser = period, value_name = "DURATION", help_heading = "Controllers")]
     pub(crate) node_monitor_period: Duration,
     /// How often the addresses of the Nodes that cloud-node initialised are refreshed
@@ -99,7 +99,7 @@ pub(crate) struct Flags {
     /// Give each Node a pod range
     #[arg(long, help_heading = "Pod networking")]
     allocate_node_cidrs: bool,
-    /// Whether the size of a Node's range comes from the flags, or from the tags of its set
+    /// RangeAllocator takes the size of a pod CIDR from the flags, and CloudAllocator from the tags of the Node's set
     #[arg(long, value_enum, default_value = "RangeAllocator", value_name = "TYPE", help_heading = "Pod networking")]
     pub(crate) cidr_allocator_type: AllocatorType,
     /// The prefix length of a Node's IPv4 range

@@ -59,7 +59,7 @@ declare! {
     IpTags "azure-pip-ip-tags" "`type=tag,…`" "A managed public IP's IP tags. **A change replaces the address**, once Azure has accepted a new one with these tags, unless `enableIPTagMutationForExistingPublicIP` is set.";
     AdditionalAddresses "azure-additional-public-ips" "addresses, with commas" "Addresses that are added to the status and opened in the NSG, and nothing else. A Node's address freezes the Service, and so does one on which another Service has the same port. A new private address does too, unless the Service writes no NSG rules.";
     Gateway "azure-load-balancer-gateway" "resource id" "Public only: the frontend IP configuration of a Gateway Load Balancer that all its traffic passes first. An empty value removes the chain; removing the annotation leaves it. See [Gateways](#gateways).";
-    Mode "azure-load-balancer-mode" "name" "Nothing: it chooses among Basic load balancers.";
+    Mode "azure-load-balancer-mode" "name" "No effect: it applies to Basic load balancers.";
     Configurations "azure-load-balancer-configurations" "names, with commas" "The load balancers that may take it, if the config has several.";
     IdleTimeout "azure-load-balancer-tcp-idle-timeout" "4 to 100" "Minutes after which an idle connection is dropped. The default is 4.";
     NoTcpReset "azure-load-balancer-disable-tcp-reset" "`true`" "Drops idle connections without a TCP reset.";

@@ -29,7 +29,8 @@ const MAX_RUNNING_PUBLIC_IP_WRITES: usize = 100;
 /// After this long the Services that wait for an operation are told of it, and others stop waiting for them.
 const SLOW_OPERATION: Duration = Duration::from_mins(2);
 /// While public IPs are being made, a batch waits for more Services: this long, and a little more for each public IP.
-const MIN_BATCH_DELAY: Duration = Duration::from_millis(600);
+/// Public IPs that are asked for together end up to a second apart, and one that misses the batch costs a second write of it.
+const MIN_BATCH_DELAY: Duration = Duration::from_millis(1300);
 const BATCH_DELAY_PER_PUBLIC_IP: Duration = Duration::from_millis(10);
 const MAX_BATCH_DELAY: Duration = Duration::from_secs(5);
 /// A write that has succeeded this often, and is still wanted, has its operation polled for the reason.

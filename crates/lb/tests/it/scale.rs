@@ -79,3 +79,15 @@ async fn first_endpoints_count_at_once_and_later_ones_are_gathered() {
         world.settle().await;
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn twenty_services_that_come_together_share_one_write_of_the_load_balancer_at_azures_speed() {
+    let mut world = World::new(by_ip());
+    world.sim.configure(|knobs| knobs.recorded_speed = true);
+    world.run(30).await;
+    (0..20).for_each(|number| world.add(service(&format!("web-{number}"), &[80], &[])));
+    world.settle().await;
+    world.assert_served(&["web-0", "web-19"]);
+    let writes = world.writes();
+    assert_eq!(writes.iter().filter(|write| *write == "PUT loadbalancers/*").count(), 1, "{writes:?}");
+}

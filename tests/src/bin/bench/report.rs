@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use crate::floor::Floor;
 
 const HEADING: &str = "\
-| Work | Seconds | Floor | Requests | Floor | Writes | 429s | CPU seconds | The control plane's | Peak MiB |
+| Work | Seconds | Floor, seconds | Requests | Floor, requests | Writes | 429s | CPU seconds | Control plane CPU seconds | Peak MiB |
 |---|--:|--:|--:|--:|--:|--:|--:|--:|--:|";
 
 /// The rows that the README shows.
