@@ -7,7 +7,8 @@ use serde_json::json;
 
 use crate::{
     azure::{address_id, children, load_balancer_id, nsg_id, owners_address, push},
-    world::{INTERNAL, World, annotate, by_ip, name_prefix, service},
+    services::{INTERNAL, annotate, name_prefix, service},
+    world::{World, by_ip},
 };
 
 #[tokio::test(start_paused = true)]

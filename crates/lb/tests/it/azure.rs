@@ -12,7 +12,7 @@ use azure_ccm_lb::{Port, Service};
 use ipnet::IpNet;
 use serde_json::{Value, json};
 
-use crate::world::name_prefix;
+use crate::services::name_prefix;
 
 /// Where Azure's health probes come from.
 pub const PROBE_SOURCE: &str = "168.63.129.16";

@@ -6,7 +6,8 @@ use serde_json::json;
 
 use crate::{
     azure::{load_balancer_id, owners_address},
-    world::{INTERNAL, World, annotate, by_ip, service},
+    services::{INTERNAL, annotate, service},
+    world::{World, by_ip},
 };
 
 #[tokio::test(start_paused = true)]

@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 
 use crate::{
     azure::{children, load_balancer_id},
-    world::{DEPARTING, DRAINING, INTERNAL, NOT_READY, World, by_ip, service},
+    services::{INTERNAL, service},
+    world::{DEPARTING, DRAINING, NOT_READY, World, by_ip},
 };
 
 const NONE: [usize; 0] = [];

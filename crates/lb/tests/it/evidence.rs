@@ -6,7 +6,8 @@ use serde_json::json;
 
 use crate::{
     azure::{address_id, members, owners_address},
-    world::{INTERNAL, World, annotate, by_ip, name_prefix, service},
+    services::{INTERNAL, annotate, name_prefix, service},
+    world::{World, by_ip},
 };
 
 fn dual_stack_world() -> World {

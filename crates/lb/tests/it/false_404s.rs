@@ -9,7 +9,8 @@ use tokio::time::Instant;
 use crate::{
     azure::{address_id, admits, load_balancer_id},
     security::{DENY, RANGE},
-    world::{INTERNAL, World, annotate, by_ip, service},
+    services::{INTERNAL, annotate, service},
+    world::{World, by_ip},
 };
 
 const PIN: (&str, &str) = ("azure-load-balancer-ipv4", "10.0.100.1");

@@ -5,7 +5,8 @@ use serde_json::json;
 use crate::{
     azure::{nsg_id, push},
     security::{DENY, RANGE},
-    world::{INTERNAL, World, by_ip, service},
+    services::{INTERNAL, service},
+    world::{World, by_ip},
 };
 
 fn add_rule(world: &World, name: &str, priority: u16, access: &str, source: &str, port: &str) {

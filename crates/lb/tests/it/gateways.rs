@@ -5,7 +5,8 @@ use serde_json::{Value, json};
 
 use crate::{
     azure::{children, load_balancer_id, owners_address},
-    world::{INTERNAL, World, annotate, service},
+    services::{INTERNAL, annotate, service},
+    world::World,
 };
 
 const GATEWAY: &str = "azure-load-balancer-gateway";

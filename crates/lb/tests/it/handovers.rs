@@ -6,7 +6,8 @@ use serde_json::json;
 
 use crate::{
     azure::{address_id, owners_address},
-    world::{World, name_prefix, service},
+    services::{name_prefix, service},
+    world::World,
 };
 
 const PIN: (&str, &str) = ("azure-pip-name", "owner");

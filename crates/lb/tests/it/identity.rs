@@ -7,7 +7,8 @@ use crate::{
     azure::owners_address,
     multiple,
     restarts::with_two_load_balancers,
-    world::{INTERNAL, World, by_ip, service},
+    services::{INTERNAL, service},
+    world::{World, by_ip},
 };
 
 #[tokio::test(start_paused = true)]

@@ -6,7 +6,8 @@ use serde_json::json;
 use crate::{
     azure::{address_id, admits, nsg_id, owners_address, push},
     security::{DENY, RANGE, verdicts},
-    world::{INTERNAL, World, annotate, by_ip, name_prefix, service},
+    services::{INTERNAL, annotate, name_prefix, service},
+    world::{World, by_ip},
 };
 
 const NO_FLOATING_IP: (&str, &str) = ("azure-disable-load-balancer-floating-ip", "true");
@@ -80,7 +81,7 @@ async fn a_deny_rule_on_the_nodes_covers_only_the_node_ports_even_when_a_range_i
 #[tokio::test(start_paused = true)]
 async fn a_restricted_service_never_forwards_before_its_deny_rule_is_there() {
     let mut world = World::new(by_ip());
-    world.add(service("web", &[80], &[crate::world::INTERNAL, RANGE, DENY]));
+    world.add(service("web", &[80], &[INTERNAL, RANGE, DENY]));
     world.run_while(|world| !world.state().contains(" rule ") || world.state().contains("nsg deny-all")).await;
     assert_eq!(verdicts(&world, "web", 80), [true, false, false]);
 }

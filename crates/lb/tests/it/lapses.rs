@@ -9,7 +9,8 @@ use tokio::time::Instant;
 use crate::{
     azure::{address_id, admits, load_balancer_id, members, nsg_id, owners_address, push},
     multiple,
-    world::{EXCLUDED, INTERNAL, World, annotate, name_prefix, service},
+    services::{INTERNAL, annotate, name_prefix, service},
+    world::{EXCLUDED, World},
 };
 
 /// For four seconds, the GETs of one shape answer 404.

@@ -5,7 +5,8 @@ use serde_json::{Value, json};
 
 use crate::{
     azure::{add_owners_pool, children, load_balancer_id},
-    world::{INTERNAL, World, annotate, by_ip, service},
+    services::{INTERNAL, annotate, service},
+    world::{World, by_ip},
 };
 
 fn load_balancer(world: &World) -> Value {

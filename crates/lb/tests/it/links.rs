@@ -5,7 +5,8 @@ use serde_json::json;
 
 use crate::{
     azure::{load_balancer_id, push},
-    world::{INTERNAL, World, annotate, name_prefix, service},
+    services::{INTERNAL, annotate, name_prefix, service},
+    world::World,
 };
 
 const CREATE: (&str, &str) = ("azure-pls-create", "true");

@@ -27,6 +27,7 @@ mod restarts;
 mod retained;
 mod scale;
 mod security;
+mod services;
 mod stalls;
 mod state;
 mod traces;

@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 
 use crate::{
     azure::{members, nsg_id},
-    world::{INTERNAL, World, annotate, service},
+    services::{INTERNAL, annotate, service},
+    world::World,
 };
 
 const ON: &str = "azure-load-balancer-configurations";

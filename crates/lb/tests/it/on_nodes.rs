@@ -5,7 +5,8 @@ use serde_json::json;
 use crate::{
     azure::admits,
     security::{DENY, RANGE},
-    world::{INTERNAL, World, annotate, by_ip, service},
+    services::{INTERNAL, annotate, service},
+    world::{World, by_ip},
 };
 
 const ON_NODES: (&str, &str) = ("azure-disable-load-balancer-floating-ip", "true");

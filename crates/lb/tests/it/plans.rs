@@ -6,7 +6,10 @@ use azure_ccm_lb::Protocol;
 use insta::assert_snapshot;
 use serde_json::json;
 
-use crate::world::{INTERNAL, World, annotate, by_ip, name_prefix, service};
+use crate::{
+    services::{INTERNAL, annotate, name_prefix, service},
+    world::{World, by_ip},
+};
 
 async fn story(world: &mut World) -> String {
     let names: Vec<_> = world.services.keys().cloned().collect();

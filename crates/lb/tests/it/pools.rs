@@ -7,7 +7,8 @@ use serde_json::json;
 
 use crate::{
     azure::{children, load_balancer_id, members, model_names_a_pool},
-    world::{EXCLUDED, INTERNAL, World, by_ip, service},
+    services::{INTERNAL, service},
+    world::{EXCLUDED, World, by_ip},
 };
 
 fn pool(world: &World) -> Vec<std::net::IpAddr> {

@@ -11,7 +11,8 @@ use serde_json::{Value, json};
 use crate::{
     azure::{children, nsg_id, owners_address, push},
     multiple,
-    world::{EXCLUDED, INTERNAL, World, annotate, by_ip, service},
+    services::{INTERNAL, annotate, service},
+    world::{EXCLUDED, World, by_ip},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]

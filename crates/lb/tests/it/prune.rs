@@ -9,7 +9,8 @@ use serde_json::json;
 use crate::{
     azure::{add_owners_pool, address_id, children, load_balancer_id, members, model_names_a_pool},
     multiple,
-    world::{INTERNAL, World, by_ip, service},
+    services::{INTERNAL, service},
+    world::{World, by_ip},
 };
 
 #[tokio::test(start_paused = true)]

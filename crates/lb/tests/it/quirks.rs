@@ -8,7 +8,8 @@ use serde_json::json;
 use crate::{
     azure::{children, load_balancer_id, members, model_names_a_pool, push},
     multiple,
-    world::{World, annotate, by_ip, service},
+    services::{annotate, service},
+    world::{World, by_ip},
 };
 
 #[tokio::test(start_paused = true)]

@@ -6,7 +6,8 @@ use azure_ccm_arm_sim::{Call, Fault};
 
 use crate::{
     azure::{address_id, admits, load_balancer_id},
-    world::{INTERNAL, World, by_ip, name_prefix, service},
+    services::{INTERNAL, name_prefix, service},
+    world::{World, by_ip},
 };
 
 fn writes_balancer(call: &Call) -> bool {

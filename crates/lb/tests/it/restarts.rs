@@ -10,7 +10,8 @@ use crate::{
     azure::{address_id, admits, nsg_id, owners_address},
     multiple,
     security::{DENY, RANGE},
-    world::{INTERNAL, World, annotate, by_ip, name_prefix, service},
+    services::{INTERNAL, annotate, name_prefix, service},
+    world::{World, by_ip},
 };
 
 const ON_NODES: (&str, &str) = ("azure-disable-load-balancer-floating-ip", "true");

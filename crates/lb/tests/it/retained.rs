@@ -4,7 +4,8 @@ use serde_json::json;
 
 use crate::{
     azure::{add_owners_pool, address_id, admits},
-    world::{INTERNAL, World, annotate, by_ip, name_prefix, service},
+    services::{INTERNAL, annotate, name_prefix, service},
+    world::{World, by_ip},
 };
 
 const RETAIN: (&str, &str) = ("azure-pip-retain", "true");

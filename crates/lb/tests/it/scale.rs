@@ -8,7 +8,8 @@ use serde_json::json;
 use crate::{
     azure::members,
     multiple,
-    world::{World, by_ip, service},
+    services::service,
+    world::{World, by_ip},
 };
 
 #[tokio::test(start_paused = true)]

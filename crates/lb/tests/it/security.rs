@@ -6,7 +6,8 @@ use serde_json::json;
 
 use crate::{
     azure::{PROBE_SOURCE, admits, children, nsg_id, push},
-    world::{INTERNAL, World, annotate, by_ip, service},
+    services::{INTERNAL, annotate, service},
+    world::{World, by_ip},
 };
 
 pub const DENY: (&str, &str) = ("azure-deny-all-except-load-balancer-source-ranges", "true");

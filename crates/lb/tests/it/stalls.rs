@@ -7,7 +7,8 @@ use serde_json::json;
 
 use crate::{
     azure::{children, members, nsg_id, owners_address, sides},
-    world::{INTERNAL, World, annotate, by_ip, service},
+    services::{INTERNAL, annotate, service},
+    world::{World, by_ip},
 };
 
 #[tokio::test(start_paused = true)]

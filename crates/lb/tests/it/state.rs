@@ -7,7 +7,8 @@ use serde_json::Value;
 
 use crate::{
     azure::{children, members, model_names_a_pool, nsg_id, sides, text},
-    world::{Machine, name_prefix},
+    services::name_prefix,
+    world::Machine,
 };
 
 /// Services and machines stand for their stems and addresses, so that runs can be compared.

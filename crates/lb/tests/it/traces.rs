@@ -5,7 +5,8 @@ use azure_ccm_arm_sim::{Fault, network_id};
 use crate::{
     azure::{nsg_id, owners_address},
     security::{DENY, RANGE},
-    world::{INTERNAL, World, annotate, by_ip, name_prefix, service},
+    services::{INTERNAL, annotate, name_prefix, service},
+    world::{World, by_ip},
 };
 
 const ADDRESS: &str = "203.0.113.7";

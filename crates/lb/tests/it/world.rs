@@ -11,8 +11,8 @@ use azure_ccm_arm_sim::{GROUP, LOCATION, Mode, SUBSCRIPTION, Sim, Vm};
 use azure_ccm_config::Config;
 use azure_ccm_inventory::Policy;
 use azure_ccm_lb::{
-    Engine, Lookup, Node, NodeFlags, OrphanGroup, Port, Progress, PruneError, Service, ServiceStatus, Settings, Stage,
-    Uid, VmSetRef,
+    Engine, Lookup, Node, NodeFlags, OrphanGroup, Progress, PruneError, Service, ServiceStatus, Settings, Stage, Uid,
+    VmSetRef,
 };
 use azure_ccm_vmset::{Registry, VmSet, conformance};
 use serde_json::{Value, json};
@@ -20,7 +20,6 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::{azure, state};
 
-pub const INTERNAL: (&str, &str) = ("azure-load-balancer-internal", "true");
 pub const EXCLUDED: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
 /// Labels that stand for a Node's taints and conditions.
 pub const DRAINING: &str = "draining";
@@ -63,35 +62,6 @@ pub struct Machine {
 
 pub fn by_ip() -> Value {
     json!({"loadBalancerBackendPoolConfigurationType": "nodeIP"})
-}
-
-pub fn service(name: &str, ports: &[u16], annotations: &[(&str, &str)]) -> Service {
-    let hash = name
-        .bytes()
-        .fold(0xcbf2_9ce4_8422_2325_u64, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3));
-    let mut service = Service::default();
-    service.namespace = "default".into();
-    service.name = name.into();
-    service.stage = Stage::Active;
-    service.uid = format!("{hash:016x}-{:016x}", !hash).as_str().into();
-    let port = |number: &u16| {
-        let mut port = Port::default();
-        port.name = format!("p{number}");
-        port.port = *number;
-        port.node_port = Some(10_000 + (hash % 40_000) as u16 + number % 10_000);
-        port
-    };
-    service.ports = ports.iter().map(port).collect();
-    annotations.iter().for_each(|(key, value)| annotate(&mut service, key, value));
-    service
-}
-
-pub fn annotate(service: &mut Service, key: &str, value: &str) {
-    service.annotations.insert(format!("service.beta.kubernetes.io/{key}"), value.into());
-}
-
-pub fn name_prefix(name: &str) -> String {
-    format!("a{}", &service(name, &[], &[]).uid.as_str().replace('-', "")[..31])
 }
 
 fn start(sim: &Sim, cluster: &str, extra: &Value) -> (Settings, Engine) {
