@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use azure_ccm_arm_sim::{Fault, Mode, network_id};
 use azure_ccm_tests::{
-    Cluster,
+    Cluster, Program,
     objects::{self, NODES, SERVICES, text},
     until,
 };
@@ -17,14 +17,26 @@ async fn cluster_with(services: impl IntoIterator<Item = Value>) -> Result<Clust
     Ok(cluster)
 }
 
-#[tokio::test]
-async fn an_event_names_a_retained_address_and_another_service_takes_it_up() -> Result<()> {
+struct PublicIp {
+    name: String,
+    address: Option<String>,
+}
+
+/// Starts a cluster and its controller manager, and waits until the Service `web`, which has `azure-pip-retain`, is served.
+async fn serve_web_with_retain() -> Result<(Cluster, Program, PublicIp)> {
     let cluster = cluster_with([objects::service("web", &[("azure-pip-retain", "true")])]).await?;
     let Cluster { api, sim, .. } = &cluster;
-    let _manager = cluster.controller_manager(&["--controllers=service"])?;
+    let manager = cluster.controller_manager(&["--controllers=service"])?;
     until("served", async || Ok(api.address("web").await?.is_some())).await?;
     let address = api.address("web").await?;
     let name = text(&sim.all("publicIPAddresses")[0]["name"]).to_owned();
+    Ok((cluster, manager, PublicIp { name, address }))
+}
+
+#[tokio::test]
+async fn an_event_names_a_retained_address_and_another_service_takes_it_up() -> Result<()> {
+    let (cluster, _manager, PublicIp { name, address }) = serve_web_with_retain().await?;
+    let Cluster { api, .. } = &cluster;
 
     api.delete(&format!("{SERVICES}/web")).await?;
     let advice = format!("azure-pip-name: {name}");
@@ -35,12 +47,8 @@ async fn an_event_names_a_retained_address_and_another_service_takes_it_up() -> 
 
 #[tokio::test]
 async fn a_service_that_moves_retains_its_address_and_can_go_back_to_it() -> Result<()> {
-    let cluster = cluster_with([objects::service("web", &[("azure-pip-retain", "true")])]).await?;
+    let (cluster, _manager, PublicIp { name, address }) = serve_web_with_retain().await?;
     let Cluster { api, sim, .. } = &cluster;
-    let _manager = cluster.controller_manager(&["--controllers=service"])?;
-    until("served", async || Ok(api.address("web").await?.is_some())).await?;
-    let address = api.address("web").await?;
-    let name = text(&sim.all("publicIPAddresses")[0]["name"]).to_owned();
     let annotate = async |internal: &str, public_ip: &str| {
         let annotations = json!({
             "service.beta.kubernetes.io/azure-load-balancer-internal": internal,
