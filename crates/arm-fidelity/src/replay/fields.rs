@@ -66,7 +66,9 @@ pub(super) fn collect_chosen_values(value: &Value, chosen: &mut HashSet<String>)
     }
     for (field, value) in value.as_object().into_iter().flatten() {
         match value.as_str() {
-            Some(value) if CHOSEN_BY_AZURE.contains(&field.as_str()) => drop(chosen.insert(value.to_owned())),
+            Some(value) if CHOSEN_BY_AZURE.contains(&field.as_str()) => {
+                chosen.insert(value.to_owned());
+            }
             _ => collect_chosen_values(value, chosen),
         }
     }

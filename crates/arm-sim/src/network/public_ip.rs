@@ -92,7 +92,9 @@ impl State {
         let before = attachments(old);
         let after = attachments(new);
         for (public_ip, _) in before.difference(&after).collect::<BTreeSet<_>>() {
-            self.store.edit(public_ip, |ip| drop(remove_field(&mut ip["properties"], "ipConfiguration")));
+            self.store.edit(public_ip, |ip| {
+                remove_field(&mut ip["properties"], "ipConfiguration");
+            });
         }
         for (public_ip, user) in after.difference(&before).collect::<BTreeSet<_>>() {
             self.store.edit(public_ip, |ip| ip["properties"]["ipConfiguration"] = reference(user.as_str()));

@@ -42,7 +42,10 @@ impl Meter {
         match self {
             Self::Unlimited => {}
             Self::Tokens { level, size, per_second } => *level = size.min(*level + *per_second * elapsed.as_secs_f64()),
-            Self::Steps { returns, .. } => drop(returns.drain(..returns.partition_point(|at| *at <= now))),
+            Self::Steps { returns, .. } => {
+                let returned = returns.partition_point(|at| *at <= now);
+                returns.drain(..returned);
+            }
         }
     }
 

@@ -132,10 +132,10 @@ impl Budget {
                     }
                     Decision::Refused { retry_at } => Err(retry_at),
                 };
-                drop(reply.send(outcome));
+                reply.send(outcome).ok();
             }
             let Some(next) = pass.next else { return };
-            drop(tokio::time::timeout_at(next, self.shared.changed.notified()).await);
+            tokio::time::timeout_at(next, self.shared.changed.notified()).await.ok();
         }
     }
 }

@@ -46,7 +46,8 @@ fn drain_of(node: &NodeView) -> Option<Drain> {
 
 fn record_change(node: &NodeView, events: &Recorder) {
     let Some(reason) = node.draining() else {
-        return events.normal(node.object_ref(), "NodeDrainEnded", "The Node is no longer draining");
+        events.normal(node.object_ref(), "NodeDrainEnded", "The Node is no longer draining");
+        return;
     };
     let message = match &node.scheduled_event {
         Some(event) => format!("The Node is draining, because {reason}: {event}"),

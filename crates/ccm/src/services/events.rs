@@ -115,7 +115,10 @@ impl Events {
             }
             return;
         }
-        let Some(since) = sync.since.take_if(|_| status.progress != Progress::Pending) else { return };
+        if status.progress == Progress::Pending {
+            return;
+        }
+        let Some(since) = sync.since.take() else { return };
         sync.failure = None;
         if status.progress == Progress::Cleared {
             self.controller.normal(object_ref(service), "DeletedLoadBalancer", "Deleted load balancer");

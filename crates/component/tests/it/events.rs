@@ -34,7 +34,9 @@ impl Server {
         match (method == Method::POST, self.events.get_mut(&name)) {
             (true, Some(_)) => return 409,
             (false, None) => return 404,
-            (true, None) => drop(self.events.insert(name.clone(), body)),
+            (true, None) => {
+                self.events.insert(name.clone(), body);
+            }
             (false, Some(event)) => event.as_object_mut().unwrap().extend(body.as_object().unwrap().clone()),
         }
         self.writes.push(self.events[&name]["reason"].as_str().unwrap().into());

@@ -165,17 +165,29 @@ impl AzureState {
             Observation::OtherLoadBalancers(others) => self.other_load_balancers = others,
             Observation::Nsg(Some(document)) => self.nsg = NsgState::Present(Arc::new(NsgIndex::new(document))),
             Observation::Nsg(None) => self.nsg = NsgState::Absent,
-            Observation::Subnet(id, subnet) => drop(self.subnets.insert(id, subnet)),
+            Observation::Subnet(id, subnet) => {
+                self.subnets.insert(id, subnet);
+            }
             Observation::PublicIp(id, presence) => self.public_ips.set(id, presence),
             Observation::PublicIps(group, listing) => self.public_ips.set_listing(group, listing),
-            Observation::PrivateLink(id, presence) => drop(self.private_links.set(id, presence)),
+            Observation::PrivateLink(id, presence) => {
+                self.private_links.set(id, presence);
+            }
             Observation::PrivateLinks(group, listing) => self.private_links.set_listing(group, listing),
             Observation::Zones(zones) => self.zones = Some(zones),
-            Observation::PoolReferences(pool, Some(targets)) => drop(self.pool_references.insert(pool, targets)),
-            Observation::PoolReferences(pool, None) => drop(self.pool_references.remove(&pool)),
+            Observation::PoolReferences(pool, Some(targets)) => {
+                self.pool_references.insert(pool, targets);
+            }
+            Observation::PoolReferences(pool, None) => {
+                self.pool_references.remove(&pool);
+            }
             Observation::AddressUse(address_use) => self.address_use = address_use,
-            Observation::MemberVms(lb, Some(vms)) => drop(self.member_vms.insert(lb, vms)),
-            Observation::MemberVms(lb, None) => drop(self.member_vms.remove(&lb)),
+            Observation::MemberVms(lb, Some(vms)) => {
+                self.member_vms.insert(lb, vms);
+            }
+            Observation::MemberVms(lb, None) => {
+                self.member_vms.remove(&lb);
+            }
         }
     }
 

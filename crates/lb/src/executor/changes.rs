@@ -91,7 +91,8 @@ impl Engine {
         let Some(record) = self.planner.inputs().services.get(uid) else { return };
         let service = &record.parsed.service;
         if record.history.is_new && service.stage == Stage::NeedsFinalizer {
-            return self.drop_service(uid);
+            self.drop_service(uid);
+            return;
         }
         self.apply_service(Arc::new(Service { stage: Stage::Deleting, ..Service::clone(service) }));
         self.changes.gone.insert(uid.clone(), Existence::Deleted);

@@ -145,7 +145,7 @@ fn nodes(inputs: &Inputs<'_>) -> Vec<traffic::Node> {
         name: Name::from(&*node.name),
         addresses: node.addresses.clone(),
         is_member: node.membership != Membership::Excluded,
-        vm_set: node.set.found().filter(|_| inputs.settings.is_multiple()).map(|set| set.id.name()),
+        vm_set: if inputs.settings.is_multiple() { node.set.found().map(|set| set.id.name()) } else { None },
         selected_by: node.selected_by.iter().map(|configuration| configuration.0).collect(),
     };
     inputs.nodes.all().map(node).collect()

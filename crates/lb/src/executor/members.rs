@@ -105,7 +105,9 @@ impl Engine {
             failures.add(self.planner.users_of(key), &failure);
             if self.pools.cleared_for_nics.remove(&id) {
                 tracing::error!(pool = %id, %failure, "No NIC can join the pool, so it gets its addresses back until the next start");
-                self.planner.edit_pool_memory(|memory| _ = memory.refused_nics.insert(id));
+                self.planner.edit_pool_memory(|memory| {
+                    memory.refused_nics.insert(id);
+                });
             }
             return;
         }
@@ -134,7 +136,9 @@ impl Engine {
             if !self.planner.pools().detaching.contains_key(&pool) {
                 self.forget_references(pool);
             } else if self.azure.client.is_dry_run() && self.member_sync.failure_in(&pool).is_none() {
-                self.planner.edit_pool_memory(|memory| _ = memory.would_have_nics.insert(pool, false));
+                self.planner.edit_pool_memory(|memory| {
+                    memory.would_have_nics.insert(pool, false);
+                });
             } else {
                 self.refresher.invalidate(Query::PoolReferences(pool));
             }
@@ -233,7 +237,9 @@ impl Engine {
                 continue;
             };
             if self.azure.client.is_dry_run() {
-                self.planner.edit_pool_memory(|memory| _ = memory.would_have_nics.insert(pool.id, true));
+                self.planner.edit_pool_memory(|memory| {
+                    memory.would_have_nics.insert(pool.id, true);
+                });
             } else {
                 self.refresher.invalidate(Query::LoadBalancer(key.lb));
             }

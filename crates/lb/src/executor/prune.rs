@@ -123,7 +123,9 @@ impl Engine {
         for identity in [plan.identity, self.planner.check_load_balancers()] {
             match identity {
                 Identity::Matches => {}
-                Identity::Unread(query) => drop(unread.insert(query)),
+                Identity::Unread(query) => {
+                    unread.insert(query);
+                }
                 Identity::Mismatch(mismatch) => return Err(mismatch.into()),
             }
         }
@@ -215,7 +217,10 @@ impl Engine {
             let mut removed = Vec::new();
             let leaves = diff.memberships.into_values().collect();
             let failure = match self.empty_and_delete(lb, orphans, leaves, &mut removed).await {
-                Ok(deleted) if !deleted.is_empty() => return step.deleted.extend(deleted),
+                Ok(deleted) if !deleted.is_empty() => {
+                    step.deleted.extend(deleted);
+                    return;
+                }
                 outcome => outcome.err(),
             };
             let rejoined = self.put_back(removed).await;

@@ -233,7 +233,9 @@ impl Engine {
             .is_none_or(|(query, since)| self.refresher.is_read_since(query, since));
         match &plan.problem {
             Some(problem) if is_read => failure = Some(Failure::new(FailureKind::Frozen, problem)),
-            Some(_) => drop(pending.insert(Pending::Read)),
+            Some(_) => {
+                pending.insert(Pending::Read);
+            }
             None => {}
         }
         if let Some((key, state)) = self.planner.empty_pool_of(uid) {
@@ -245,7 +247,9 @@ impl Engine {
         }
         match identity {
             Identity::Mismatch(mismatch) => failure = Some(Failure::new(FailureKind::ClusterIdentity, mismatch)),
-            Identity::Unread(_) if service.stage == crate::Stage::Deleting => drop(pending.insert(Pending::Read)),
+            Identity::Unread(_) if service.stage == crate::Stage::Deleting => {
+                pending.insert(Pending::Read);
+            }
             Identity::Unread(_) | Identity::Matches => {}
         }
         Some(ServiceStatus {

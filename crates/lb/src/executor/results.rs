@@ -244,7 +244,8 @@ impl Engine {
         self.unkept.written(operation, &running.services);
         self.pool_written(operation);
         if !operation.is_batch() || (running.services.is_empty() && !running.is_bisecting) {
-            return self.backoff.succeeded(&task, Scope::Task, running.uids(), undone);
+            self.backoff.succeeded(&task, Scope::Task, running.uids(), undone);
+            return;
         }
         self.backoff.clear(&task);
         for uid in running.uids() {

@@ -57,7 +57,9 @@ impl Unkept {
                     Some(MAX_WRITES..) if !is_being_written(&operation.resource) => {
                         hopeless.push((operation, difference.1))
                     }
-                    Some(writes) => drop(self.0.insert(difference, writes)),
+                    Some(writes) => {
+                        self.0.insert(difference, writes);
+                    }
                     None => {}
                 }
             }

@@ -32,7 +32,8 @@ pub(super) fn by_load_balancer(
     before: &LoadBalancer,
     after: &LoadBalancer,
 ) -> Option<Affected> {
-    let (old, new) = (&before.properties, &after.properties);
+    let old = &before.properties;
+    let new = &after.properties;
     let is_comparable = before.etag != after.etag
         && before.sku == after.sku
         && old.provisioning_state == new.provisioning_state
@@ -90,7 +91,8 @@ fn differing<'a, P>(
 
 /// As [`by_load_balancer`].
 pub(super) fn by_nsg(azure: &AzureState, before: &NsgIndex, after: &NsgIndex) -> Option<Affected> {
-    let (old, new) = (before.document(), after.document());
+    let old = before.document();
+    let new = after.document();
     let foreign_rules = [before, after].map(|nsg| &nsg.foreign().properties.rules);
     let has_same_foreign_rules = differing(foreign_rules[0], foreign_rules[1], PartialEq::eq).next().is_none();
     let is_comparable = old.etag != new.etag

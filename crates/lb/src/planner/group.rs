@@ -177,7 +177,9 @@ impl ServicePlan {
 
     fn add(&mut self, finding: Finding) {
         match finding {
-            Finding::Waits(pending) => drop(self.pending.insert(pending)),
+            Finding::Waits(pending) => {
+                self.pending.insert(pending);
+            }
             Finding::WaitsForOthers(pending, query) => {
                 self.pending.insert(pending);
                 self.recheck.get_or_insert(query);

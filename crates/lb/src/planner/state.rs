@@ -179,7 +179,10 @@ impl Planner {
             Observation::PoolReferences(..) => self.outdated.pools = true,
             Observation::AddressUse(_) => self.outdated.nodes = true,
             Observation::MemberVms(..) => {}
-            Observation::Nsg(_) => return self.observe_nsg(observation),
+            Observation::Nsg(_) => {
+                self.observe_nsg(observation);
+                return;
+            }
             Observation::LoadBalancer(lb, presence) => {
                 let State { settings, azure, .. } = &self.state;
                 let before = azure.load_balancer(*lb).presence().and_then(Presence::document);

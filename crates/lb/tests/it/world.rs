@@ -71,7 +71,8 @@ fn start(sim: &Sim, cluster: &str, extra: &Value) -> (Settings, Engine) {
     });
     config.as_object_mut().unwrap().extend(extra.as_object().unwrap().clone());
     let config = Config::parse("test", config.to_string().as_bytes(), &|_| None).unwrap().config;
-    let (inventory, policy) = (conformance::inventory(sim), Policy::ttl(Duration::from_mins(10)));
+    let inventory = conformance::inventory(sim);
+    let policy = Policy::ttl(Duration::from_mins(10));
     let kinds: Vec<Arc<dyn VmSet>> = vec![
         Arc::new(azure_ccm_vmset_uniform::Uniform::new(inventory.clone(), 1)),
         Arc::new(azure_ccm_vmset_flex::Flex::new(inventory.clone(), policy)),

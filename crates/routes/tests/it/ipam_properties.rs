@@ -98,7 +98,9 @@ impl World {
                     self.store(name, Some(patch));
                 }
             }
-            Step::Lose(pick) if !self.patches.is_empty() => drop(self.patches.remove(pick % self.patches.len())),
+            Step::Lose(pick) if !self.patches.is_empty() => {
+                self.patches.remove(pick % self.patches.len());
+            }
             Step::Restart => *self = Self::started(self.server.clone()),
             Step::Create(_) | Step::Land(_) | Step::Lose(_) => {}
         }

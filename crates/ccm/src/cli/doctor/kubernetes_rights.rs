@@ -24,13 +24,17 @@ pub(super) async fn check(context: &Context, caller: Caller, findings: &mut Find
         match is_allowed(&client, &right).await {
             Ok(true) => {}
             Ok(false) => lacking.push(describe_right(&right)),
-            Err(error) => return findings.fail(error, "Check --kubeconfig, --context and --as."),
+            Err(error) => {
+                findings.fail(error, "Check --kubeconfig, --context and --as.");
+                return;
+            }
         }
     }
     let user =
         user_name(&client).await.map_or_else(|| "this Kubernetes identity".into(), |name| format!("user {name}"));
     if lacking.is_empty() {
-        return findings.ok(format!("{user} has the rights in Kubernetes that the controller manager needs"));
+        findings.ok(format!("{user} has the rights in Kubernetes that the controller manager needs"));
+        return;
     }
     match caller {
         Caller::Person => findings.warn(

@@ -14,17 +14,20 @@ use super::{
 use crate::{cli::printer::short, context::Context, flags::Controller};
 
 pub(super) async fn check(context: &Context, findings: &mut Findings) {
-    let (config, cluster) = (&context.config, &context.flags.cluster_name);
+    let config = &context.config;
+    let cluster = &context.flags.cluster_name;
     if !context.flags.runs(Controller::Service) {
         return;
     }
     if config.load_balancer.sku == LoadBalancerSku::Basic {
-        return findings.fail(
+        findings.fail(
             "loadBalancerSku is basic, so no Service is served",
             "Upgrade the load balancers to Standard, and remove the key.",
         );
+        return;
     }
-    let (resources, settings) = (&config.resources, Settings::new(config, cluster));
+    let resources = &config.resources;
+    let settings = Settings::new(config, cluster);
     let group = |name: &str| GroupId::new(resources.network_subscription_id.as_str(), name);
     let network = resources
         .vnet_name
@@ -54,10 +57,11 @@ pub(super) async fn check(context: &Context, findings: &mut Findings) {
                 "Add a load balancer, with multipleStandardLoadBalancerConfigurations.",
             ),
             Err(error) => {
-                return findings.fail(
+                findings.fail(
                     format!("{} cannot be read: {error}", short(id.as_str())),
                     "Check loadBalancerResourceGroup, and the identity's role on it.",
                 );
+                return;
             }
         }
     }

@@ -108,7 +108,8 @@ async fn check_route_table(context: &Context, node_count: usize, findings: &mut 
     }
     let Some(table) = routes::table(context) else {
         let message = "--configure-cloud-routes is on, and routeTableName is not set";
-        return findings.fail(message, "Set the key, or turn the flag off.");
+        findings.fail(message, "Set the key, or turn the flag off.");
+        return;
     };
     let found: Option<RouteTable> = named(context, "routeTableName", Some(table.id), findings).await;
     let present = found.map_or(0, |table| table.properties.routes.len());

@@ -170,17 +170,19 @@ fn check_health_probe(context: &Context, nodes: &[&NodeView], node_managers: &[N
     let Some(first) = answering.first() else { return };
     let probed: Vec<_> = answering.iter().filter(|manager| manager.health_probe_port == probed_port).collect();
     if probed.is_empty() {
-        return findings.warn(
+        findings.warn(
             format!("DaemonSet {} answers health probes, but the load balancer does not probe its port", first.name),
             "Set clusterServiceLoadBalancerHealthProbeMode to shared, and clusterServiceSharedLoadBalancerHealthProbePort to that port.",
         );
+        return;
     }
     let is_unanswered = |node: &&NodeView| {
         !node.is_excluded_from_load_balancers() && !probed.iter().any(|manager| manager.selects(node))
     };
     let unanswered: Vec<_> = nodes.iter().copied().filter(is_unanswered).collect();
     if unanswered.is_empty() {
-        return findings.ok("a node manager answers the shared health probe on every Node");
+        findings.ok("a node manager answers the shared health probe on every Node");
+        return;
     }
     findings.list(
         Status::Warning,

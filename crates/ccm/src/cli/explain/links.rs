@@ -295,7 +295,8 @@ impl Tracer<'_> {
 
     fn pool(&mut self, frontend: &FrontendModel, path: &Path) {
         let Some(pool) = &path.pool else {
-            return self.check(4, "pool", &frontend.pool.name, Some("the rule does not lead to it".into()));
+            self.check(4, "pool", &frontend.pool.name, Some("the rule does not lead to it".into()));
+            return;
         };
         let planned = self.planned_paths.iter().find(|planned| planned.rule == path.rule);
         let planned = planned.and_then(|planned| planned.pool.as_ref()).unwrap_or(pool);

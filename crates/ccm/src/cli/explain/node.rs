@@ -153,7 +153,10 @@ impl Explanation {
         if let Some(event) = &self.scheduled_event {
             row("event", event);
         }
-        let Some(vm) = &self.vm else { return row("VM", "none: the Node is not Azure's, and is left alone") };
+        let Some(vm) = &self.vm else {
+            row("VM", "none: the Node is not Azure's, and is left alone");
+            return;
+        };
         vm.print();
         let verdict = match (self.action, &self.reason) {
             (Action::None, None) => "it stays as it is".into(),
@@ -171,7 +174,8 @@ impl Vm {
         row("VM", self.id.as_str());
         row("kind", &self.kind);
         if let Some(proof) = &self.gone {
-            return row("state", format!("gone: {proof}"));
+            row("state", format!("gone: {proof}"));
+            return;
         }
         let [power, provisioning, size, location, zone] =
             [&self.power_state, &self.provisioning_state, &self.size, &self.location, &self.zone]

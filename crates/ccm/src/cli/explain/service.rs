@@ -153,7 +153,9 @@ async fn read_resources(session: &Session, status: &ServiceStatus) -> Result<Res
     if let Some(model) = &status.model {
         for frontend in &model.frontends {
             match &frontend.source {
-                FrontendAddress::Public(public_ip) => drop(public_ips.insert(public_ip.id.clone())),
+                FrontendAddress::Public(public_ip) => {
+                    public_ips.insert(public_ip.id.clone());
+                }
                 FrontendAddress::Private(private) => {
                     resources.subnets.push(Versions::read(session, &private.subnet).await?);
                 }

@@ -45,7 +45,9 @@ pub(super) async fn run(session: &Session) -> Result<u8, String> {
     let mut services = ServicesByPrefix::new();
     match plan.gather(session).await {
         Ok(found) => services = found,
-        Err(why) => drop(plan.errors.insert(why)),
+        Err(why) => {
+            plan.errors.insert(why);
+        }
     }
     for (id, error) in session.dry_run.unread() {
         plan.errors.insert(format!("cannot read {id}: {error}"));
@@ -227,7 +229,10 @@ impl Plan {
             }
         }
         let why = match &status.failure {
-            Some(failure) if status.is_frozen() => return self.add_degraded(&key, "frozen", failure),
+            Some(failure) if status.is_frozen() => {
+                self.add_degraded(&key, "frozen", failure);
+                return;
+            }
             Some(failure) => &failure.message,
             None if status.progress == Progress::Pending => {
                 "something that it needs is being written, or cannot be read"

@@ -106,13 +106,15 @@ impl Plan {
 
     fn print_summary(&self) {
         if !self.errors.is_empty() {
-            return say(Tone::Bad, "This plan is incomplete.");
+            say(Tone::Bad, "This plan is incomplete.");
+            return;
         }
         if !self.has_changes() {
             if !self.degraded.is_empty() {
                 say(Tone::Bad, format!("Services that are not as they ask: {}.", self.degraded.len()));
             }
-            return say(Tone::Good, "No changes.");
+            say(Tone::Good, "No changes.");
+            return;
         }
         let count = |action| self.resources.iter().filter(|resource| resource.action == action).count();
         let summary = format!(

@@ -316,11 +316,15 @@ impl Lifecycle {
             && let Some(node) = self.current(job)
         {
             match timeout_at(proof.expires(), self.nodes.delete(&node)).await {
-                Ok(Ok(())) => return self.report_deletion(&job.node, proof),
+                Ok(Ok(())) => {
+                    self.report_deletion(&job.node, proof);
+                    return;
+                }
                 Ok(Err(NodeError::Outdated)) => sleep(CONFLICT_DELAY).await,
                 Ok(Err(error)) => {
                     let message = format!("Failed deleting node {name}: {error}");
-                    return self.events.warning(job.node.object_ref(), "DeletingNodeFailed", message);
+                    self.events.warning(job.node.object_ref(), "DeletingNodeFailed", message);
+                    return;
                 }
                 Err(_) => {
                     tracing::warn!(

@@ -24,7 +24,10 @@ pub(in crate::guard) fn check_new_paths(guard: &Guard<'_>, paths: &[NewPath<'_>]
         path.service.sources.as_ref().is_some_and(|sources| sources.is_restricted() && !sources.no_nsg_rule)
     };
     let mut restricted = paths.iter().filter(is_restricted).peekable();
-    let (Some(nsg), Some(_)) = (guard.documents.nsg, restricted.peek()) else { return Ok(()) };
+    let Some(nsg) = guard.documents.nsg else { return Ok(()) };
+    if restricted.peek().is_none() {
+        return Ok(());
+    }
     let mut entries = Entries::default();
     let by_address = entries.read(nsg);
     let mut checked = HashSet::new();

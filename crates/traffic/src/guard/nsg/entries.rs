@@ -34,7 +34,8 @@ pub(super) struct Span {
 }
 
 fn is_same_but_for_destinations(left: &SecurityRule, right: &SecurityRule) -> bool {
-    let (left, right) = (&left.properties, &right.properties);
+    let left = &left.properties;
+    let right = &right.properties;
     left.access == right.access
         && left.protocol == right.protocol
         && left.source == right.source

@@ -216,7 +216,8 @@ impl<'a> Change<'_, 'a> {
             return Err(Violation::AdmitsSource.because(detail).harming(services()));
         }
         for listener in deciders {
-            let (Some(service), Some(kind)) = (listener.service(), self.protected_kind(listener)) else { continue };
+            let Some(service) = listener.service() else { continue };
+            let Some(kind) = self.protected_kind(listener) else { continue };
             let cut = match &service.sources {
                 // A lost `*` covers every tag, even one that is still admitted by its name.
                 Some(rules) => required(rules, kind == Kind::Internal, family).intersection(&lost).minus(&after),
