@@ -4,7 +4,7 @@
 //! groups below its own:
 //!
 //! ```text
-//! cli            the command line, and the commands: plan, doctor, explain
+//! cli            the command line, and the commands: plan, doctor, explain, prune
 //! run            the process: the HTTPS port, the Lease, shutdown
 //!
 //! controllers    starts the controllers anew for each valid config; the watches and the budget outlive them

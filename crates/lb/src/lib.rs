@@ -11,9 +11,9 @@
 //! |---|---|
 //! | `spec` | Validates one Service and its annotations. |
 //! | `actual` | Holds what was read from Azure, indexed. |
-//! | `inputs` | All that a plan depends on: that, the Services, the Nodes, and the writes under way. |
+//! | `inputs` | All that a plan depends on: `actual`, the Services, the Nodes, and the writes under way. |
 //! | [`model`] | Says exactly what one Service is to have: its load balancer, frontends, rules, pools and sources. |
-//! | `diff` | Compares models with Azure. There is one file for each kind of resource. |
+//! | `diff` | Compares models with Azure. There is one module for each kind of resource. |
 //! | `evidence` | The proofs without which `diff` can remove nothing. |
 //! | `planner` | Runs `model` and `diff` for the Services that a change touches, and keeps the results. |
 //! | `executor` | The [`Engine`]: reads Azure, starts operations, and backs off. |

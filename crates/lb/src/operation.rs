@@ -53,7 +53,7 @@ pub enum OperationKind {
     CreatePublicIp,
     /// Changes a public IP.
     UpdatePublicIp,
-    /// Makes a managed public IP the user's own, in place of deleting it.
+    /// Removes a managed public IP's ownership tags, in place of deleting the public IP.
     RetainPublicIp,
     /// Deletes a public IP.
     DeletePublicIp,

@@ -26,7 +26,7 @@ pub struct Service {
     pub created: i64,
     /// Whether the Service is to be served or cleaned up.
     pub stage: Stage,
-    /// The annotations that begin with `service.beta.kubernetes.io/`.
+    /// The annotations for which [`may_be_meant_for_us`](crate::may_be_meant_for_us) is true, by their full keys.
     pub annotations: BTreeMap<String, String>,
     /// A hash of all annotations. Users force a sync by changing any of them.
     pub annotations_hash: u64,
@@ -36,7 +36,7 @@ pub struct Service {
     pub namespace_labels: Option<Result<BTreeMap<String, String>, String>>,
     /// `spec.ports`.
     pub ports: Vec<Port>,
-    /// `spec.ipFamilies`. None means IPv4.
+    /// `spec.ipFamilies`. An empty list means IPv4.
     pub families: Vec<Family>,
     /// `spec.loadBalancerIP`.
     pub load_balancer_ip: Option<String>,

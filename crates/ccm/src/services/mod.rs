@@ -13,7 +13,7 @@
 //! | `events`, `measures` | Events, and metrics. |
 //! | `dry_run` | Runs the engine once, for `plan` and `explain`. |
 //! | `dry_run_notes` | What `--dry-run` logs of Services besides writes. |
-//! | `ready_endpoints` | Lists where Local Services have ready endpoints, for all three. |
+//! | `ready_endpoints` | Lists where Local Services have ready endpoints, for `plan`, `explain` and `--dry-run`. |
 //! | `survey` | Has the engine read Azure, for `prune`. |
 
 mod condition_queue;

@@ -24,7 +24,7 @@ const OUR_PRIORITIES: RangeInclusive<i32> = 500..=4096;
 pub(crate) struct NsgIndex {
     document: Arc<SecurityGroup>,
     rules: Vec<NsgRule>,
-    /// An NSG with all other rules.
+    /// The NSG with only the rules that no cloud controller manager made.
     foreign: SecurityGroup,
     /// Positions in `rules`.
     by_destination: HashMap<IpAddr, Vec<usize>>,
@@ -42,7 +42,8 @@ pub(crate) struct NsgRule {
     /// The rule also has a destination such as `*`, which is no single address.
     pub(crate) has_wide_destination: bool,
     pub(crate) ports: BTreeSet<NsgPort>,
-    /// One for each family among the destinations. None if someone has edited the rule into a form that we never write.
+    /// One for each family among the destinations. Empty if someone has edited the rule into a form that we never
+    /// write.
     specs: Vec<Arc<SecurityRuleSpec>>,
 }
 

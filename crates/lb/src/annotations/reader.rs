@@ -130,7 +130,7 @@ impl<'a> Annotations<'a> {
         Ok(())
     }
 
-    /// A Warning for each key that looks like ours and is not.
+    /// A Warning for each unknown key that has our prefix and begins like one of ours, up to [`MAX_UNKNOWN`].
     pub(crate) fn unknown(self) -> impl Iterator<Item = Warning> {
         self.0.keys().filter_map(|key| unknown(key)).take(MAX_UNKNOWN)
     }

@@ -32,7 +32,7 @@ const MAX_POOL_LAG: Duration = Duration::from_secs(10);
 /// What the engine remembers about pools between reconciles.
 #[derive(Debug, Default)]
 pub(super) struct PoolTracker {
-    /// Pools whose members have changed since their load balancer was last read.
+    /// Pools whose members have changed, and whose load balancer has yet to be marked for another read.
     changed: HashSet<ResourceId>,
     /// Pools that instances may name although neither the pool nor a model shows it.
     with_hidden_instances: HashSet<ResourceId>,

@@ -109,7 +109,8 @@ impl Refresher {
         }
     }
 
-    /// Has everything read again. Gives what the planner is to forget, and ask for anew if it still needs it.
+    /// Has the load balancers, the NSG, the subnets and the lists read again. Gives what the planner is to forget, and
+    /// ask for anew if it still needs it.
     pub(super) fn look_for_drift(&mut self, inputs: &Inputs<'_>) -> Vec<Observation> {
         let Inputs { settings, azure, services, .. } = inputs;
         let mut forgotten = Vec::new();
