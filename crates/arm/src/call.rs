@@ -7,13 +7,13 @@ use crate::{Etag, ResourceId};
 /// Who goes first when the budget is short. Waiting raises a caller's rank, so none starves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Priority {
-    /// Traffic is being lost until this is done. It may use up a bucket.
+    /// Traffic is being lost until this is done. The call may use up a bucket.
     Urgent,
     /// Someone is waiting for this.
     Normal,
-    /// Asking after machines that seem unwell. All such reads together take at most a third of a bucket.
+    /// Reads of the VMs of NotReady Nodes. All such reads together take at most a third of a bucket.
     Lifecycle,
-    /// Nobody is waiting. It stops early, leaving a reserve to the others and to other clients.
+    /// Nobody is waiting. The call leaves a reserve in each bucket to calls of higher priority and to other clients.
     Background,
 }
 

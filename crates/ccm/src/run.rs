@@ -28,7 +28,7 @@ use crate::{
 
 /// With the release of the Lease, this stays under the 30 s that a pod is given by default.
 const DRAIN_TIME: Duration = Duration::from_secs(12);
-/// That of a main thread. Only the pages that are used take memory.
+/// The stack size of a main thread. Only the pages that are used take memory.
 const WORKER_STACK_SIZE: usize = 8 << 20;
 
 #[derive(Debug, thiserror::Error)]

@@ -1,4 +1,4 @@
-//! What goes into draining by `adminState`, and what comes of it. `diff::backend_pool::admin_state` decides.
+//! The inputs and results of draining Nodes by `adminState`. `diff::backend_pool::admin_state` decides.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -32,8 +32,8 @@ pub(crate) struct DrainInput {
 pub(crate) struct DrainMemory {
     pub(crate) ready_endpoints: Endpoints,
     pub(crate) owned: OwnedMembers,
-    /// Members that this process has had recorded, and has not written. A record is made from a reading that may be minutes
-    /// old, so one of these that turns out to be down is someone else's.
+    /// Members that this process has recorded on their Nodes, and has not yet set to `Down`. The record is made from a
+    /// read of the pool that may be minutes old, so if such a member turns out to be `Down`, someone else has set that.
     pub(crate) unwritten: OwnedMembers,
 }
 

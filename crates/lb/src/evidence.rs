@@ -73,7 +73,8 @@ impl ReleasedPublicIp {
     }
 }
 
-/// Whether a Service that does not want a public IP has given it up. One that upstream left behind shows none of these signs.
+/// Whether a Service that does not want a public IP has given it up. A public IP that upstream left behind shows none
+/// of these signs.
 pub(crate) fn is_given_up(public_ip: &PublicIp, record: &ServiceRecord) -> bool {
     let ServiceRecord { parsed, history } = record;
     parsed.is_deleting()

@@ -49,7 +49,7 @@ pub(crate) struct Recent {
     pub(crate) pinned: BTreeSet<FrontendIp>,
     /// Ports and node ports.
     pub(crate) ports: BTreeSet<u16>,
-    /// With those that only its rules in Azure have shown.
+    /// The Service's node ports, including those that only its rules in Azure have shown.
     pub(crate) node_ports: BTreeSet<u16>,
     pub(crate) was_local: bool,
 }
@@ -159,7 +159,7 @@ impl ServiceRecord {
         all
     }
 
-    /// The frontends that are named after the Service, or that its rules use. One may come twice.
+    /// The frontends that are named after the Service, or that its rules use. A frontend may be repeated.
     pub(crate) fn frontends_on<'a>(
         &self,
         index: &'a LoadBalancerIndex,

@@ -52,7 +52,7 @@ pub struct NodeFlags {
 pub enum Lookup<T> {
     /// There is no answer yet.
     Pending,
-    /// There is none.
+    /// Azure has no such resource for the Node.
     Nothing,
     /// What Azure has for the Node.
     Found(T),

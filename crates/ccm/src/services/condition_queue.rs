@@ -24,7 +24,7 @@ use tokio::{
 use super::{conditions::Conditions, views::ServiceView};
 
 const GAP: Duration = Duration::from_millis(200);
-/// Also after a patch that was accepted, if the watch does not show it.
+/// The wait before a patch is repeated: after a failure, and after a success that the watch does not show.
 const RETRIES: Backoff = Backoff::new(Duration::from_secs(2), Duration::from_mins(5));
 
 pub(super) struct ConditionQueue {

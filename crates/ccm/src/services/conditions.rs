@@ -60,7 +60,7 @@ impl Condition {
 }
 
 impl Conditions {
-    /// Ours among all that a Service has.
+    /// Picks our conditions from all of a Service's conditions.
     pub(super) fn among(mut all: Vec<Condition>) -> Self {
         all.retain(|condition| [SERVING, PROVISIONING, DEGRADED].contains(&condition.kind.as_str()));
         Self(all)

@@ -23,7 +23,7 @@ pub(super) struct Events {
 /// What has been said of one Service since it last changed.
 struct Sync {
     service: Arc<Service>,
-    /// When its present change or trouble began. `None` once it is served.
+    /// When the Service's present change or failure began. `None` once the Service is served or cleaned up.
     since: Option<Instant>,
     failure: Option<Failure>,
     warnings: Vec<Warning>,

@@ -139,7 +139,7 @@ impl Members {
         Node::need_sets(&self.settings, self.known.values().map(|member| &*member.node))
     }
 
-    /// The Nodes of which something is still to be asked, and when.
+    /// The Nodes whose VM or set is still to be looked up, each with the time of its next lookup.
     fn unanswered(&self) -> impl Iterator<Item = (Instant, &Arc<NodeView>)> {
         let needs_sets = self.needs_sets();
         let needs_machines = Node::need_machines(&self.settings);
@@ -163,7 +163,7 @@ impl Members {
         self.lookups.join_next().await.and_then(Result::ok).unwrap_or_default()
     }
 
-    /// Asks at once all that would be asked in time.
+    /// Looks up every Node that awaits a lookup now, without waiting until each is due.
     pub(super) async fn look_up_all(&self) -> Vec<Answer> {
         let views: Vec<_> = self.unanswered().map(|(_, view)| Arc::clone(view)).collect();
         if views.is_empty() { Vec::new() } else { ask(self.machines.clone(), views, self.needs_sets()).await }

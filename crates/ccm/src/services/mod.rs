@@ -90,7 +90,7 @@ async fn control(
     services: Index<ServiceView>,
     slices: Option<Index<SliceView>>,
 ) {
-    // Nothing is planned until every watch is whole.
+    // Nothing is planned until every watch has finished its first list.
     let node_changes = nodes.subscribe().await;
     let service_changes = services.subscribe().await;
     let slice_changes = match &slices {

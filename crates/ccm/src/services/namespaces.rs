@@ -43,7 +43,8 @@ impl Namespaces {
         Self { api, known: HashMap::new(), fetching: JoinSet::new() }
     }
 
-    /// Gives a Service its namespace's labels. While those are on their way, it waits as it does for its finalizer.
+    /// Gives a Service its namespace's labels. Until those have been fetched, the Service has the stage
+    /// `NeedsFinalizer`, so that nothing is made for it.
     pub(super) fn label(&mut self, mut service: Arc<Service>) -> Arc<Service> {
         if self.api.is_none() || service.stage != Stage::Active {
             return service;

@@ -114,7 +114,7 @@ fn port(given: ServicePort) -> Port {
 pub(super) struct SliceView {
     /// `namespace/name`.
     pub(super) service: ObjectKey,
-    /// Of every endpoint, ready or not: the health probe tells those apart.
+    /// The Nodes of all endpoints, ready or not: the health probe tells those apart.
     pub(super) nodes: BTreeSet<Arc<str>>,
     pub(super) ready_nodes: BTreeSet<Arc<str>>,
 }

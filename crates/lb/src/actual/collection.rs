@@ -16,11 +16,11 @@ pub(crate) struct Collection<T> {
     resources: BTreeMap<ResourceId, Presence<T>>,
 }
 
-/// How the list of a resource group went.
+/// The outcome of listing a resource group.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Listing {
     Listed,
-    /// Listed so soon after the start that what an earlier process made last may be missing.
+    /// Listed so soon after this process started that resources which the previous process just created may be missing.
     ListedEarly,
     MissingGroup,
     Forbidden(String),

@@ -50,7 +50,7 @@ struct OwnedParts {
     probes: Vec<usize>,
 }
 
-/// What a frontend has its address from. Services that want the same one share the frontend.
+/// A frontend's public IP or private address. Services that want the same one share the frontend.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
 pub(crate) enum FrontendIp {
     Public(ResourceId),
@@ -75,7 +75,7 @@ pub(crate) fn frontends_of(rule: &Rule) -> impl Iterator<Item = Name> {
     rule.properties.frontend.iter().chain(&rule.properties.frontends).map(name_of)
 }
 
-/// A pool that both of a rule's fields name comes once.
+/// The backend pools of a rule. A pool that is in both the singular and the plural field is given once.
 pub(crate) fn pools_of(rule: &Rule) -> impl Iterator<Item = Name> {
     let single = rule.properties.pool.as_ref();
     let others = rule.properties.pools.iter().filter(move |pool| single.is_none_or(|single| single.id != pool.id));
@@ -296,7 +296,7 @@ impl LoadBalancerIndex {
         positions.iter().map(|position| &self.frontends()[*position])
     }
 
-    /// The frontends that a Service's rules use. One comes once for each rule.
+    /// The frontends that a Service's rules use. A frontend is repeated for each rule that uses it.
     pub(crate) fn frontends_used_by(&self, prefix: &Name) -> impl Iterator<Item = &Frontend> + use<'_> {
         self.rules_of(prefix).flat_map(frontends_of).filter_map(|name| self.frontend(&name))
     }

@@ -91,11 +91,11 @@ pub(crate) struct OtherLoadBalancer {
 /// Whether a VM has an address that no Node shows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum AddressUse {
-    /// A VM has it, or the lists could not be trusted.
+    /// A VM has the address, or the lists could not be trusted.
     InUse,
-    /// One list of the VMs' addresses lacked it.
+    /// The address was missing from one list of the VMs' addresses.
     SeemsVacant,
-    /// Two lists in a row lacked it.
+    /// The address was missing from two lists in a row.
     Vacant,
 }
 
@@ -245,7 +245,8 @@ impl AzureState {
         public_ips.chain([FrontendIp::Private(address)]).find_map(|ip| self.frontend_with_ip(&ip))
     }
 
-    /// What a public IP is attached to, other than our load balancers. Their own documents are fresher than this link.
+    /// What a public IP is attached to, other than our load balancers. Those are left out because their own documents
+    /// are fresher than the public IP's `ipConfiguration`.
     pub(crate) fn outside_user<'a>(&self, public_ip: &'a PublicIp) -> Option<&'a ResourceId> {
         let users = public_ip.properties.user.iter().chain(&public_ip.properties.nat_gateway);
         let is_on_ours = |user: &ResourceId| self.load_balancers.iter().any(|index| user.is_within(&index.id));

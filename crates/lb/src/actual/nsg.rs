@@ -17,7 +17,7 @@ use crate::{
     spec::{NsgPort, NsgSource, SecurityRuleSpec},
 };
 
-/// Upstream takes a rule outside these for someone else's, whatever its name.
+/// Upstream treats a rule with any other priority as someone else's, whatever the rule's name.
 const OUR_PRIORITIES: RangeInclusive<i32> = 500..=4096;
 
 #[derive(Debug)]

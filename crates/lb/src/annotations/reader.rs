@@ -7,7 +7,7 @@ use crate::{Service, Warning, names::truncate, problem::Problem};
 
 /// How much of a user's text a message quotes.
 const MAX_QUOTED: usize = 200;
-/// How many letters of a key may be wrong for it to count as a slip of another.
+/// How many letters of a key may be wrong for it to count as a misspelling of another.
 const MAX_SLIPS: usize = 2;
 /// A search for the nearest known key is costly, and a few Warnings make the point.
 const MAX_UNKNOWN: usize = 10;
@@ -111,7 +111,7 @@ impl<'a> Annotations<'a> {
         Problem::InvalidValue { key: key.to_string(), value, expected: expected.into() }
     }
 
-    /// Fails if one of `keys` is absent, and a key that is not known looks like a slip of it.
+    /// Fails if one of `keys` is absent, and a key that is not known looks like a misspelling of the absent one.
     pub(crate) fn refuse_near_misses(self, keys: &[Annotation]) -> Result<(), Problem> {
         for full_key in self.0.keys().filter(|key| may_be_meant_for_us(key)) {
             let is_known = |key: &str| REFERENCE.iter().any(|row| row.key == key);
@@ -136,7 +136,7 @@ impl<'a> Annotations<'a> {
     }
 }
 
-/// Whether an annotation's key may be one of ours, or a slip of one. A [`Service`] needs no other annotations.
+/// Whether an annotation's key may be one of ours, or a misspelling of one. A [`Service`] needs no other annotations.
 pub fn may_be_meant_for_us(full_key: &str) -> bool {
     full_key.starts_with("service.") || without_prefix(full_key).starts_with("azure-")
 }

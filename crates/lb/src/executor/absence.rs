@@ -1,5 +1,6 @@
-//! Decides when a 404 for a load balancer, a public IP or a private link service is believed. ARM gives one now and then for a
-//! resource that exists, and a PUT would then overwrite it, or a Service be let go with its parts left behind.
+//! Decides when a 404 for a load balancer, a public IP or a private link service is believed. ARM gives one now and
+//! then for a resource that exists, and a PUT would then overwrite it, or a Service would lose its finalizer while its
+//! resources still exist.
 //!
 //! - Any resource needs two 404s, some seconds apart. One that we expect gets both within one read, so that we keep its document
 //!   meanwhile. Any other is [`Presence::SeemsAbsent`] until a second read.
@@ -27,7 +28,7 @@ const MAX_UNLISTED: Duration = Duration::from_mins(10);
 #[derive(Debug)]
 pub(super) struct Absence {
     started: Instant,
-    /// From when on a second look at what seems absent counts.
+    /// For each resource that seems absent, the earliest time at which a second read can confirm that.
     second_looks: HashMap<Query, Instant>,
     /// Resources that a write may have changed since they were last read.
     written: HashSet<Query>,
@@ -45,7 +46,7 @@ impl Absence {
         }
     }
 
-    /// Reading any sooner would only repeat the first look.
+    /// When the confirming read may start. An earlier read would be no more evidence than the first.
     pub(super) fn earliest_read(&self, query: &Query) -> Option<Instant> {
         self.second_looks.get(query).copied()
     }

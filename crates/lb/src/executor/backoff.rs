@@ -30,7 +30,7 @@ pub(super) enum Task {
     Write { resource: Query, kind: OperationKind, pool: Option<ResourceId> },
 }
 
-/// Whom a backoff holds up.
+/// Whether a backoff delays a whole read or write, or one Service's part of it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Scope {
     Task,
@@ -41,13 +41,13 @@ pub(super) enum Scope {
 /// Why something backs off.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Reason {
-    /// It may well work next time as it is.
+    /// A transient error: the same request may succeed next time.
     Fault,
-    /// It was refused in a batch with others.
+    /// A batch of several Services was refused, and the Service at fault is not known.
     RefusedWithOthers,
-    /// It was refused by itself, or the refusal named it.
+    /// The request was refused on its own, or the refusal of a batch named this Service.
     Refused,
-    /// It succeeded. If it is wanted again and again, something undoes it.
+    /// The request succeeded. If the same request is wanted again and again, something in Azure undoes it.
     Repeated,
 }
 

@@ -19,12 +19,12 @@ struct Search {
     splits: u32,
 }
 
-/// Whom a refusal is put down to.
+/// The Services that are held responsible for a refusal.
 pub(super) enum Blame {
     /// The search goes on.
     NobodyYet,
     Culprits(Vec<Uid>),
-    /// The search has ended without telling these apart.
+    /// The search has ended without finding which of these Services is at fault.
     Suspects(Vec<Uid>),
 }
 

@@ -30,9 +30,9 @@ pub(super) struct Changes {
 /// How far a Service that is gone has been cleaned up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Existence {
-    /// It went without waiting for its finalizer.
+    /// The Service was deleted without waiting for its finalizer, and may still have resources in Azure.
     Deleted,
-    /// It is reported as removed. Its record is kept as the evidence for a removal that may yet be needed.
+    /// The Service is reported as removed. Its record is kept as the evidence for a removal that may yet be needed.
     Released,
 }
 
@@ -199,7 +199,8 @@ impl Engine {
         }
     }
 
-    /// Gives the Nodes that have ready endpoints of the Local Service with this `namespace/name`. The last is never drained.
+    /// Gives the Nodes that have ready endpoints of the Local Service with this `namespace/name`. The last Node with a
+    /// ready endpoint is never drained.
     pub fn set_ready_endpoints(&mut self, service: &str, nodes: BTreeSet<Arc<str>>) {
         if self.planner.set_ready_endpoints(service.into(), nodes) {
             self.backoff.nodes_changed();

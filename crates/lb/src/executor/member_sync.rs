@@ -29,7 +29,7 @@ pub(super) struct MemberSync {
     /// Whether each target was last found in a pool or out of it. A pool lists NICs, not VMs, and no models at all.
     confirmed: HashMap<PoolTarget, Vec<(ResourceId, bool)>>,
     in_flight: HashMap<PoolTarget, InFlight>,
-    /// With the change that the attempts were at.
+    /// For each target, the change that was attempted and its backoff.
     attempts: HashMap<PoolTarget, (PoolChange, Attempts)>,
     outcomes: SelectAll<PoolOutcomes<'static>>,
     /// For the changes that were started at each time, when one of them last ended. Later ones may be queued behind them.
@@ -50,7 +50,7 @@ pub(super) struct MemberOutcome {
     pub(super) took: Duration,
     /// The target is now as the change asks.
     pub(super) is_done: bool,
-    /// That took a write.
+    /// A write was sent to make the change.
     pub(super) is_written: bool,
     /// Azure answered with an error.
     pub(super) has_failed: bool,
@@ -199,7 +199,7 @@ impl MemberSync {
             self.wanted.remove(target);
         }
         if !change.join.is_empty() {
-            // A machine that joins takes its model along.
+            // When a VM joins a pool, its scale set's model may join too, so no model counts as confirmed to have left.
             let is_left_model = |target: &PoolTarget, known: &[(ResourceId, bool)]| {
                 matches!(target, PoolTarget::Model(_)) && known.iter().any(|(_, is_in)| !is_in)
             };
@@ -276,7 +276,7 @@ impl MemberSync {
         self.attempts.get(target)?.1.failure().cloned()
     }
 
-    /// Whether some target was found to be as it should about this pool, which it is to be in.
+    /// Whether a VM or a scale set model is confirmed to be in this pool.
     pub(super) fn has_confirmed_join(&self, pool: &ResourceId) -> bool {
         self.confirmed.values().flatten().any(|(id, is_in)| *is_in && id == pool)
     }

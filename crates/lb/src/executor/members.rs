@@ -98,7 +98,7 @@ impl Engine {
         }
     }
 
-    /// For a pool that has no member, and that none is on its way to.
+    /// For a pool that has no member, and that no VM is joining.
     fn watch_empty_pool(&mut self, key: &PoolKey, id: ResourceId, failures: &mut Failures) {
         let is_confirmed = self.member_sync.has_confirmed_join(&id);
         if !is_confirmed && let Some(failure) = self.member_sync.failure_in(&id) {
@@ -283,7 +283,7 @@ impl Engine {
         }
     }
 
-    /// Has it read again what names a load balancer's pools, down to each instance.
+    /// Schedules another read of the scale set models and instances that refer to a load balancer's pools.
     pub(super) fn look_for_hidden_members(&mut self, lb: LbId) {
         let inputs = self.planner.inputs();
         let index = inputs.azure.load_balancer(lb);

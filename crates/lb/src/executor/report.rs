@@ -44,7 +44,7 @@ pub struct FinishedWrite {
     pub kind: OperationKind,
     /// What was written, and for whom.
     pub cause: Cause,
-    /// How long it took, with Azure's operation.
+    /// How long the write took, including Azure's asynchronous operation.
     pub took: Duration,
     /// No Service or Node has changed since all was last as it should be, so the write undoes drift.
     pub is_repair: bool,
@@ -68,7 +68,7 @@ pub struct RetainedPublicIp {
 pub struct GuardRefusal {
     /// What the write was for.
     pub kind: OperationKind,
-    /// What it would have done.
+    /// Why the guard refused the write.
     pub failure: Failure,
 }
 
@@ -165,7 +165,8 @@ impl Reporter {
 }
 
 impl Engine {
-    /// A write that failed drops out of the plan while its resource is read, and its Services are no better off for that.
+    /// A write that failed drops out of the plan while its resource is read, and its Services must go on showing the
+    /// failure meanwhile.
     pub(super) fn keep_failures_during_reads(&self, plan: &Plan, failures: &mut Failures) {
         if self.reporter.failing.is_empty() {
             return;

@@ -51,7 +51,8 @@ impl PastWrites {
         self.verifications.is_empty() && self.failed_deletions.is_empty()
     }
 
-    /// It loses nothing if it is cancelled, and gives `None` at once if no deletion is being followed.
+    /// Waits for the operation of a deletion to end. This is safe to cancel, and gives `None` at once if no deletion is
+    /// being followed.
     pub(super) async fn next_verified(&mut self) -> Option<(Query, Result<(), Error>)> {
         self.verifications.join_next().await?.ok()
     }

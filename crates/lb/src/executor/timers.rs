@@ -7,7 +7,7 @@ use tokio::time::Instant;
 const DRIFT_PERIOD: Duration = Duration::from_mins(5);
 /// Changes come in bursts, and one plan serves a burst.
 const DEBOUNCE: Duration = Duration::from_millis(20);
-/// The same while many operations run, which end one by one.
+/// The least debounce while many operations run, since those end one by one.
 const BUSY_DEBOUNCE: Duration = Duration::from_millis(200);
 /// A reconcile costs in proportion to the Services that wait, so with hundreds of them it comes less often.
 const DEBOUNCE_PER_SERVICE: Duration = Duration::from_millis(1);
@@ -45,7 +45,7 @@ impl Timers {
         is_due
     }
 
-    /// The same for a short wait that is a step of the work.
+    /// As [`Self::is_due`], for a short wait during which the engine does not count as idle.
     pub(super) fn is_due_for_work(&mut self, time: Instant) -> bool {
         let is_due = self.is_due(time);
         self.is_work_near |= !is_due;

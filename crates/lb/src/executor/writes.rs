@@ -56,8 +56,8 @@ struct Candidate<'a> {
 #[derive(Default)]
 struct ReadyServices {
     fresh: Vec<Uid>,
-    /// They are backing off from successes that were undone. They call for no write, but go along with one: a change that
-    /// takes two Services would never be made by turns.
+    /// Services that are backing off because their writes were undone. They start no write, but join one that others
+    /// start: a change that needs two Services would never be made if their backoffs ended at different times.
     repeated: Vec<Uid>,
     refused_with_others: Vec<Uid>,
     culprits: Vec<(Instant, Uid)>,

@@ -77,7 +77,7 @@ pub(crate) struct NsgPortIndex {
     all: HashSet<u16>,
     on_nodes: HashSet<u16>,
     has_entries_on_nodes: bool,
-    /// Those on the Nodes that are no Service's node port.
+    /// The ports in `on_nodes` that are no Service's node port.
     stray: Vec<u16>,
 }
 

@@ -25,7 +25,8 @@ pub(super) struct Affected {
     pub(super) shared: Vec<Shared>,
 }
 
-/// `None` is every Service. So is a read that finds the same version, which makes each check for drift a full one.
+/// `None` means that every Service is affected. A read that finds the same ETag gives `None` too, so that each check
+/// for drift plans every Service.
 pub(super) fn by_load_balancer(
     settings: &Settings,
     azure: &AzureState,

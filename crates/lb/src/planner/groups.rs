@@ -35,7 +35,7 @@ impl Groups {
         self.by_shared.get(shared)
     }
 
-    /// Gives the Services with which this one no longer shares something.
+    /// Sets what a Service shares. Gives the Services with which it no longer shares something.
     pub(super) fn set(&mut self, uid: &Uid, now: BTreeSet<Shared>) -> Vec<Uid> {
         let before = self.by_service.remove(uid).unwrap_or_default();
         let mut former_neighbours = Vec::new();

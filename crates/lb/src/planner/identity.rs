@@ -37,7 +37,7 @@ pub enum IdentityMismatch {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Identity {
     Matches,
-    /// It cannot be told until this has been read.
+    /// The cluster's name cannot be checked until this query has been read.
     Unread(Query),
     Mismatch(IdentityMismatch),
 }

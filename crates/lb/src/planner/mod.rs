@@ -63,7 +63,7 @@ pub(crate) struct Planner {
 #[derive(Debug)]
 pub(crate) struct Plan {
     pub(crate) identity: Identity,
-    /// Each with the Services that wait for it.
+    /// The reads that are needed, each with the Services that wait for it.
     pub(crate) reads: BTreeMap<Query, Vec<Uid>>,
     /// Several may concern one resource, or one that is being written. The executor picks among them.
     pub(crate) operations: Vec<Arc<Operation>>,
@@ -195,7 +195,7 @@ impl Planner {
 
     fn wait_for_basics(&mut self, unread: Vec<Query>, plan: &mut Plan) {
         plan.reads.extend(unread.into_iter().map(|query| (query, self.all_uids())));
-        // The read of each outdates every Service again.
+        // Each of these reads outdates every Service when it ends, so the marks can be dropped here.
         for uid in std::mem::take(&mut self.outdated).services {
             self.plans.set(&uid, Some(ServicePlan { pending: [Pending::Read].into(), ..ServicePlan::default() }));
             plan.changed.insert(uid);
@@ -211,7 +211,8 @@ impl Planner {
         users.take(1).cloned().collect()
     }
 
-    /// All that wait for a first member are told of a failure, and otherwise one Service for all.
+    /// If the pool is empty, every Service that uses it is told when its write fails. Otherwise only one Service is
+    /// told.
     fn with_waiters(&self, pool: &PoolKey, operation: &Operation) -> Operation {
         let mut operation = operation.clone();
         if !self.pools.empty.contains_key(pool) {
@@ -246,7 +247,7 @@ impl Planner {
         }
         if all_services {
             services.extend(self.all_uids());
-            // What was promised may be in Azure by now, and would count twice.
+            // The capacity that was reserved for Services may be in use in Azure by now, and would count twice.
             self.capacity = Capacity::default();
         } else if capacity {
             services.iter().for_each(|uid| self.capacity.release(uid));

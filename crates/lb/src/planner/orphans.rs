@@ -85,7 +85,7 @@ struct Finder<'a> {
     inputs: &'a Inputs<'a>,
     is_cleared: &'a dyn Fn(&ServiceRecord) -> bool,
     orphans: BTreeSet<Orphan>,
-    /// Of the orphaned frontends and public IPs.
+    /// The addresses of the orphaned frontends and public IPs.
     addresses: BTreeSet<IpAddr>,
 }
 

@@ -83,7 +83,7 @@ impl Plans {
         self.work.remove(oldest);
     }
 
-    /// Gives whether that changes which pools are needed.
+    /// Replaces or removes a Service's plan. Gives whether that changes which pools are needed.
     pub(super) fn set(&mut self, uid: &Uid, plan: Option<ServicePlan>) -> bool {
         let before = self.by_service.remove(uid).unwrap_or_default();
         for query in &before.reads {

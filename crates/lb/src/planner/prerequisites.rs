@@ -1,5 +1,5 @@
-//! What has to be read before a Service is planned. A list can lag and a 404 can be false, so before a Service is let go or
-//! moved, this makes sure that nothing of its is unseen.
+//! What has to be read before a Service is planned. A list can lag and a 404 can be false, so before a Service loses
+//! its finalizer or is moved, this makes sure that all of its resources have been read.
 
 use azure_ccm_arm::{GroupId, ResourceId, network::Family};
 
@@ -14,7 +14,7 @@ use crate::{
     spec::ManagedIds,
 };
 
-/// What is read even with no Service, since orphans are reported. Any Service may have something in any of it.
+/// What is read even with no Service, since orphans are reported. Any Service may have parts in any of these resources.
 pub(super) fn unread_basics(settings: &Settings, azure: &AzureState) -> Vec<Query> {
     let unread = azure.load_balancers().iter().filter(|index| index.presence().is_none());
     let mut queries: Vec<_> = unread.map(|index| Query::LoadBalancer(index.lb)).collect();

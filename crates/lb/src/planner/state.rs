@@ -51,7 +51,7 @@ pub(super) struct Outdated {
     pub(super) nodes: bool,
     pub(super) pools: bool,
     pub(super) nsg_ports: bool,
-    /// What was promised to `services` may be in Azure by now.
+    /// The capacity that was reserved for `services` may be in use in Azure by now.
     pub(super) capacity: bool,
 }
 
@@ -111,7 +111,7 @@ impl Planner {
         self.outdated.services.extend(self.plans.over_limit().iter().cloned());
     }
 
-    /// Gives a Service the evidence for removing the public IPs that its deleted namesake had to leave.
+    /// Gives a Service the evidence for removing the public IPs that a deleted Service of the same name had to leave.
     pub(crate) fn hand_over(&mut self, deleted: &Uid, successor: &Uid) {
         let State { services, azure, .. } = &mut self.state;
         let public_ips = services.get(deleted).into_iter().flat_map(|record| record.public_ips(azure));
@@ -159,7 +159,7 @@ impl Planner {
         }
     }
 
-    /// Gives whether that calls for a new plan.
+    /// Gives whether the change of ready endpoints calls for a new plan.
     pub(crate) fn set_ready_endpoints(&mut self, service: Name, nodes: BTreeSet<Arc<str>>) -> bool {
         let endpoints = &mut self.state.drain.ready_endpoints;
         let is_same = endpoints.get(&service).map_or(nodes.is_empty(), |before| *before == nodes);
@@ -205,7 +205,8 @@ impl Planner {
         self.outdated.nsg_ports = true;
     }
 
-    /// `None` is every Service. The writes that are planned for unfinished ones were made from the version before.
+    /// `None` outdates every Service. Unfinished Services are always outdated, since their writes were planned from the
+    /// previous version of the resource.
     fn outdate(&mut self, affected: Option<Affected>) {
         let Some(Affected { name_prefixes, shared }) = affected else {
             self.outdated.all_services = true;

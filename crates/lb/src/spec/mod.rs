@@ -30,7 +30,7 @@ use crate::{
     problem::Problem,
 };
 
-/// To ignore a slip in one of these keys would cost the Service its address, or let traffic pass its gateway by.
+/// To ignore a misspelling of one of these keys would cost the Service its address, or let traffic bypass its gateway.
 const ADDRESS_KEYS: [Annotation; 10] = [
     Annotation::InternalSubnet,
     Annotation::Ipv4,
@@ -69,7 +69,7 @@ pub(crate) struct CleanupRefs {
     pub(crate) dns_label: Option<Name>,
     /// Floating IP is off, or its annotation cannot be understood.
     pub(crate) may_target_nodes: bool,
-    /// `azure-pip-retain` is on, or cannot be understood: a slip must not cost the address.
+    /// `azure-pip-retain` is on, or cannot be understood: a typo must not cost the address.
     pub(crate) retains_public_ip: bool,
 }
 

@@ -23,7 +23,7 @@ use crate::{
     problem::Problem,
 };
 
-/// To ignore a slip in one of these keys would admit more than was meant.
+/// To ignore a misspelling of one of these keys would admit more sources than the user meant.
 const ACCESS_KEYS: [Annotation; 6] = [
     Annotation::Internal,
     Annotation::AllowedRanges,

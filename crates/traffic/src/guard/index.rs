@@ -106,7 +106,7 @@ impl<'a> Guard<'a> {
         }
     }
 
-    /// There are two while a Service is being cleaned up beside its successor.
+    /// The Services with this `namespace/name`. There are two while a Service is being cleaned up beside its successor.
     pub(super) fn services_named(&self, name: &str) -> &[&'a Service] {
         let index = self.indexes.services_by_name.get_or_init(|| self.group_services(|service| [&service.name]));
         index.get(&Name::from(name)).map_or(&[], Vec::as_slice)

@@ -28,7 +28,7 @@ pub struct Configuration {
     pub load_balancers: Vec<ResourceId>,
     /// `primaryVMSet`.
     pub primary_vm_set: Name,
-    /// Whether it has a `nodeSelector`.
+    /// Whether the configuration has a `nodeSelector`.
     pub has_node_selector: bool,
 }
 
@@ -51,7 +51,7 @@ pub struct Node {
     pub name: Name,
     /// Its `InternalIP` addresses, in order.
     pub addresses: Vec<IpAddr>,
-    /// Whether it belongs in the pools. `false` lets it leave an IP-based pool, and lets NSG entries for it go.
+    /// Whether the Node belongs in the pools. `false` lets it leave an IP-based pool, and lets NSG entries for it go.
     pub is_member: bool,
     /// The name of its scale set or availability set.
     pub vm_set: Option<Name>,
@@ -83,17 +83,18 @@ pub struct Service {
     pub state: ServiceState,
     /// The addresses in its status.
     pub published: Vec<IpAddr>,
-    /// Other addresses that this process saw it have or list, published or not, and whose clean-up is not finished.
+    /// Other addresses that this process saw the Service have or list, published or not, and whose clean-up is not
+    /// finished.
     pub given_up: Vec<IpAddr>,
     /// `spec.ipFamilies`.
     pub families: Vec<Family>,
-    /// Whether it asks for an internal load balancer.
+    /// Whether the Service asks for an internal load balancer.
     pub internal: bool,
     /// The subnet that its annotation names.
     pub subnet: Option<Name>,
-    /// The addresses that it pins, less one that a name or a prefix overrides.
+    /// The addresses that the Service pins, except one that a public IP's name or a public IP prefix overrides.
     pub pinned_addresses: Vec<IpAddr>,
-    /// The public IPs that it pins by name.
+    /// The public IPs that the Service pins by name.
     pub pinned_public_ips: Vec<ResourceId>,
     /// The prefix from which its managed public IP of each family is to come.
     pub public_ip_prefixes: Vec<(Family, ResourceId)>,
@@ -113,27 +114,27 @@ pub struct Service {
     pub ports: Vec<Port>,
     /// `azure-disable-load-balancer-floating-ip`.
     pub disables_floating_ip: bool,
-    /// Whether it is internal and asks for HA ports.
+    /// Whether the Service is internal and asks for HA ports.
     pub ha_ports: bool,
     /// Who may connect. `None` if that cannot be read, and its NSG entries are to stay as they are.
     pub sources: Option<SourceRules>,
     /// The Gateway Load Balancer that its public traffic is to pass.
     pub gateway: Gateway,
-    /// The private link service that it asks for.
+    /// The private link service that the Service asks for.
     pub private_link: Option<PrivateLink>,
-    /// If it has a pool of its own, the addresses of the Nodes that have its endpoints.
+    /// If the Service has a pool of its own, the addresses of the Nodes that have its endpoints.
     pub endpoint_addresses: Vec<IpAddr>,
 }
 
-/// Whether a Service's wishes may be acted on.
+/// Whether a Service's spec may be acted on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum ServiceState {
-    /// Its spec is valid. It may still be waiting for something, or be refused by Azure.
+    /// The Service's spec is valid. The Service may still be waiting for something, or be refused by Azure.
     #[default]
     Active,
-    /// Its spec is invalid, so it keeps every address and rule that it has, and gains none.
+    /// The Service's spec is invalid, so the Service keeps every address and rule that it has, and gains none.
     Frozen,
-    /// It is being deleted, or is no longer a load balancer of ours.
+    /// The Service is being deleted, or is no longer a load balancer of ours.
     Deleting,
 }
 
@@ -157,7 +158,8 @@ pub struct SourceRules {
     pub ranges: Vec<IpNet>,
     /// `azure-allowed-service-tags`.
     pub service_tags: Vec<Name>,
-    /// Whether it gave ranges, and none is valid. That fails closed, as if it asked for the deny rule.
+    /// Whether the Service lists ranges, and none is valid. That fails closed, as if the Service asked for the deny
+    /// rule.
     pub has_only_invalid_ranges: bool,
     /// `azure-deny-all-except-load-balancer-source-ranges`, which counts only beside ranges.
     pub deny_all: bool,

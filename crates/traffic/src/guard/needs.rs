@@ -89,13 +89,14 @@ impl<'a> Guard<'a> {
         let needs_address = match frontend.public_ip {
             Some(public_ip) => self.needs_public_ip(service, public_ip),
             None if frontend.is_internal() => needs_private_address(service, frontend),
-            // Its public IP has not been read, or has been deleted.
+            // The frontend's public IP has not been read, or has been deleted.
             None => !service.internal && service.pins(None, frontend.public_ip_id()),
         };
         needs_address && !self.may_move_off(service, load_balancer, frontend)
     }
 
-    /// For a Service that uses the public IP, or takes it over. It needs the old one until the new one exists.
+    /// For a Service that uses the public IP, or takes it over. The Service needs its old public IP until the new one
+    /// exists.
     pub(super) fn needs_public_ip(&self, service: &Service, public_ip: &PublicIp) -> bool {
         if !service.is_active() {
             return service.state == ServiceState::Frozen;
@@ -123,7 +124,7 @@ impl<'a> Guard<'a> {
             && is_tagged_for(public_ip, cluster, service)
             && tagged_services(public_ip, cluster).count() == 1;
         if !is_own && !is_inherited {
-            // It has dropped its pin, or changed it.
+            // The Service has removed or changed its pin.
             return is_published && pins_missing_address;
         }
         if is_own && is_published && has_settings_of(public_ip, service) {

@@ -15,7 +15,8 @@ fn find<'a>(guard: &Guard<'a>, id: &ResourceId) -> Option<&'a PublicIp> {
     guard.documents.public_ips.iter().copied().find(|public_ip| public_ip.id == *id)
 }
 
-/// The Services that publish a public IP or that its tags name. To pin it is not enough, since anyone can do that.
+/// The Services that publish a public IP or that its tags name. A pin does not count, since any Service can pin any
+/// public IP.
 fn users<'a>(guard: &Guard<'a>, public_ip: &PublicIp) -> Vec<&'a Service> {
     let address = address_of(public_ip);
     let tagged: Vec<_> = tagged_services(public_ip, &guard.cluster.name).collect();
@@ -40,7 +41,8 @@ pub(super) fn check_delete(guard: &Guard<'_>, id: &ResourceId) -> Result<(), Ref
     for &service in &users {
         let has_had_it =
             service.publishes(address) || address.is_some_and(|address| service.given_up.contains(&address));
-        // A namesake that never had the address is no reason to keep it when the Service that had it lets go.
+        // A new Service of the same name that never had the address is no reason to keep the public IP, once the
+        // Service that had the address has given it up.
         let is_relied_on = service.publishes(address) || service.pins(address, Some(id));
         if is_relied_on && guard.needs_public_ip(service, public_ip) {
             return Err(Violation::CutsService.because(format!("public IP {name} is still needed")).harming([service]));

@@ -170,7 +170,8 @@ impl Azure {
         Ok(find().await?.map_or(Presence::Absent, |document| Presence::Present(Arc::new(document))))
     }
 
-    /// The cluster's own group exists, whatever Azure says: believing otherwise would let Services go with all they have.
+    /// The cluster's own group exists, whatever Azure says: believing otherwise would remove the finalizers of Services
+    /// whose resources still exist.
     fn lacks_group(&self, id: &ResourceId, error: &Error) -> bool {
         error.missing() == Some(Missing::Group) && id.group().as_ref() != Some(&self.settings.vm_group)
     }
@@ -189,7 +190,8 @@ impl Azure {
         Ok(presence)
     }
 
-    /// Azure can answer 404 for longer than two looks take. A Service would then be let go with its parts left behind.
+    /// Azure can answer 404 for longer than two reads take, and a Service would then lose its finalizer while its
+    /// resources still exist. So `on_404` can require that the list of the resource group agrees.
     async fn checked_resource<P: DeserializeOwned + Field>(
         &self,
         id: &ResourceId,

@@ -77,7 +77,8 @@ pub(super) struct Directory<'g, 'a> {
     frontend_names: HashMap<IpAddr, &'a Name>,
     by_additional_address: HashMap<IpAddr, Vec<&'a Service>>,
     pools: Vec<TargetPool<'a>>,
-    /// The members of those IP-based pools of the cluster that have one without a Node. It stays until no VM has its address.
+    /// All members of each IP-based pool of the cluster in which some member has no Node. Such a member stays in the
+    /// pool until no VM has its address.
     members: HashSet<IpAddr>,
 }
 

@@ -111,7 +111,7 @@ struct Cell<'c, 'a> {
     protocol: TransportProtocol,
     port: u16,
     span: &'c Span,
-    /// Those of every protocol.
+    /// The listeners on the port, of every protocol.
     listeners: &'c [Listener<'a>],
 }
 
@@ -245,7 +245,7 @@ impl<'a> Change<'_, 'a> {
         let family = self.family();
         let mut sources = Sources::none(family);
         if !deciders.iter().any(is_serving) {
-            // No Service is there to mind Azure's default.
+            // No load-balancing rule serves the port, so Azure's default rule for the virtual network harms no Service.
             sources.add(&Sources::tag(family, VIRTUAL_NETWORK));
         }
         for listener in deciders {
