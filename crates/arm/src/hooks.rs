@@ -38,6 +38,6 @@ pub struct Exchange<'a> {
     pub status: Option<u16>,
     /// Azure's error code, if it gave one.
     pub code: Option<&'a str>,
-    /// Whether Azure throttled it.
+    /// Whether Azure throttled the request.
     pub throttled: bool,
 }

@@ -104,7 +104,7 @@ pub trait Field: Default {
     /// Whether unset means absent, and not empty.
     const OPTIONAL: bool = false;
 
-    /// Whether it holds nothing.
+    /// Whether the field holds nothing.
     fn is_unset(&self) -> bool;
 
     /// Frees what a value that has just been read does not need.

@@ -20,13 +20,13 @@ pub type Rule = Child<RuleProperties>;
 pub type Probe = Child<ProbeProperties>;
 /// A network security group.
 pub type SecurityGroup = Resource<SecurityGroupProperties>;
-/// One of its rules.
+/// A rule of a network security group.
 pub type SecurityRule = Child<SecurityRuleProperties>;
 /// A subnet, which is a child of its virtual network.
 pub type Subnet = Child<SubnetProperties>;
 /// A route table.
 pub type RouteTable = Resource<RouteTableProperties>;
-/// One of its routes.
+/// A route of a route table.
 pub type Route = Child<RouteProperties>;
 /// A private link service.
 pub type PrivateLinkService = Resource<PrivateLinkProperties>;
