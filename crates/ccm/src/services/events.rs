@@ -23,7 +23,7 @@ pub(super) struct Events {
 /// What has been said of one Service since it last changed.
 struct Sync {
     service: Arc<Service>,
-    /// When its present change or trouble began. `None` once it is served.
+    /// When the Service's present change or failure began. `None` once the Service is served or cleaned up.
     since: Option<Instant>,
     failure: Option<Failure>,
     warnings: Vec<Warning>,
@@ -115,7 +115,10 @@ impl Events {
             }
             return;
         }
-        let Some(since) = sync.since.take_if(|_| status.progress != Progress::Pending) else { return };
+        if status.progress == Progress::Pending {
+            return;
+        }
+        let Some(since) = sync.since.take() else { return };
         sync.failure = None;
         if status.progress == Progress::Cleared {
             self.controller.normal(object_ref(service), "DeletedLoadBalancer", "Deleted load balancer");

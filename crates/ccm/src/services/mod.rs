@@ -13,7 +13,7 @@
 //! | `events`, `measures` | Events, and metrics. |
 //! | `dry_run` | Runs the engine once, for `plan` and `explain`. |
 //! | `dry_run_notes` | What `--dry-run` logs of Services besides writes. |
-//! | `ready_endpoints` | Lists where Local Services have ready endpoints, for all three. |
+//! | `ready_endpoints` | Lists where Local Services have ready endpoints, for `plan`, `explain` and `--dry-run`. |
 //! | `survey` | Has the engine read Azure, for `prune`. |
 
 mod condition_queue;
@@ -90,7 +90,7 @@ async fn control(
     services: Index<ServiceView>,
     slices: Option<Index<SliceView>>,
 ) {
-    // Nothing is planned until every watch is whole.
+    // Nothing is planned until every watch has finished its first list.
     let node_changes = nodes.subscribe().await;
     let service_changes = services.subscribe().await;
     let slice_changes = match &slices {

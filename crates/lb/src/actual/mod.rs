@@ -91,11 +91,11 @@ pub(crate) struct OtherLoadBalancer {
 /// Whether a VM has an address that no Node shows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum AddressUse {
-    /// A VM has it, or the lists could not be trusted.
+    /// A VM has the address, or the lists could not be trusted.
     InUse,
-    /// One list of the VMs' addresses lacked it.
+    /// The address was missing from one list of the VMs' addresses.
     SeemsVacant,
-    /// Two lists in a row lacked it.
+    /// The address was missing from two lists in a row.
     Vacant,
 }
 
@@ -165,17 +165,29 @@ impl AzureState {
             Observation::OtherLoadBalancers(others) => self.other_load_balancers = others,
             Observation::Nsg(Some(document)) => self.nsg = NsgState::Present(Arc::new(NsgIndex::new(document))),
             Observation::Nsg(None) => self.nsg = NsgState::Absent,
-            Observation::Subnet(id, subnet) => drop(self.subnets.insert(id, subnet)),
+            Observation::Subnet(id, subnet) => {
+                self.subnets.insert(id, subnet);
+            }
             Observation::PublicIp(id, presence) => self.public_ips.set(id, presence),
             Observation::PublicIps(group, listing) => self.public_ips.set_listing(group, listing),
-            Observation::PrivateLink(id, presence) => drop(self.private_links.set(id, presence)),
+            Observation::PrivateLink(id, presence) => {
+                self.private_links.set(id, presence);
+            }
             Observation::PrivateLinks(group, listing) => self.private_links.set_listing(group, listing),
             Observation::Zones(zones) => self.zones = Some(zones),
-            Observation::PoolReferences(pool, Some(targets)) => drop(self.pool_references.insert(pool, targets)),
-            Observation::PoolReferences(pool, None) => drop(self.pool_references.remove(&pool)),
+            Observation::PoolReferences(pool, Some(targets)) => {
+                self.pool_references.insert(pool, targets);
+            }
+            Observation::PoolReferences(pool, None) => {
+                self.pool_references.remove(&pool);
+            }
             Observation::AddressUse(address_use) => self.address_use = address_use,
-            Observation::MemberVms(lb, Some(vms)) => drop(self.member_vms.insert(lb, vms)),
-            Observation::MemberVms(lb, None) => drop(self.member_vms.remove(&lb)),
+            Observation::MemberVms(lb, Some(vms)) => {
+                self.member_vms.insert(lb, vms);
+            }
+            Observation::MemberVms(lb, None) => {
+                self.member_vms.remove(&lb);
+            }
         }
     }
 
@@ -233,7 +245,8 @@ impl AzureState {
         public_ips.chain([FrontendIp::Private(address)]).find_map(|ip| self.frontend_with_ip(&ip))
     }
 
-    /// What a public IP is attached to, other than our load balancers. Their own documents are fresher than this link.
+    /// What a public IP is attached to, other than our load balancers. Those are left out because their own documents
+    /// are fresher than the public IP's `ipConfiguration`.
     pub(crate) fn outside_user<'a>(&self, public_ip: &'a PublicIp) -> Option<&'a ResourceId> {
         let users = public_ip.properties.user.iter().chain(&public_ip.properties.nat_gateway);
         let is_on_ours = |user: &ResourceId| self.load_balancers.iter().any(|index| user.is_within(&index.id));

@@ -32,7 +32,7 @@ const MAX_POOL_LAG: Duration = Duration::from_secs(10);
 /// What the engine remembers about pools between reconciles.
 #[derive(Debug, Default)]
 pub(super) struct PoolTracker {
-    /// Pools whose members have changed since their load balancer was last read.
+    /// Pools whose members have changed, and whose load balancer has yet to be marked for another read.
     changed: HashSet<ResourceId>,
     /// Pools that instances may name although neither the pool nor a model shows it.
     with_hidden_instances: HashSet<ResourceId>,
@@ -98,14 +98,16 @@ impl Engine {
         }
     }
 
-    /// For a pool that has no member, and that none is on its way to.
+    /// For a pool that has no member, and that no VM is joining.
     fn watch_empty_pool(&mut self, key: &PoolKey, id: ResourceId, failures: &mut Failures) {
         let is_confirmed = self.member_sync.has_confirmed_join(&id);
         if !is_confirmed && let Some(failure) = self.member_sync.failure_in(&id) {
             failures.add(self.planner.users_of(key), &failure);
             if self.pools.cleared_for_nics.remove(&id) {
                 tracing::error!(pool = %id, %failure, "No NIC can join the pool, so it gets its addresses back until the next start");
-                self.planner.edit_pool_memory(|memory| _ = memory.refused_nics.insert(id));
+                self.planner.edit_pool_memory(|memory| {
+                    memory.refused_nics.insert(id);
+                });
             }
             return;
         }
@@ -134,7 +136,9 @@ impl Engine {
             if !self.planner.pools().detaching.contains_key(&pool) {
                 self.forget_references(pool);
             } else if self.azure.client.is_dry_run() && self.member_sync.failure_in(&pool).is_none() {
-                self.planner.edit_pool_memory(|memory| _ = memory.would_have_nics.insert(pool, false));
+                self.planner.edit_pool_memory(|memory| {
+                    memory.would_have_nics.insert(pool, false);
+                });
             } else {
                 self.refresher.invalidate(Query::PoolReferences(pool));
             }
@@ -233,7 +237,9 @@ impl Engine {
                 continue;
             };
             if self.azure.client.is_dry_run() {
-                self.planner.edit_pool_memory(|memory| _ = memory.would_have_nics.insert(pool.id, true));
+                self.planner.edit_pool_memory(|memory| {
+                    memory.would_have_nics.insert(pool.id, true);
+                });
             } else {
                 self.refresher.invalidate(Query::LoadBalancer(key.lb));
             }
@@ -277,7 +283,7 @@ impl Engine {
         }
     }
 
-    /// Has it read again what names a load balancer's pools, down to each instance.
+    /// Schedules another read of the scale set models and instances that refer to a load balancer's pools.
     pub(super) fn look_for_hidden_members(&mut self, lb: LbId) {
         let inputs = self.planner.inputs();
         let index = inputs.azure.load_balancer(lb);

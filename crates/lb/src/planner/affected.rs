@@ -25,14 +25,16 @@ pub(super) struct Affected {
     pub(super) shared: Vec<Shared>,
 }
 
-/// `None` is every Service. So is a read that finds the same version, which makes each check for drift a full one.
+/// `None` means that every Service is affected. A read that finds the same ETag gives `None` too, so that each check
+/// for drift plans every Service.
 pub(super) fn by_load_balancer(
     settings: &Settings,
     azure: &AzureState,
     before: &LoadBalancer,
     after: &LoadBalancer,
 ) -> Option<Affected> {
-    let (old, new) = (&before.properties, &after.properties);
+    let old = &before.properties;
+    let new = &after.properties;
     let is_comparable = before.etag != after.etag
         && before.sku == after.sku
         && old.provisioning_state == new.provisioning_state
@@ -90,7 +92,8 @@ fn differing<'a, P>(
 
 /// As [`by_load_balancer`].
 pub(super) fn by_nsg(azure: &AzureState, before: &NsgIndex, after: &NsgIndex) -> Option<Affected> {
-    let (old, new) = (before.document(), after.document());
+    let old = before.document();
+    let new = after.document();
     let foreign_rules = [before, after].map(|nsg| &nsg.foreign().properties.rules);
     let has_same_foreign_rules = differing(foreign_rules[0], foreign_rules[1], PartialEq::eq).next().is_none();
     let is_comparable = old.etag != new.etag

@@ -111,7 +111,7 @@ struct Cell<'c, 'a> {
     protocol: TransportProtocol,
     port: u16,
     span: &'c Span,
-    /// Those of every protocol.
+    /// The listeners on the port, of every protocol.
     listeners: &'c [Listener<'a>],
 }
 
@@ -216,7 +216,8 @@ impl<'a> Change<'_, 'a> {
             return Err(Violation::AdmitsSource.because(detail).harming(services()));
         }
         for listener in deciders {
-            let (Some(service), Some(kind)) = (listener.service(), self.protected_kind(listener)) else { continue };
+            let Some(service) = listener.service() else { continue };
+            let Some(kind) = self.protected_kind(listener) else { continue };
             let cut = match &service.sources {
                 // A lost `*` covers every tag, even one that is still admitted by its name.
                 Some(rules) => required(rules, kind == Kind::Internal, family).intersection(&lost).minus(&after),
@@ -244,7 +245,7 @@ impl<'a> Change<'_, 'a> {
         let family = self.family();
         let mut sources = Sources::none(family);
         if !deciders.iter().any(is_serving) {
-            // No Service is there to mind Azure's default.
+            // No load-balancing rule serves the port, so Azure's default rule for the virtual network harms no Service.
             sources.add(&Sources::tag(family, VIRTUAL_NETWORK));
         }
         for listener in deciders {
