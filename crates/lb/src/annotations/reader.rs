@@ -150,7 +150,7 @@ fn is_name(text: &str) -> bool {
 }
 
 fn unknown(full_key: &str) -> Option<Warning> {
-    let key = full_key.strip_prefix(PREFIX)?;
+    let Some(key) = full_key.strip_prefix(PREFIX) else { return wrong_prefix(full_key) };
     if !["azure-", "port_", "load-balancer-"].iter().any(|start| key.starts_with(start)) {
         return None;
     }
@@ -162,4 +162,10 @@ fn unknown(full_key: &str) -> Option<Warning> {
     }
     let nearest = known_keys.min_by_key(|known| strsim::damerau_levenshtein(known, key))?;
     Some(Warning::UnknownAnnotation { key: full_key.to_owned(), nearest: format!("{PREFIX}{nearest}") })
+}
+
+fn wrong_prefix(full_key: &str) -> Option<Warning> {
+    let key = without_prefix(full_key);
+    let is_ours = may_be_meant_for_us(full_key) && REFERENCE.iter().any(|row| row.key == key);
+    is_ours.then(|| Warning::UnknownAnnotation { key: full_key.to_owned(), nearest: format!("{PREFIX}{key}") })
 }

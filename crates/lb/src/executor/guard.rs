@@ -72,6 +72,9 @@ impl Guard {
                 self.services.entry(record.parsed.uid().clone()).or_insert_with(|| service(inputs, record));
             }
         }
+        if proposals.iter().any(|proposal| matches!(proposal, Proposal::Request(Request::PutPool { .. }))) {
+            self.update_endpoints(inputs);
+        }
         let services: Vec<_> = self.services.values().collect();
         let nodes = self.nodes.get_or_insert_with(|| nodes(inputs));
         let documents = documents(inputs);
@@ -97,6 +100,14 @@ impl Guard {
             )
         };
         proposals.iter().map(|proposal| verdict(proposal).err().map(failure)).collect()
+    }
+
+    /// Endpoints and Nodes change more often than their Service does, and matter only to the write of a pool.
+    fn update_endpoints(&mut self, inputs: &Inputs<'_>) {
+        for service in self.services.values_mut() {
+            let nodes = inputs.endpoint_nodes(&service.name);
+            service.endpoint_addresses = nodes.flat_map(|node| &node.addresses).copied().collect();
+        }
     }
 }
 

@@ -140,7 +140,7 @@ impl Engine {
             }
         }
         // A write whose answer was lost may be the only one, and the user must learn the public IP's name all the same.
-        if operation.kind == OperationKind::RetainPublicIp && may_have_taken_effect(&written) {
+        if operation.kind == OperationKind::RetainPublicIp && matches!(written, Ok(_) | Err(Error::UnknownOutcome(_))) {
             for record in running.services.iter().filter_map(|service| self.planner.inputs().services.get(&service.uid))
             {
                 self.reporter.retained(record.parsed.service.clone(), path_of(&self.azure.settings, resource));

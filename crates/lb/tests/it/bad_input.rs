@@ -154,10 +154,12 @@ async fn no_service_is_let_go_while_azure_cannot_be_read() {
 async fn a_reserved_tag_and_a_misspelt_key_are_warned_of_and_stop_nothing() {
     let mut world = World::new(by_ip());
     world.add(service("web", &[80], &[("azure-pip-tags", "a=null"), ("azure-dns-lable-name", "shop")]));
+    world.get("web").annotations.insert("azure-load-balancer-tcp-idle-timeout".into(), "10".into());
     world.settle().await;
     world.assert_served(&["web"]);
     let warnings = world.warnings("web").join("\n");
     assert!(warnings.contains("a=null") && warnings.contains("azure-dns-label-name?"), "{warnings}");
+    assert!(warnings.contains("service.beta.kubernetes.io/azure-load-balancer-tcp-idle-timeout?"), "{warnings}");
 }
 
 #[tokio::test(start_paused = true)]

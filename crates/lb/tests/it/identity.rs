@@ -1,6 +1,6 @@
 //! The cluster's name is checked against Azure before the first write.
 
-use azure_ccm_arm_sim::{Mode, network_id};
+use azure_ccm_arm_sim::{Mode, Sim, network_id};
 use serde_json::json;
 
 use crate::{
@@ -74,4 +74,18 @@ async fn another_name_is_noticed_among_several_load_balancers_beside_local_servi
     world.add(service("new", &[80], &[]));
     world.assert_quiet().await;
     world.assert_fails("new", "nothing there has the cluster name renamed");
+}
+
+#[tokio::test(start_paused = true)]
+async fn services_are_served_and_deleted_under_a_cluster_name_that_azure_would_refuse_as_a_name() {
+    let long = [63, 74, 78, 90, 300].map(|length| &*"c".repeat(length).leak());
+    for cluster in ["prod-", "prod.", "_prod"].into_iter().chain(long) {
+        let mut world = World::in_azure(Sim::new(), cluster, by_ip());
+        world.add_set("set", Mode::Uniform, 1);
+        world.add(service("web", &[80], &[]));
+        world.add(service("shop", &[80], &[]));
+        world.settle().await;
+        world.assert_served(&["web", "shop"]);
+        world.assert_clears().await;
+    }
 }

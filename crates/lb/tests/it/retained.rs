@@ -1,5 +1,6 @@
 //! `azure-pip-retain` makes a managed public IP the user's, where it would have been deleted.
 
+use azure_ccm_arm_sim::Fault;
 use serde_json::json;
 
 use crate::{
@@ -98,4 +99,21 @@ async fn other_ip_tags_do_not_replace_the_address() {
     annotate(world.get("web"), "azure-pip-ip-tags", "RoutingPreference=Internet");
     world.assert_quiet().await;
     assert!(world.warnings("web")[0].starts_with("IPTagsKept"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_public_ip_is_not_reported_as_retained_while_azure_does_not_take_the_write() {
+    let mut world = World::new(by_ip());
+    world.add(service("web", &[80], &[("azure-pip-retain", "true")]));
+    world.settle().await;
+    world.sim.inject(|call| {
+        let writes_public_ip = call.is_write() && call.shape == "publicipaddresses/*";
+        writes_public_ip.then(|| Fault::code(401, "ExpiredAuthenticationToken"))
+    });
+    world.delete("web");
+    world.settle().await;
+    assert_eq!(world.retained, [""; 0]);
+    world.sim.heal();
+    world.run(400).await;
+    assert_eq!(world.retained.len(), 1);
 }

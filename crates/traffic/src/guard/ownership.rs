@@ -6,6 +6,8 @@ use azure_ccm_arm::{Name, Resource, network::PublicIp};
 use super::Service;
 
 const PREFIX_LENGTH: usize = 32;
+const MAX_NAME_LENGTH: usize = 80;
+const MAX_TAG_LENGTH: usize = 256;
 /// Generated names are cut here, to leave room for `-IPv6`.
 const MAX_BASE_LENGTH: usize = 75;
 const SHARED_PROBE: &str = "cluster-service-shared-health-probe";
@@ -47,7 +49,26 @@ pub(super) fn is_generated_nsg_rule(name: &Name) -> bool {
 }
 
 pub(super) fn is_cluster_pool(name: &Name, cluster: &Name) -> bool {
-    name == cluster || *name == *format!("{cluster}-IPv6")
+    let ipv4 = as_azure_name(cut(cluster.as_str(), MAX_NAME_LENGTH));
+    let ipv6 = as_azure_name(&format!("{}-IPv6", cut(cluster.as_str(), MAX_BASE_LENGTH)));
+    *name == *ipv4 || *name == *ipv6
+}
+
+fn cut(text: &str, length: usize) -> &str {
+    &text[..text.floor_char_boundary(length)]
+}
+
+/// Azure takes only a letter or a digit first in a name, and no `.` or `-` last. A cluster's name may have either.
+fn as_azure_name(text: &str) -> String {
+    let mut name = text.to_owned();
+    if name.starts_with(['.', '-', '_']) {
+        name.replace_range(..1, "a");
+    }
+    if name.ends_with(['.', '-']) {
+        name.pop();
+        name.push('_');
+    }
+    name
 }
 
 /// Whether this is the name of the pool that a Service has to itself while its traffic policy is `Local`.
@@ -60,16 +81,18 @@ pub(super) fn is_local_pool(name: &Name, service: &Service) -> bool {
     *name == *base || *name == *format!("{base}-ipv6")
 }
 
-/// The Service's prefix in the name of a generated public IP. After a long cluster name, only its start is left.
+/// The Service's prefix in the name of a generated public IP. With a long cluster name, upstream keeps only the start of the
+/// prefix, while we shorten the cluster's name.
 fn prefix_in_public_ip<'p>(public_ip: &'p PublicIp, cluster: &Name) -> Option<&'p str> {
-    let head = format!("{cluster}-");
-    let head = &head[..head.floor_char_boundary(MAX_BASE_LENGTH)];
-    if !public_ip.name.starts_with(head) {
-        return None;
-    }
-    let end = MAX_BASE_LENGTH.min(head.len() + PREFIX_LENGTH);
-    let prefix = public_ip.name.as_str().get(head.len()..end)?;
-    (prefix.is_empty() || looks_like_prefix(prefix)).then_some(prefix)
+    let after = |cluster: &str| {
+        let start = as_azure_name(&format!("{cluster}-a"));
+        let head = cut(&start[..start.len() - 1], MAX_BASE_LENGTH);
+        let end = MAX_BASE_LENGTH.min(head.len() + PREFIX_LENGTH);
+        let prefix = public_ip.name.as_str().get(head.len()..end)?;
+        (public_ip.name.starts_with(head) && (prefix.is_empty() || looks_like_prefix(prefix))).then_some(prefix)
+    };
+    let shortened = cut(cluster.as_str(), MAX_BASE_LENGTH - PREFIX_LENGTH - 1);
+    after(cluster.as_str()).or_else(|| after(shortened))
 }
 
 pub(super) fn has_generated_name(public_ip: &PublicIp, cluster: &Name) -> bool {
@@ -99,9 +122,13 @@ pub(super) fn cluster_tag<P>(resource: &Resource<P>) -> Option<&str> {
     tag(resource, &CLUSTER_TAG)
 }
 
+pub(super) fn is_cluster_in_tag(tagged: &str, cluster: &Name) -> bool {
+    tagged.eq_ignore_ascii_case(cut(cluster.as_str(), MAX_TAG_LENGTH))
+}
+
 /// The Services that a public IP's tags name, unless its tags name another cluster.
 pub(super) fn tagged_services<'p>(public_ip: &'p PublicIp, cluster: &Name) -> impl Iterator<Item = &'p str> + use<'p> {
-    let is_foreign = cluster_tag(public_ip).is_some_and(|tagged| *cluster != *tagged);
+    let is_foreign = cluster_tag(public_ip).is_some_and(|tagged| !is_cluster_in_tag(tagged, cluster));
     let list = if is_foreign { None } else { tag(public_ip, &SERVICES_TAG) };
     // `service` is a common key among users' own tags, so only `namespace/name` counts.
     list.unwrap_or_default().split(',').map(str::trim).filter(|name| name.contains('/'))

@@ -5,7 +5,7 @@ use azure_ccm_arm::{Name, ResourceId, network::PrivateLinkService};
 use super::{
     Guard, PrivateLink, Refusal, Service, Violation,
     index::Owner,
-    ownership::{LINK_OWNER_TAG, cluster_tag, tag},
+    ownership::{LINK_OWNER_TAG, cluster_tag, is_cluster_in_tag, tag},
 };
 
 fn find<'a>(guard: &Guard<'a>, id: &ResourceId) -> Option<&'a PrivateLinkService> {
@@ -13,7 +13,7 @@ fn find<'a>(guard: &Guard<'a>, id: &ResourceId) -> Option<&'a PrivateLinkService
 }
 
 fn require_ours(guard: &Guard<'_>, link: &PrivateLinkService) -> Result<(), Refusal> {
-    if cluster_tag(link).is_some_and(|cluster| guard.cluster.name == *cluster) {
+    if cluster_tag(link).is_some_and(|tagged| is_cluster_in_tag(tagged, &guard.cluster.name)) {
         return Ok(());
     }
     Err(Violation::NotOurs.because(format!("private link service {} is not the cluster's", link.name)))

@@ -66,11 +66,17 @@ pub(super) async fn check(context: &Context, findings: &mut Findings) {
         }
     }
     let owner = |address: PublicIp| address.tag("k8s-azure-cluster-name").map(str::to_owned);
-    let owners = context
-        .azure
-        .list(group(&resources.resource_group).collection(Kind::PublicIPAddress), &call(), owner)
-        .await
-        .unwrap_or_default();
+    let public_ips = group(&resources.resource_group).collection(Kind::PublicIPAddress);
+    let owners = match context.azure.list(public_ips, &call(), owner).await {
+        Ok(owners) => owners,
+        Err(error) => {
+            findings.fail(
+                format!("the group's public IPs cannot be listed: {error}"),
+                "Check resourceGroup, and the identity's role on it.",
+            );
+            return;
+        }
+    };
     if let Some(other) = owners.first()
         && !owners.iter().any(|owner| owner.eq_ignore_ascii_case(cluster))
     {
