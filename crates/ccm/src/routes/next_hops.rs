@@ -23,6 +23,8 @@ const BACKOFF: Backoff = Backoff::new(Duration::from_secs(2), Duration::from_min
 const FOREIGN_NODE_BACKOFF: Backoff = Backoff::new(Duration::from_secs(2), Duration::from_mins(30));
 /// A kubelet may use a secondary address for good, so a Node that disagrees with Azure is not looked up for ever.
 const MAX_RETRIES_ON_DISAGREEMENT: u32 = 6;
+/// A NIC can be given an address of a family that it lacked, and the Node need not show that.
+const MISSING_FAMILY_INTERVAL: Duration = Duration::from_mins(4);
 
 /// The last lookup of one Node's VM.
 struct Lookup {
@@ -31,6 +33,7 @@ struct Lookup {
     /// The latest addresses that Azure gave, which outlast a failed lookup.
     addresses: Option<Vec<IpAddr>>,
     error: Option<String>,
+    asked_at: Instant,
     /// Set while Azure has not answered, or disagrees with the Node.
     retry_at: Option<Instant>,
     retries: u32,
@@ -94,7 +97,9 @@ impl NextHops {
         let has_moved =
             !lookup.node.internal_ips().eq(node.internal_ips()) && !agrees(node, lookup.addresses.as_deref());
         let has_new_provider_id = lookup.error.is_some() && lookup.node.provider_id != node.provider_id;
-        has_moved || has_new_provider_id || lookup.retry_at.is_some_and(|time| time <= now)
+        let may_have_new_family = lookup.asked_at + MISSING_FAMILY_INTERVAL <= now
+            && lookup.addresses.as_ref().is_some_and(|addresses| lacks_a_family(node, addresses));
+        has_moved || has_new_provider_id || may_have_new_family || lookup.retry_at.is_some_and(|time| time <= now)
     }
 
     fn record(&mut self, node: Arc<NodeView>, answer: Result<Vec<IpAddr>, Unidentified>, asked_at: Instant) {
@@ -111,7 +116,7 @@ impl NextHops {
         };
         let disagrees = !agrees(&node, addresses.as_deref()) && retries < MAX_RETRIES_ON_DISAGREEMENT;
         let retry_at = (error.is_some() || disagrees).then(|| asked_at + backoff.delay(retries));
-        self.0.insert(Arc::clone(&node.name), Lookup { node, addresses, error, retry_at, retries });
+        self.0.insert(Arc::clone(&node.name), Lookup { node, addresses, error, asked_at, retry_at, retries });
     }
 }
 
@@ -141,4 +146,31 @@ async fn read_addresses(
 /// Whether every `InternalIP` of the Node is among the addresses that Azure gave.
 fn agrees(node: &NodeView, addresses: Option<&[IpAddr]>) -> bool {
     addresses.is_some_and(|addresses| node.internal_ips().all(|ip| addresses.contains(&ip)))
+}
+
+/// Whether one of the Node's pod ranges has no next hop among `addresses`.
+fn lacks_a_family(node: &NodeView, addresses: &[IpAddr]) -> bool {
+    node.pod_cidrs.iter().any(|range| !addresses.iter().any(|address| address.is_ipv4() == range.addr().is_ipv4()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_vm_is_looked_up_again_only_while_it_lacks_the_family_of_a_pod_range() {
+        let pod_cidrs = ["10.244.0.0/24", "fd00:10::/64"].map(|range| range.parse().unwrap()).into();
+        let node = Arc::new(NodeView { pod_cidrs, ..NodeView::default() });
+        let addresses: [IpAddr; 2] = ["10.0.0.4", "fd00::4"].map(|address| address.parse().unwrap());
+        let now = Instant::now();
+        let later = now + Duration::from_mins(5);
+        let mut next_hops = NextHops::default();
+
+        next_hops.record(Arc::clone(&node), Ok(addresses[..1].into()), now);
+        assert!(!next_hops.is_due(&node, now));
+        assert!(next_hops.is_due(&node, later));
+
+        next_hops.record(Arc::clone(&node), Ok(addresses.into()), now);
+        assert!(!next_hops.is_due(&node, later));
+    }
 }
