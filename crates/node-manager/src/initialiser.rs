@@ -85,6 +85,11 @@ async fn sync(
         tracing::info!(node = &*seen.name, "Initialised the Node");
         return Ok(());
     }
+    // The two programs may list different addresses, and would then overwrite each other's for ever.
+    if node.view.is_initialised_by_cloud_node {
+        nodes.take_over_from_cloud_node(&node.view).await?;
+        node = nodes.get(&node.view.name).await?;
+    }
     if let Some(patched) = nodes.refresh_addresses(&node.view, &identity).await? {
         tracing::info!(node = &*seen.name, "The Node's addresses have changed");
         node = patched;

@@ -10,6 +10,8 @@ use serde_json::json;
 
 use crate::nodes::one_of_each_kind;
 
+const INITIALIZED_BY: &str = "cloudprovider.azure.microsoft.com/initialized-by";
+
 #[tokio::test]
 async fn it_initialises_its_own_node_on_every_kind_of_vm() -> Result<()> {
     let cluster = Cluster::start().await?;
@@ -57,6 +59,11 @@ async fn it_initialises_its_own_node_on_every_kind_of_vm() -> Result<()> {
         )
         .await?;
         until("the address is refreshed", has_address).await?;
+
+        let by_cloud_node = json!({INITIALIZED_BY: "cloud-node"});
+        api.patch(&format!("{NODES}/{name}"), json!({"metadata": {"annotations": by_cloud_node}})).await?;
+        let is_taken_over = async || Ok(api.node(name).await?["metadata"]["annotations"][INITIALIZED_BY].is_null());
+        until("cloud-node no longer refreshes the Node", is_taken_over).await?;
         api.delete(&format!("{NODES}/{name}")).await?;
     }
     assert!(!is_initialised(&api.node("neighbour").await?));

@@ -57,6 +57,7 @@ async fn doctor_fails_when_a_node_would_be_left_to_nobody() -> Result<()> {
     api.grant("ccm", "daemon-sets", &[("apps", "daemonsets", "list")]).await?;
     api.create(DAEMON_SETS, &node_manager("linux", "one-image", &[])).await?;
     expect(&cluster, upstreams, 1, "no DaemonSet runs a node manager").await?;
+    expect(&cluster, "--controllers=*", 0, "both the cloud-node controller and DaemonSet kube-system/linux").await?;
     api.create(DAEMON_SETS, &node_manager("windows", "one-image", &[])).await?;
     expect(&cluster, upstreams, 0, "shares its image with Linux").await?;
     api.patch(&format!("{DAEMON_SETS}/windows/status"), json!({"status": {"desiredNumberScheduled": 1}})).await?;

@@ -182,6 +182,11 @@ impl Nodes {
         self.merge(&node.view, json!({"metadata": {"resourceVersion": node.version, "labels": labels}})).await
     }
 
+    /// Has the `cloud-node` controller stop refreshing the addresses of a Node that it initialised.
+    pub async fn take_over_from_cloud_node(&self, node: &NodeView) -> Result<(), NodeError> {
+        self.annotate(node, INITIALIZED_BY_ANNOTATION, None).await
+    }
+
     /// Sets an annotation, or removes it if `value` is `None`.
     pub async fn annotate(&self, node: &NodeView, key: &str, value: Option<&str>) -> Result<(), NodeError> {
         self.merge(node, json!({"metadata": {"annotations": {key: value}}})).await

@@ -89,6 +89,22 @@ pub(super) async fn check(context: &Context, nodes: &[Arc<NodeView>], findings: 
     }
     if let Ok(node_managers) = &node_managers {
         check_health_probe(context, &nodes, node_managers, findings);
+        let of_cloud_node: Vec<_> = nodes.iter().copied().filter(|node| !is_left_to_others(node)).collect();
+        check_overlap(&of_cloud_node, node_managers, findings);
+    }
+}
+
+/// Upstream's `cloud-node` initialises nothing, so a cluster may have it on beside a node manager and never have noticed.
+fn check_overlap(of_cloud_node: &[&NodeView], node_managers: &[NodeManager], findings: &mut Findings) {
+    let overlaps = |manager: &&NodeManager| of_cloud_node.iter().any(|node| manager.selects(node));
+    if let Some(manager) = node_managers.iter().find(overlaps) {
+        findings.warn(
+            format!(
+                "both the cloud-node controller and DaemonSet {} initialise Nodes, whichever is first",
+                manager.name
+            ),
+            "Set --controllers=*,-cloud-node, or name the node manager's operating system in --node-manager-os.",
+        );
     }
 }
 
