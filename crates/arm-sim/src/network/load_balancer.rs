@@ -64,8 +64,10 @@ impl State {
     /// Readies a load balancer for deletion. Scale sets prevent the deletion; ordinary NICs just leave their pools.
     pub(super) fn release_load_balancer(&mut self, id: &str, old: &Value) -> Outcome<()> {
         for pool in children(old, POOLS) {
-            let has_only_ordinary_nics = self.users_of_pool(&lower_id(pool)).iter().all(|user| is_network(user));
-            require(has_only_ordinary_nics, "LoadBalancerInUseByVirtualMachineScaleSet", text(&pool["id"]))?;
+            let users = self.users_of_pool(&lower_id(pool));
+            let scale_set = users.iter().find(|user| !is_network(user));
+            let subject = scale_set.map(|set| format!("{} in use by {set}", text(&pool["id"]))).unwrap_or_default();
+            require(scale_set.is_none(), "LoadBalancerInUseByVirtualMachineScaleSet", &subject)?;
         }
         self.check_private_links_stay(old, &Value::Null)?;
         for pool in children(old, POOLS) {

@@ -138,7 +138,7 @@ impl<'a> Annotations<'a> {
 
 /// Whether an annotation's key may be one of ours, or a misspelling of one. A [`Service`] needs no other annotations.
 pub fn may_be_meant_for_us(full_key: &str) -> bool {
-    full_key.starts_with("service.") || without_prefix(full_key).starts_with("azure-")
+    full_key.starts_with("service") || !full_key.contains('/') || without_prefix(full_key).starts_with("azur")
 }
 
 fn without_prefix(full_key: &str) -> &str {

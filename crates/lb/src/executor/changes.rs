@@ -75,9 +75,14 @@ impl Engine {
         {
             self.refresher.force(&inputs, record);
         }
+        let turns_local = service.is_local() && before.is_some_and(|before| !before.is_local());
         // What a released Service could not remove is for its successor to take over.
         let namesakes = inputs.services.with_key(&service.key().into()).map(|other| other.parsed.uid());
         let released: Vec<_> = namesakes.filter(|other| self.is_released(other)).cloned().collect();
+        // The endpoints of a Service are not followed while it is not Local, so its next ones have to count at once.
+        if turns_local {
+            self.planner.set_endpoints(service.key().into(), BTreeSet::new());
+        }
         self.planner.apply_service(service);
         for other in &released {
             self.planner.hand_over(other, &uid);

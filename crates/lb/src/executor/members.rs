@@ -1,12 +1,12 @@
 //! Starts the changes of NIC-based pools, and follows what they do to the pools.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeSet, HashMap, HashSet},
     sync::Arc,
     time::Duration,
 };
 
-use azure_ccm_arm::{Call, Cause, Etag, Priority, ResourceId, network::Pool};
+use azure_ccm_arm::{Call, Cause, Etag, GroupId, Kind, Priority, ResourceId, network::Pool};
 use azure_ccm_vmset::{PoolChange, PoolTarget};
 use tokio::time::Instant;
 
@@ -17,9 +17,10 @@ use super::{
     member_sync::{MemberOutcome, pools_in},
 };
 use crate::{
-    Failure, Settings,
+    Failure, FailureKind, Settings,
     actual::{Observation, Query},
     diff::backend_pool::PoolKey,
+    model::PoolSpec,
     operation::{Operation, OperationKind, Request},
     planner::Plan,
     settings::LbId,
@@ -28,6 +29,9 @@ use crate::{
 const ACTION: &str = "set the backend pools of NICs";
 /// A pool that shows no member for this long after its members were found in it has them checked again.
 const MAX_POOL_LAG: Duration = Duration::from_secs(10);
+/// After this long the Services of such a pool are told. A NIC without an address of the pool's family needs no write, and so
+/// counts as done.
+const MAX_EMPTY_TIME: Duration = Duration::from_secs(30);
 
 /// What the engine remembers about pools between reconciles.
 #[derive(Debug, Default)]
@@ -36,6 +40,8 @@ pub(super) struct PoolTracker {
     changed: HashSet<ResourceId>,
     /// Pools that instances may name although neither the pool nor a model shows it.
     with_hidden_instances: HashSet<ResourceId>,
+    /// The resource groups of the scale sets for whose sake Azure has refused a write. A set without instances has no Node.
+    named_groups: BTreeSet<GroupId>,
     /// Pools whose addresses we removed to make room for NICs.
     cleared_for_nics: HashSet<ResourceId>,
     /// Since when each pool has been waiting for someone else to show a member.
@@ -53,9 +59,25 @@ impl PoolTracker {
         self.drift_reads.extend(settings.load_balancer_refs().iter().map(|reference| reference.lb));
     }
 
+    /// Takes in the resources that a refusal of Azure's names.
+    pub(super) fn note_named(&mut self, named: &[ResourceId]) {
+        let sets = named.iter().filter(|id| id.kind() == Some(Kind::VirtualMachineScaleSet));
+        self.named_groups.extend(sets.filter_map(ResourceId::group));
+    }
+
+    pub(super) fn named_groups(&self) -> impl Iterator<Item = &GroupId> {
+        self.named_groups.iter()
+    }
+
     pub(super) fn may_have_hidden_instances(&self, pool: &ResourceId) -> bool {
         self.with_hidden_instances.contains(pool)
     }
+}
+
+fn no_nic_has_joined(pool: &PoolKey) -> Failure {
+    let PoolSpec { name, family, .. } = &pool.spec;
+    let message = format!("no NIC has joined backend pool {name}; check that the Nodes' NICs have an {family} address");
+    Failure::new(FailureKind::NoMembers, message)
 }
 
 impl Engine {
@@ -93,7 +115,14 @@ impl Engine {
         self.pools.empty_since.retain(|id, _| empty.iter().any(|(_, pool)| pool == id));
         for (key, id) in empty {
             if !self.member_sync.is_progressing(&id) {
-                self.watch_empty_pool(&key, id, failures);
+                self.watch_empty_pool(&key, id.clone(), failures);
+            }
+            let is_preconfigured = self.azure.settings.options.preconfigured_pools.covers(key.lb.internal);
+            if let Some(since) = self.pools.empty_since.get(&id)
+                && !is_preconfigured
+                && self.timers.is_due(*since + MAX_EMPTY_TIME)
+            {
+                failures.add(self.planner.users_of(&key), &no_nic_has_joined(&key));
             }
         }
     }

@@ -68,6 +68,8 @@ impl Engine {
         if matches!(query, Query::PoolReferences(_) | Query::VmAddresses | Query::MemberVms(_)) {
             let of_nodes = inputs.nodes.members().filter_map(|node| node.machine.found()?.vm().group());
             options.vm_groups = of_nodes.chain([inputs.settings.vm_group.clone()]).collect();
+            let of_all_nodes = inputs.nodes.all().filter_map(|node| node.machine.found()?.vm().group());
+            options.other_groups = of_all_nodes.chain(self.pools.named_groups().cloned()).collect();
         }
         match query {
             Query::PoolReferences(pool) => options.lists_instances = self.pools.may_have_hidden_instances(pool),

@@ -347,6 +347,7 @@ impl Engine {
             && is_refusal(error)
             && matches!(operation.kind, OperationKind::DeleteLoadBalancer | OperationKind::WriteClusterPool)
         {
+            self.pools.note_named(named);
             self.look_for_hidden_members(lb);
         }
     }

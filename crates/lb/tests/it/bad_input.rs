@@ -169,6 +169,7 @@ async fn a_slip_in_a_key_that_keeps_clients_out_puts_no_service_on_the_internet(
         ("service.kubernetes.io/azure-load-balancer-internal", "true"),
         ("services.beta.kubernetes.io/azure-load-balancer-internal", "true"),
         ("azure-load-balancer-internal", "true"),
+        ("load-balancer-source-ranges", "203.0.113.0/24"),
         ("service.beta.kubernetes.io/azure-allowed-ip-range", "203.0.113.0/24"),
         ("service.beta.kubernetes.io/azure-disable-load-balancer-nsg-rules", "true"),
     ];

@@ -17,6 +17,7 @@ mod last_frontend;
 mod links;
 mod multiple;
 mod on_nodes;
+mod other_groups;
 mod plans;
 mod pools;
 mod properties;

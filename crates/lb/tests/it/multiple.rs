@@ -171,3 +171,18 @@ async fn a_service_that_turns_internal_stays_with_its_configuration() {
     world.settle().await;
     assert_eq!(home(&world, "web"), ["blue-internal"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_turns_local_again_is_never_sent_to_the_nodes_that_it_had_before() {
+    let mut world = cluster(json!({}));
+    world.add(service("web", &[80], &[(ON, "kubernetes")]));
+    world.endpoints.insert("web".into(), [world.machines[0].vm.node_name.as_str().into()].into());
+    for health_check_port in [Some(32_000), None] {
+        world.get("web").health_check_port = health_check_port;
+        world.settle().await;
+    }
+    world.endpoints.insert("web".into(), [world.machines[1].vm.node_name.as_str().into()].into());
+    world.get("web").health_check_port = Some(32_000);
+    world.run_to(|world| world.state().contains("backendAddressPool=default-web")).await;
+    assert_eq!(members(&world.sim, "kubernetes", "default-web"), world.addresses_of([1]));
+}

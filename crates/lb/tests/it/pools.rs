@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use azure_ccm_arm::network::Family;
 use azure_ccm_arm_sim::{Fault, LOCATION, Mode, ParentPut};
 use serde_json::json;
 
@@ -230,4 +231,19 @@ async fn a_model_that_was_refused_joins_later_although_its_machines_are_in() {
     world.sim.restore_updates(&set);
     world.run(120).await;
     assert!(model_names_a_pool(&world.sim, &set));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_is_told_if_no_nic_has_an_address_of_its_family() {
+    let mut world = World::new(json!({}));
+    world.add(service("web", &[80], &[]));
+    world.get("web").families = vec![Family::V4, Family::V6];
+    world.settle().await;
+    for _ in 0..20 {
+        world.assert_fails("web", "NICs have an IPv6 address");
+        world.run(7).await;
+    }
+    world.get("web").families = vec![Family::V4];
+    world.settle().await;
+    world.assert_served(&["web"]);
 }

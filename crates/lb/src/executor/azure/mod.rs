@@ -1,6 +1,7 @@
 //! The engine's calls to Azure.
 
 mod read;
+mod vms;
 mod write;
 
 use std::{sync::Arc, time::Duration};

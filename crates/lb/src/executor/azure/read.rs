@@ -11,9 +11,7 @@ use azure_ccm_arm::{
     Call, Error, Field, GroupId, Kind, Missing, Name, Resource, ResourceId,
     network::{LoadBalancer, LoadBalancerProperties, PrivateLinkService, PublicIp, SecurityGroup, Subnet},
 };
-use azure_ccm_vmset::{
-    self as vmset, Condition, Detail, Freshness, PoolTarget, PowerStatus, ProviderId, Read, VmAddress,
-};
+use azure_ccm_vmset::{Freshness, PoolTarget, Read};
 use serde::{
     Deserialize,
     de::{DeserializeOwned, IgnoredAny},
@@ -22,14 +20,12 @@ use tokio::time::{Instant, sleep};
 
 use super::{Azure, path_of};
 use crate::{
-    actual::{Listing, MemberVms, OtherLoadBalancer, Presence, Query, ip_members, service_pools},
+    actual::{Listing, MemberVms, OtherLoadBalancer, Presence, Query},
     names,
 };
 
 /// ARM can answer 404 for a moment about a resource that exists. A second 404 counts after this long.
 pub(in crate::executor) const SECOND_LOOK: Duration = Duration::from_secs(5);
-/// How many of a load balancer's VMs are asked whether they run.
-const MAX_EXAMINED: usize = 20;
 
 /// What a query has found. An expected resource has had its second look already, and `absence` arranges it for any other.
 #[derive(Debug)]
@@ -68,6 +64,8 @@ pub(in crate::executor) struct ReadOptions {
     pub(in crate::executor) on_404: On404,
     /// The resource groups that have VMs of Nodes.
     pub(in crate::executor) vm_groups: BTreeSet<GroupId>,
+    /// Resource groups that may have VMs of the cluster too. One that is gone, or that may not be read, is passed over.
+    pub(in crate::executor) other_groups: BTreeSet<GroupId>,
     /// The instances that name a pool are listed even if no model does.
     pub(in crate::executor) lists_instances: bool,
     /// The load balancer whose members are asked about.
@@ -92,13 +90,6 @@ struct ResourceType {
 struct ZoneMapping {
     location: String,
     zones: Option<Vec<String>>,
-}
-
-fn azure_error(error: vmset::Error) -> Error {
-    match error {
-        vmset::Error::Azure(error) => error,
-        other => Error::Unavailable(other.to_string().into()),
-    }
 }
 
 impl Azure {
@@ -139,13 +130,8 @@ impl Azure {
                 Reading::PrivateLinks(listing, all)
             }
             Query::Zones => Reading::Zones(self.zones(path, &call).await?),
-            Query::PoolReferences(_) => {
-                Reading::PoolReferences(self.pool_references(path, &options, fresh).await.map_err(azure_error)?)
-            }
-            Query::VmAddresses => {
-                let all = self.vm_addresses(&options.vm_groups, fresh).await?;
-                Reading::VmAddresses(all.into_iter().map(|found| found.address).collect())
-            }
+            Query::PoolReferences(_) => Reading::PoolReferences(self.pool_references(path, &options, fresh).await?),
+            Query::VmAddresses => Reading::VmAddresses(self.addresses_in_use(options, fresh, &call).await?),
             Query::MemberVms(_) => Reading::MemberVms(self.member_vms(options, fresh).await?),
         })
     }
@@ -261,69 +247,5 @@ impl Azure {
         let here = mappings.filter(|mapping| compact(&mapping.location) == compact(self.settings.location.as_str()));
         let zones: BTreeSet<_> = here.flat_map(|mapping| mapping.zones.unwrap_or_default()).collect();
         Ok(zones.into_iter().collect())
-    }
-
-    async fn pool_references(
-        &self,
-        pool: &ResourceId,
-        options: &ReadOptions,
-        read: Read,
-    ) -> vmset::Result<Vec<PoolTarget>> {
-        let mut references = Vec::new();
-        for group in &options.vm_groups {
-            let models = self.registry.models_in_pool(pool, group, read).await?;
-            // A NIC-based pool lists its instances. One that has been migrated does not, and its models are the sign of that.
-            let may_hide_instances = !self.settings.has_nic_based_pools() && !models.is_empty();
-            if may_hide_instances || options.lists_instances {
-                references.extend(self.registry.machines_in_pool(pool, group, read).await?);
-            }
-            references.extend(models.into_iter().map(PoolTarget::Model));
-        }
-        Ok(references)
-    }
-
-    async fn vm_addresses(&self, groups: &BTreeSet<GroupId>, read: Read) -> Result<Vec<VmAddress>, Error> {
-        let mut all = Vec::new();
-        for group in groups {
-            all.extend(self.registry.vm_addresses(group, read).await.map_err(azure_error)?);
-        }
-        Ok(all)
-    }
-
-    async fn member_vms(&self, options: ReadOptions, read: Read) -> Result<MemberVms, Error> {
-        let pools = options.load_balancer.iter().flat_map(|document| service_pools(&self.settings, document));
-        let pools: Vec<_> = pools.collect();
-        let addresses: HashSet<_> =
-            pools.iter().flat_map(|pool| ip_members(pool)).map(|(address, _)| address).collect();
-        let configurations = pools.iter().flat_map(|pool| &pool.properties.ip_configurations);
-        let nics: HashSet<_> = configurations.filter_map(|configuration| configuration.id.parent()).collect();
-        let mut groups = options.vm_groups;
-        groups.extend(nics.iter().filter_map(ResourceId::group));
-
-        let mut vms = MemberVms::default();
-        for found in self.vm_addresses(&groups, read).await? {
-            if addresses.contains(&found.address) || nics.contains(&found.nic) {
-                vms.addresses.insert(found.address);
-                vms.ids.insert(found.vm);
-            }
-        }
-        let ids: BTreeSet<_> = vms.ids.iter().filter_map(|id| ProviderId::of(id).ok()).collect();
-        let sample: Vec<_> = ids.into_iter().take(MAX_EXAMINED).collect();
-        self.registry.prefetch(&sample, Detail::State, read).await;
-        // A VM counts as running unless it is known not to be.
-        vms.is_any_running = vms.ids.len() > sample.len();
-        for id in &sample {
-            if vms.is_any_running {
-                break;
-            }
-            vms.is_any_running = match self.registry.examine(id, read).await {
-                Ok(Condition::Present { power, .. }) => {
-                    !matches!(power, PowerStatus::Stopped | PowerStatus::Deallocated)
-                }
-                Ok(Condition::Gone(_)) => false,
-                Err(_) => true,
-            };
-        }
-        Ok(vms)
     }
 }
