@@ -16,6 +16,7 @@ use tokio::time::Instant;
 use crate::{
     proto::{self, instance_status::InstanceState},
     refusal::Refusal,
+    shrink::WaitingDeletion,
 };
 
 /// The period of cluster-autoscaler's own loop.
@@ -75,6 +76,8 @@ pub(crate) struct NodeGroup {
     pub(crate) limits: RangeInclusive<u32>,
     /// Held while a change is worked out and sent.
     pub(crate) write_lock: Arc<tokio::sync::Mutex<()>>,
+    /// While there are any, one task is waiting for `write_lock` on behalf of them all.
+    pub(crate) waiting_deletions: Vec<WaitingDeletion>,
     /// The capacity, as it will be when the operations that Azure has accepted have ended.
     target: u32,
     /// The size that cluster-autoscaler has asked for, while a task is trying to get it from Azure.
@@ -113,6 +116,7 @@ impl NodeGroup {
             azure,
             limits,
             write_lock: Arc::default(),
+            waiting_deletions: Vec::new(),
             promised: None,
             members: None,
             operations: 0,

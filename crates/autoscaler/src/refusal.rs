@@ -6,7 +6,7 @@ use azure_ccm_arm::{Error as AzureError, Name};
 use azure_ccm_vmset::Error;
 use tonic::{Code, Status};
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 pub(crate) enum Refusal {
     #[error("the node groups have not been read from Azure yet")]
     NotLoaded,

@@ -1,42 +1,111 @@
 //! Scaling a group down.
+//!
+//! Cluster-autoscaler sends one request for each Node, all at once. A group takes one write at a time, so the requests that
+//! wait for it share the next write.
 
 use std::collections::BTreeSet;
 
 use azure_ccm_arm::Name;
 use azure_ccm_vmset::ProviderId;
-use tokio::time::Instant;
+use tokio::{sync::oneshot, time::Instant};
 
-use crate::{Autoscaler, change::change_call, group::ListReason, refusal::Refusal};
+use crate::{
+    Autoscaler,
+    change::change_call,
+    group::{GroupRef, ListReason, NodeGroup},
+    refusal::Refusal,
+};
+
+/// As many as a scale set can have instances.
+const MAX_WAITING: usize = 1000;
+
+/// One request of cluster-autoscaler's that has not been taken up yet.
+pub(crate) struct WaitingDeletion {
+    machines: BTreeSet<ProviderId>,
+    /// Those that were not members when the request came. A member that is no longer listed has gone already, and is not
+    /// another group's.
+    not_yet_known: Vec<ProviderId>,
+    reply: oneshot::Sender<Result<(), Refusal>>,
+}
+
+impl WaitingDeletion {
+    /// `accepted` are the machines of the requests before this one.
+    fn check(&self, group: &NodeGroup, accepted: &BTreeSet<ProviderId>) -> Result<(), Refusal> {
+        if let Some(foreign) = self.not_yet_known.iter().find(|machine| !group.has(machine)) {
+            return Err(Refusal::ForeignNode(foreign.to_string()));
+        }
+        group.plan_deletion(&(accepted | &self.machines)).map(drop)
+    }
+
+    fn answer(self, outcome: Result<(), Refusal>) {
+        // The caller may have stopped waiting.
+        self.reply.send(outcome).ok();
+    }
+}
 
 impl Autoscaler {
     /// Deletes the VMs of these provider IDs. The deletion goes on if the caller gives up, so that memory never falls
     /// behind Azure.
     pub(crate) async fn delete(&self, name: Name, provider_ids: Vec<String>) -> Result<(), Refusal> {
-        let autoscaler = self.clone();
-        let deletion = tokio::spawn(async move { autoscaler.send_deletion(&name, provider_ids).await });
-        deletion.await.unwrap_or(Err(Refusal::Stopping))
+        let parse = |id: String| id.parse().map_err(|_| Refusal::ForeignNode(id));
+        let machines: BTreeSet<ProviderId> = provider_ids.into_iter().map(parse).collect::<Result<_, _>>()?;
+        let (reply, outcome) = oneshot::channel();
+        let is_first = self.with_group(&name, |group| {
+            if group.waiting_deletions.len() == MAX_WAITING {
+                return Err(Refusal::Busy);
+            }
+            let not_yet_known = machines.iter().filter(|machine| !group.has(machine)).cloned().collect();
+            group.waiting_deletions.push(WaitingDeletion { machines, not_yet_known, reply });
+            Ok(group.waiting_deletions.len() == 1)
+        })?;
+        if is_first {
+            tokio::spawn(self.clone().serve_deletions(name));
+        }
+        outcome.await.unwrap_or(Err(Refusal::Stopping))
     }
 
-    async fn send_deletion(&self, name: &Name, provider_ids: Vec<String>) -> Result<(), Refusal> {
-        let (_lock, last_read) = self.lock_group(name).await?;
-        let parse = |id: String| id.parse().map_err(|_| Refusal::ForeignNode(id));
-        let named: BTreeSet<ProviderId> = provider_ids.into_iter().map(parse).collect::<Result<_, _>>()?;
-        if named.is_empty() {
+    /// Answers every request that is waiting when the group's turn comes.
+    async fn serve_deletions(self, name: Name) {
+        let turn = self.lock_group(&name).await;
+        let taken = self.with_group(&name, |group| Ok(std::mem::take(&mut group.waiting_deletions)));
+        let mut requests = taken.unwrap_or_default();
+        let outcome = match turn {
+            Ok((_lock, last_read)) => self.send_deletion(&name, &last_read, &mut requests).await,
+            Err(refusal) => Err(refusal),
+        };
+        for request in requests {
+            request.answer(outcome.clone());
+        }
+    }
+
+    /// Answers the requests that are refused for a reason of their own, and gives the outcome of those that it leaves.
+    async fn send_deletion(
+        &self,
+        name: &Name,
+        last_read: &GroupRef,
+        requests: &mut Vec<WaitingDeletion>,
+    ) -> Result<(), Refusal> {
+        let count: usize = requests.iter().map(|request| request.machines.len()).sum();
+        if count == 0 {
             return Ok(());
         }
-        // A machine that was a member and is no longer listed has gone already, and is not another group's.
-        let not_yet_known: Vec<_> =
-            self.with_group(name, |group| Ok(named.iter().filter(|machine| !group.has(machine)).collect()))?;
-
         // Membership and size are judged by what Azure says now, not by what is in memory.
-        let call = change_call(format!("the autoscaler removes {} from {name}", named.len()));
-        let current = self.read_group(&last_read, &call).await?;
+        let call = change_call(format!("the autoscaler removes {count} from {name}"));
+        let current = self.read_group(last_read, &call).await?;
         self.list_members(current.clone(), ListReason::Changing, Instant::now()).await?;
-        let deletion =
-            self.with_group(name, |group| match not_yet_known.iter().find(|machine| !group.has(machine)) {
-                Some(foreign) => Err(Refusal::ForeignNode(foreign.to_string())),
-                None => group.plan_deletion(&named),
-            })?;
+        let deletion = self.with_group(name, |group| {
+            let mut accepted = BTreeSet::new();
+            for request in std::mem::take(requests) {
+                match request.check(group, &accepted) {
+                    Ok(()) => {
+                        accepted.extend(request.machines.iter().cloned());
+                        requests.push(request);
+                    }
+                    Err(refusal) => request.answer(Err(refusal)),
+                }
+            }
+            group.plan_deletion(&accepted)
+        })?;
         if deletion.deleted().is_empty() {
             return Ok(());
         }

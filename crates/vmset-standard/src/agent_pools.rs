@@ -15,7 +15,7 @@ use secrecy::{ExposeSecret, SecretString};
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use crate::Standard;
+use crate::{Standard, template::prepare_for_scaling};
 
 /// How the names begin of the deployments that scaling makes.
 const DEPLOYMENT_PREFIX: &str = "cluster-autoscaler-";
@@ -124,7 +124,8 @@ impl Scaling for Standard {
         let client = self.inventory.client().clone();
         let resource_group = group.resource_group.clone();
         let deployments = client.deployments(&resource_group);
-        let template = deployments.template(&deployment.name, call).await?;
+        let mut template = deployments.template(&deployment.name, call).await?;
+        prepare_for_scaling(&mut template);
         let name = format!("{DEPLOYMENT_PREFIX}{}", fastrand::u32(..));
         let operation = deployments.deploy(&name, &template, &parameters, call).await?;
 

@@ -4,6 +4,7 @@
 //! answer 404 included, so register it after the kinds that claim some of them.
 
 mod agent_pools;
+mod template;
 
 use std::sync::Arc;
 

@@ -264,3 +264,47 @@ async fn a_vm_that_someone_else_adds_beside_a_running_operation_is_counted() {
     assert_eq!(fixture.delete("workers", &[&vms[0].provider_id()]).await, Code::Ok);
     assert_eq!(fixture.target("workers").await as usize, sim.vms_of(&set).len());
 }
+
+#[tokio::test(start_paused = true)]
+async fn growing_an_agent_pool_leaves_the_nsg_the_routes_and_the_control_plane_alone() {
+    let (sim, _, _) = of_each_kind().last().unwrap();
+    let control_plane = "[concat(variables('masterVMNamePrefix'), copyIndex())]";
+    let profiles = json!({"hardwareProfile": {"vmSize": "size"}, "osProfile": {"customData": "data"}});
+    let agents = json!({"type": "Microsoft.Compute/virtualMachines", "name": "agents", "properties": profiles});
+    let resources = json!([
+        {"type": "Microsoft.Network/networkSecurityGroups", "name": "[variables('nsgName')]"},
+        {"type": "Microsoft.Network/routeTables", "name": "[variables('routeTableName')]"},
+        {"type": "Microsoft.Network/loadBalancers", "name": "[variables('agentLbName')]"},
+        {"type": "Microsoft.Compute/virtualMachines/extensions", "name": control_plane},
+        {"type": "Microsoft.Network/networkInterfaces", "dependsOn": ["[variables('nsgID')]", "[variables('vnetID')]"]},
+        {"type": "Microsoft.Compute/virtualMachines", "name": control_plane, "properties": profiles},
+        agents,
+    ]);
+    let deployment = sim.all("deployments")[0]["id"].as_str().unwrap().to_owned();
+    sim.edit(&deployment, |deployment| deployment["properties"]["template"]["resources"] = resources);
+    let fixture = Fixture::start(&sim, &["1:6:workers"]).await;
+    assert_eq!(fixture.increase("workers", 1).await, Code::Ok);
+
+    let sent = sim.calls().into_iter().find(|call| call.method == "PUT").unwrap();
+    let emptied = json!({"hardwareProfile": {}, "osProfile": {}});
+    let expected = json!([
+        {"type": "Microsoft.Network/networkInterfaces", "dependsOn": ["[variables('vnetID')]"]},
+        {"type": "Microsoft.Compute/virtualMachines", "name": control_plane, "properties": emptied},
+        agents,
+    ]);
+    assert_eq!(sent.body["properties"]["template"]["resources"], expected);
+}
+
+#[tokio::test(start_paused = true)]
+async fn deletions_that_come_together_share_requests_and_only_those_below_the_minimum_are_refused() {
+    let sim = Sim::new();
+    let set = sim.add_scale_set("workers", Mode::Uniform);
+    let vms = sim.grow(&set, 12);
+    let fixture = Fixture::start(&sim, &["2:20:workers"]).await;
+    sim.configure(|knobs| knobs.recorded_speed = true);
+    let delete = async |vm: &Vm| fixture.delete("workers", &[&vm.provider_id()]).await;
+    let codes = futures::future::join_all(vms[..11].iter().map(delete)).await;
+    assert_eq!(codes, [&[Code::Ok; 10][..], &[Code::OutOfRange]].concat());
+    assert_eq!((sim.vms_of(&set).len(), fixture.target("workers").await), (2, 2));
+    assert!(sim.calls().iter().filter(|call| call.is_write()).count() <= 2);
+}
