@@ -45,6 +45,15 @@ impl Batch {
         self.attach.is_empty() && self.detach.is_empty()
     }
 
+    /// Gives the queue for a request to detach `disk`. That request overrules an earlier one to attach the disk, which would
+    /// otherwise be carried out after it.
+    pub(crate) fn queue_to_detach(&mut self, disk: &ResourceId) -> &mut Vec<Request<Detach, ()>> {
+        for overruled in self.attach.extract_if(.., |request| request.disk == *disk) {
+            overruled.answer(Err(Error::Detaching));
+        }
+        &mut self.detach
+    }
+
     /// Detachments go first, since they make room.
     pub(crate) async fn carry_out(self, vm: &VmWriter<'_>) {
         if !self.detach.is_empty() {
@@ -114,24 +123,45 @@ async fn write_attachments(vm: &VmWriter<'_>, attachments: &[Attach]) -> Result<
 }
 
 async fn detach(vm: &VmWriter<'_>, requests: Vec<Request<Detach, ()>>) {
+    let written = write_detachments(vm, &requests).await;
+    // One disk may be to blame, and must fail alone.
+    let is_retried_singly = written.as_ref().is_err_and(is_refusal) && requests.len() > 1;
+    for request in requests {
+        let outcome = if is_retried_singly {
+            let written_alone = write_detachments(vm, std::slice::from_ref(&request)).await;
+            outcome_of_detachment(vm, &request.disk, &written_alone).await
+        } else {
+            outcome_of_detachment(vm, &request.disk, &written).await
+        };
+        request.answer(outcome);
+    }
+}
+
+/// Detaches disks by one write, and gives the VM as it is afterwards.
+async fn write_detachments(vm: &VmWriter<'_>, requests: &[Request<Detach, ()>]) -> Result<VirtualMachine, Error> {
     let edit = |document: &mut VirtualMachine, _| {
-        for request in &requests {
+        for request in requests {
             data_disks::detach(document, &request.disk, request.options.force, vm.profile());
         }
         // A detachment that was marked before may be stuck.
         let entries = &document.properties.storage_profile.data_disks;
         Edit { must_write: entries.iter().any(|entry| entry.to_be_detached == Some(true)), output: () }
     };
-    let written = vm.write("detach data disks", edit).await;
-    for request in requests {
-        let outcome = match &written {
-            Ok((after, ())) if data_disks::entry(after, &request.disk).is_some() => Err(Error::NotApplied),
-            Ok(_) => Ok(()),
-            // The VM may be gone, or a forced detachment may have overtaken this one. Only the disk can say so.
-            Err(_) if vm.has_released(&request.disk).await => Ok(()),
-            Err(error) => Err(error.clone()),
-        };
-        request.answer(outcome);
+    let (after, ()) = vm.write("detach data disks", edit).await?;
+    Ok(after)
+}
+
+async fn outcome_of_detachment(
+    vm: &VmWriter<'_>,
+    disk: &ResourceId,
+    written: &Result<VirtualMachine, Error>,
+) -> Result<(), Error> {
+    match written {
+        Ok(after) if data_disks::entry(after, disk).is_some() => Err(Error::NotApplied),
+        Ok(_) => Ok(()),
+        // The VM may be gone, or a forced detachment may have overtaken this one. Only the disk can say so.
+        Err(_) if vm.has_released(disk).await => Ok(()),
+        Err(error) => Err(error.clone()),
     }
 }
 

@@ -76,7 +76,8 @@ fn choose_lun(storage: &StorageProfile, options: &Options, max_disks: usize) -> 
 fn caching(disk: &Disk, options: &Options) -> CachingType {
     let sku = Extensible::<StorageAccountType>::from(disk.sku.name.as_str());
     let is_uncacheable_sku = sku == StorageAccountType::PremiumV2Lrs || sku == StorageAccountType::UltraSsdLrs;
-    if is_uncacheable_sku || disk.properties.size_gib > Some(MAX_CACHED_GIB) {
+    let is_shareable = disk.properties.max_shares > Some(1);
+    if is_uncacheable_sku || is_shareable || disk.properties.size_gib > Some(MAX_CACHED_GIB) {
         return CachingType::None;
     }
     match options.caching {

@@ -51,7 +51,7 @@ impl Disks {
 
     /// Detaches a disk, unless it is detached. `force` can lose data that the VM has not flushed.
     pub async fn detach(&self, machine: &ProviderId, disk: &ResourceId, force: bool) -> Result<(), Error> {
-        self.request(machine, disk, Detach { force }, |batch| &mut batch.detach).await
+        self.request(machine, disk, Detach { force }, |batch| batch.queue_to_detach(disk)).await
     }
 
     /// Whether a disk is still attached, by the cache, however old that is. A VM is read again after each write through
@@ -70,7 +70,7 @@ impl Disks {
         machine: &ProviderId,
         disk: &ResourceId,
         options: O,
-        queue_in: fn(&mut Batch) -> &mut Vec<Request<O, T>>,
+        queue_in: impl FnOnce(&mut Batch) -> &mut Vec<Request<O, T>>,
     ) -> Result<T, Error> {
         if disk.kind() != Some(Kind::Disk) {
             return Err(Error::NoSuchDisk(disk.clone()));

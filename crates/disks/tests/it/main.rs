@@ -217,3 +217,36 @@ async fn a_disk_is_made_once_whatever_azure_does_with_if_none_match() {
         assert_eq!(sim.get(id.as_str())["properties"]["diskSizeGB"], 4);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_disk_that_is_detached_right_after_it_was_asked_for_ends_up_detached() {
+    let fixture = of_each_kind().next().unwrap();
+    let disk = [fixture.disk("brief")];
+    let (attached, detached) =
+        tokio::join!(biased; fixture.attach(&disk), fixture.disks.detach(&fixture.machine, &disk[0], false));
+    assert!(matches!((&attached[..], detached), ([Err(Error::Detaching)], Ok(()))));
+    assert_eq!(fixture.names(), [""; 0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_detachment_that_azure_refuses_fails_alone() {
+    let fixture = of_each_kind().next().unwrap();
+    let disks = [fixture.disk("refused"), fixture.disk("other")];
+    fixture.attach(&disks).await;
+    fixture.sim.inject(|call| {
+        let first = &call.body["properties"]["storageProfile"]["dataDisks"][0];
+        (first["toBeDetached"] == true).then(|| Fault::code(400, "BadRequest"))
+    });
+    let outcomes = join_all(disks.iter().map(|disk| fixture.disks.detach(&fixture.machine, disk, false))).await;
+    assert!(matches!(outcomes[..], [Err(_), Ok(())]), "{outcomes:?}");
+    assert_eq!(fixture.names(), ["refused"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_shared_disk_is_attached_without_caching() {
+    let fixture = of_each_kind().next().unwrap();
+    let disk = fixture.disk("shared");
+    fixture.sim.edit(disk.as_str(), |disk| disk["properties"]["maxShares"] = json!(2));
+    fixture.attach(&[disk]).await;
+    assert_eq!(fixture.sim.get(&fixture.vm.id)["properties"]["storageProfile"]["dataDisks"][0]["caching"], "None");
+}
