@@ -34,6 +34,12 @@ impl Mirrors {
     pub fn find(&self, image: &str) -> Option<&Mirror> {
         self.0.iter().filter(|mirror| mirror.covers(image)).max_by_key(|mirror| mirror.source.len())
     }
+
+    /// Whether some mirror covers only a part of the host that `image` is on.
+    pub(crate) fn splits_host_of(&self, image: &str) -> bool {
+        let Some((host, _)) = image.split_once('/') else { return false };
+        self.0.iter().filter_map(|mirror| mirror.source.split_once('/')).any(|(its_host, _)| its_host == host)
+    }
 }
 
 impl Mirror {
@@ -47,7 +53,7 @@ impl Mirror {
     }
 
     /// Whether the source has a path, and so covers only some of its host's images.
-    pub(crate) fn has_path(&self) -> bool {
+    fn has_path(&self) -> bool {
         self.source.contains('/')
     }
 

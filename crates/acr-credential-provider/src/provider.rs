@@ -13,7 +13,7 @@ use crate::{
     identity::{LoginMethod, NodeIdentity},
     image::{ACR_DOMAINS, RegistryHost},
     kubelet::{CacheKey, Login, Request, Response},
-    mirror::{Mirror, Mirrors},
+    mirror::Mirrors,
     registry::Registry,
 };
 
@@ -115,7 +115,7 @@ impl Provider {
             LoginMethod::Anonymous => {}
         }
         // Other paths of the source's host may have another mirror, so this answer must not be reused for them.
-        let cache_key = if mirror.is_some_and(Mirror::has_path) { CacheKey::Image } else { CacheKey::Registry };
+        let cache_key = if self.mirrors.splits_host_of(&request.image) { CacheKey::Image } else { CacheKey::Registry };
         Ok(Response { cache_key, logins })
     }
 

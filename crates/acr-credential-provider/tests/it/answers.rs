@@ -14,7 +14,7 @@ use crate::{can_pull, request};
 
 const REGISTRY: &str = "shop.azurecr.io";
 const IMAGE: &str = "shop.azurecr.io/web";
-const MIRRORS: &str = "mcr.microsoft.com:shop.azurecr.io,quay.io/team:shop.azurecr.io";
+const MIRRORS: &str = "mcr.microsoft.com:shop.azurecr.io,quay.io/team:shop.azurecr.io,ghcr.io:shop.azurecr.io,ghcr.io/team:team.azurecr.io";
 
 fn managed_identity() -> Value {
     json!({"tenantId": "tenant", "useManagedIdentityExtension": true, "userAssignedIdentityID": "node"})
@@ -241,5 +241,13 @@ async fn however_slow_azure_is_the_answer_comes_within_the_kubelets_minute() {
         let outcome = ask(&sim, &managed_identity(), &request(IMAGE)).await;
         assert_eq!(outcome.is_ok(), seconds_per_call == 5);
         assert!(started.elapsed() < Duration::from_secs(55));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_answer_is_not_cached_for_a_whole_host_of_which_a_path_has_another_mirror() {
+    let sim = sim();
+    for (image, cache_key) in [("ghcr.io/other/web", "Image"), ("mcr.microsoft.com/pause", "Registry")] {
+        assert_eq!(ask(&sim, &managed_identity(), &request(image)).await.unwrap()["cacheKeyType"], cache_key);
     }
 }
