@@ -241,6 +241,18 @@ async fn a_users_restart_is_acknowledged_after_the_drain_unless_it_names_other_v
 }
 
 #[tokio::test]
+async fn a_deletion_is_acknowledged_as_soon_as_the_node_has_gone() -> Result<()> {
+    let fixture = Fixture::start().await?;
+    let Fixture { cluster: Cluster { api, sim, .. }, vm, .. } = &fixture;
+    let event = sim.schedule_event("Terminate", EventSource::User, &[vm], LONG_NOTICE);
+    let _manager = fixture.node_manager(&["--acknowledge-scheduled-events", "--scheduled-events-drain-time=10m"])?;
+    until("tainted", async || fixture.is_tainted().await).await?;
+    assert!(!sim.is_event_acknowledged(&event));
+    api.delete(&format!("{NODES}/{}", vm.node_name)).await?;
+    until("acknowledged", async || Ok(sim.is_event_acknowledged(&event))).await
+}
+
+#[tokio::test]
 async fn others_taints_drain_a_node_and_the_controller_manager_reports_it() -> Result<()> {
     let fixture = Fixture::start().await?;
     let Fixture { cluster, vm, .. } = &fixture;

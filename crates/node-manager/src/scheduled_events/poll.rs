@@ -2,8 +2,12 @@
 
 use std::{collections::HashSet, time::Duration};
 
-use azure_ccm_component::{clock, health::Health, node::DRAINING_TAINT};
-use azure_ccm_imds::{Client, Error, ScheduledEvent};
+use azure_ccm_component::{
+    clock,
+    health::Health,
+    node::{DRAINING_TAINT, NodeView},
+};
+use azure_ccm_imds::{Client, Error, EventKind, ScheduledEvent};
 use tokio::{
     sync::watch,
     time::{Instant, MissedTickBehavior, interval},
@@ -25,6 +29,7 @@ pub(crate) struct Poller {
     is_failing: bool,
     /// Since when the API server has shown the Node with the draining taint.
     tainted_since: Option<Instant>,
+    has_seen_node: bool,
     acknowledged_ids: HashSet<String>,
 }
 
@@ -41,6 +46,7 @@ impl Poller {
             events: None,
             is_failing: false,
             tainted_since: None,
+            has_seen_node: false,
             acknowledged_ids: HashSet::new(),
         }
     }
@@ -95,16 +101,26 @@ impl Poller {
     }
 
     /// The drain time counts from when the taint shows in the API server, because draining by `adminState` starts only then.
-    async fn acknowledge(&mut self) {
-        if !self.own_node.get().is_some_and(|node| node.has_taint(DRAINING_TAINT)) {
+    fn is_drained(&mut self, node: Option<&NodeView>) -> bool {
+        if !node.is_some_and(|node| node.has_taint(DRAINING_TAINT)) {
             self.tainted_since = None;
-            return;
+            return false;
         }
-        if self.tainted_since.get_or_insert_with(Instant::now).elapsed() < self.policy.drain_time || self.is_failing {
+        self.tainted_since.get_or_insert_with(Instant::now).elapsed() >= self.policy.drain_time
+    }
+
+    async fn acknowledge(&mut self) {
+        let node = self.own_node.get();
+        let is_drained = self.is_drained(node.as_deref());
+        // The Node of a VM that is being deleted can go during the notice, and this process is then stopped with its pod.
+        let is_node_deleted = self.has_seen_node && node.is_none();
+        self.has_seen_node |= node.is_some();
+        if self.is_failing {
             return;
         }
         for event in self.events.iter().flatten() {
-            if !self.policy.will_acknowledge(event) || self.acknowledged_ids.contains(&event.id) {
+            let is_due = is_drained || (is_node_deleted && event.kind == EventKind::Terminate);
+            if !is_due || !self.policy.will_acknowledge(event) || self.acknowledged_ids.contains(&event.id) {
                 continue;
             }
             match self.metadata.acknowledge(event).await {
