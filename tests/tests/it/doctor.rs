@@ -72,6 +72,13 @@ async fn each_misconfiguration_is_named() -> Result<()> {
         .all(|words| said.contains(words)),
         "{said}"
     );
+
+    let scale_down = "Microsoft.Compute/virtualMachineScaleSets/delete/action";
+    cluster.sim.configure(|knobs| knobs.denied_actions = vec![scale_down.into()]);
+    assert!(!cluster.run("doctor", &[]).await?.1.contains(scale_down));
+    let autoscaler = ["--autoscaler-address=127.0.0.1:8086", "--autoscaler-nodes=1:3:workers"];
+    let said = cluster.run("doctor", &autoscaler).await?.1;
+    assert!(said.contains(scale_down), "{said}");
     Ok(())
 }
 

@@ -68,5 +68,8 @@ async fn doctor_fails_when_a_node_would_be_left_to_nobody() -> Result<()> {
     expect(&cluster, "--node-manager-os=linux", 0, "does not probe its port").await?;
     cluster.config["clusterServiceLoadBalancerHealthProbeMode"] = "shared".into();
     cluster.config["clusterServiceSharedLoadBalancerHealthProbePort"] = 10356.into();
-    expect(&cluster, "--node-manager-os=linux", 0, "shared health probe on these Nodes:\n      - b\n").await
+    expect(&cluster, "--node-manager-os=linux", 0, "shared health probe on these Nodes:\n      - b\n").await?;
+    api.patch(&format!("{DAEMON_SETS}/linux"), node_manager("linux", "ours", &["--health-probe-port=0"])).await?;
+    expect(&cluster, "--node-manager-os=linux", 0, "no node manager answers the shared health probe on port 10356")
+        .await
 }

@@ -52,6 +52,8 @@ pub(super) struct Session {
     pub(super) config_warnings: Vec<String>,
     pub(super) kubernetes_caller: Caller,
     pub(super) azure_caller: Caller,
+    /// The flags turn on the provider for cluster-autoscaler, which no command starts.
+    pub(super) serves_autoscaler: bool,
 }
 
 impl Session {
@@ -65,6 +67,7 @@ impl Session {
         if !problems.is_empty() {
             return Err(problems.join("\n"));
         }
+        let serves_autoscaler = flags.autoscaler.is_on();
         // The autoscaler's certificates are on the control plane, and no command needs them.
         flags.autoscaler.turn_off();
         flags.kube.act_for_user(options.user.clone());
@@ -89,6 +92,7 @@ impl Session {
             kubernetes_caller: if flags.kube.is_personal() { Caller::Person } else { Caller::ControllerManager },
             azure_caller: if options.azure_cli { Caller::Person } else { Caller::ControllerManager },
             context: Context::new(Arc::new(flags), clients, Health::default(), &setup),
+            serves_autoscaler,
             dry_run,
             output: options.output,
             config_warnings: setup.warnings,

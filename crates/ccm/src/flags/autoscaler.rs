@@ -39,7 +39,7 @@ impl AutoscalerFlags {
         self.autoscaler_node_group_auto_discovery.clear();
     }
 
-    pub(super) fn is_on(&self) -> bool {
+    pub(crate) fn is_on(&self) -> bool {
         !self.autoscaler_address.is_empty()
     }
 

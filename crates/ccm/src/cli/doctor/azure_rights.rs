@@ -10,10 +10,14 @@ use super::{
     findings::{Findings, Status},
     resources::call,
 };
-use crate::{cli::session::Caller, context::Context, flags::Controller};
+use crate::{
+    cli::session::{Caller, Session},
+    flags::Controller,
+};
 
-pub(super) async fn check(context: &Context, caller: Caller, findings: &mut Findings) {
-    for (group, actions) in needed_actions(context) {
+pub(super) async fn check(session: &Session, findings: &mut Findings) {
+    let context = &session.context;
+    for (group, actions) in needed_actions(session) {
         let target = Target::from(group.collection(Kind::Permission));
         let group = group.name;
         let permissions = match context.azure.list(target, &call(), Some::<Permission>).await {
@@ -28,7 +32,7 @@ pub(super) async fn check(context: &Context, caller: Caller, findings: &mut Find
         let lacking: Vec<_> = actions.into_iter().filter(|action| !is_allowed(action)).collect();
         if lacking.is_empty() {
             findings.ok(format!("this Azure identity has the rights that are needed in {group}"));
-        } else if caller == Caller::Person {
+        } else if session.azure_caller == Caller::Person {
             findings.warn(
                 format!(
                     "the controller manager's rights in {group} are not checked, since this runs as the user of az"
@@ -40,13 +44,14 @@ pub(super) async fn check(context: &Context, caller: Caller, findings: &mut Find
                 Status::Failure,
                 format!("this Azure identity lacks rights in {group}"),
                 lacking,
-                "Assign it the role in deploy/azure-role.json there, unless it has these on the resources themselves.",
+                "Assign it a role with these there, unless it has them on the resources themselves. Start from deploy/azure-role.json.",
             );
         }
     }
 }
 
-fn needed_actions(context: &Context) -> BTreeMap<GroupId, BTreeSet<String>> {
+fn needed_actions(session: &Session) -> BTreeMap<GroupId, BTreeSet<String>> {
+    let context = &session.context;
     let mut needed = BTreeMap::<GroupId, BTreeSet<String>>::new();
     let mut need = |group: &GroupId, kind: &str, verbs: &[&str]| {
         needed.entry(group.clone()).or_default().extend(verbs.iter().map(|verb| format!("Microsoft.{kind}/{verb}")));
@@ -73,6 +78,9 @@ fn needed_actions(context: &Context) -> BTreeMap<GroupId, BTreeSet<String>> {
         need(public_ips, "Network/publicIPAddresses", &["read", "write", "delete", "join/action"]);
         need(&network(&resources.security_group_resource_group), "Network/networkSecurityGroups", &["read", "write"]);
         need(&network(&resources.vnet_resource_group), "Network/virtualNetworks/subnets", &["read", "join/action"]);
+    }
+    if session.serves_autoscaler {
+        need(own, "Compute/virtualMachineScaleSets", &["write", "delete/action"]);
     }
     if context.flags.runs(Controller::Route) {
         need(&network(&resources.route_table_resource_group), "Network/routeTables", &["read", "write"]);

@@ -56,7 +56,7 @@ async fn check_all(session: &Session, findings: &mut Findings) {
     if check_sign_in(context, findings).await {
         load_balancers::check(context, findings).await;
         check_route_table(context, nodes.as_ref().map_or(0, Vec::len), findings).await;
-        azure_rights::check(context, session.azure_caller, findings).await;
+        azure_rights::check(session, findings).await;
         if let Some(nodes) = &nodes {
             rollback::check(session, nodes, findings).await;
         }

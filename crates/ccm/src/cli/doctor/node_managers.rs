@@ -11,7 +11,7 @@ use azure_ccm_component::{
     node::{NodeView, UNINITIALIZED},
 };
 use azure_ccm_config::ProbeMode;
-use k8s_openapi::api::apps::v1::DaemonSet;
+use k8s_openapi::api::{apps::v1::DaemonSet, core::v1::Container};
 use kube::{Api, api::ListParams};
 use tokio::time::timeout;
 
@@ -22,6 +22,7 @@ const LIST_TIMEOUT: Duration = Duration::from_secs(15);
 /// A node manager's image can take this long to pull.
 const MAX_INITIALISATION_TIME: Duration = Duration::from_mins(5);
 const MAX_NAMES_SHOWN: usize = 10;
+const KUBE_PROXY_PORT: u16 = 10256;
 const LINUX: &str = "linux";
 const LINUX_REMEDY: &str = "Run the node manager on these Nodes, or have the cloud-node controller take them: check --controllers and \
     --node-manager-os.";
@@ -36,19 +37,25 @@ struct NodeManager {
     /// It has pods, and none of them is ready.
     is_down: bool,
     health_probe_port: Option<u16>,
+    /// A `health-probe-proxy` runs in the same pod.
+    has_probe_proxy: bool,
+}
+
+fn runs(container: &Container, program: &str) -> bool {
+    let mut words = container.command.iter().flatten().chain(&container.image).chain([&container.name]);
+    words.any(|word| word.contains(program))
 }
 
 impl NodeManager {
     fn new(daemon_set: DaemonSet) -> Option<Self> {
         let pod = daemon_set.spec?.template.spec?;
-        let container = pod.containers.into_iter().find(|container| {
-            let mut words = container.command.iter().flatten().chain(&container.image).chain([&container.name]);
-            words.any(|word| word.contains("cloud-node-manager"))
-        })?;
+        let has_probe_proxy = pod.containers.iter().any(|container| runs(container, "health-probe-proxy"));
+        let container = pod.containers.into_iter().find(|container| runs(container, "cloud-node-manager"))?;
         let mut arguments = container.command.iter().chain(&container.args).flatten();
         Some(Self {
             name: format!("{}/{}", daemon_set.metadata.namespace?, daemon_set.metadata.name?),
             health_probe_port: arguments.find_map(|word| word.strip_prefix("--health-probe-port=")?.parse().ok()),
+            has_probe_proxy,
             image: container.image.unwrap_or_default(),
             node_selector: pod.node_selector.unwrap_or_default(),
             is_down: daemon_set
@@ -183,7 +190,19 @@ fn check_health_probe(context: &Context, nodes: &[&NodeView], node_managers: &[N
     let probed_port = (config.probe_mode == ProbeMode::Shared).then_some(config.shared_probe_port);
     let answering: Vec<_> =
         node_managers.iter().filter(|manager| manager.health_probe_port.is_some_and(|port| port != 0)).collect();
-    let Some(first) = answering.first() else { return };
+    let Some(first) = answering.first() else {
+        let has_proxy = node_managers.iter().any(|manager| manager.has_probe_proxy);
+        if let Some(port) = probed_port
+            && port != KUBE_PROXY_PORT
+            && !has_proxy
+        {
+            findings.warn(
+                format!("no node manager answers the shared health probe on port {port}"),
+                "Unless something else answers there, Services of policy Cluster get no connections. Set --health-probe-port.",
+            );
+        }
+        return;
+    };
     let probed: Vec<_> = answering.iter().filter(|manager| manager.health_probe_port == probed_port).collect();
     if probed.is_empty() {
         findings.warn(
