@@ -77,8 +77,9 @@ impl History {
         }
     }
 
-    pub(super) fn was_additional(&self, address: IpAddr) -> bool {
-        self.0.values().any(|record| record.additional.contains(&address))
+    /// Every address that some Service has named as an additional one.
+    pub(super) fn additional_addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.0.values().flat_map(|record| &record.additional).copied()
     }
 
     pub(super) fn was_additional_of(&self, name: &str, address: IpAddr) -> bool {

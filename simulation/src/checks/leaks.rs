@@ -136,9 +136,11 @@ impl World {
         // that it gives up around a restart can then no longer be tied to it.
         let nsg = network.nsg.to_string();
         let mut additional: Vec<_> = self.kubernetes.all(Kind::Services).flat_map(published).collect();
+        let is_still_named = |address| self.specs.values().any(|spec| spec.additional_address() == Some(address));
+        additional.extend(self.checks.history.additional_addresses().filter(|address| !is_still_named(*address)));
         additional
             .retain(|address| network.frontends().all(|frontend| network.frontend_address(frontend) != Some(*address)));
-        additional.retain(|address| self.checks.history.was_additional(*address));
+        additional.retain(|address| self.checks.history.additional_addresses().any(|named| named == *address));
         additional.push(FREE_ADDRESS);
         let orphans = &mut self.checks.orphans;
         orphans.addresses.extend(additional.into_iter().filter(|address| nsg.contains(&format!("\"{address}\""))));

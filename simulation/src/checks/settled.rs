@@ -140,7 +140,9 @@ impl World {
         listener: &Listener<'_>,
     ) -> Option<bool> {
         if node["metadata"]["labels"][EXCLUDED].is_string() {
-            return Some(false);
+            // A write could start an instance that is stopped.
+            let is_spared = self.layout.pool_type == PoolType::Nic && machine.power == Power::Stopped;
+            return (!is_spared).then_some(false);
         }
         match self.layout.pool_type {
             PoolType::Ip => Some(true),
