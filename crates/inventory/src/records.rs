@@ -127,10 +127,19 @@ impl AttachedDisk {
     }
 }
 
+/// An instance of a Uniform set marks its primary NIC only in its configuration, where the NIC has the same name.
+fn primary_nic(vm: &compute::VirtualMachineProperties) -> Option<ResourceId> {
+    let template = &vm.network_profile_configuration;
+    let name = template.interfaces.get(template.primary_index()).map(|nic| &nic.name);
+    let mut nics = vm.network_profile.interfaces.iter().map(|nic| &nic.id);
+    nics.find(|nic| Some(&nic.name()) == name).or(vm.network_profile.primary()).cloned()
+}
+
 impl Vm {
     pub(crate) fn new(document: compute::VirtualMachine, get_answered: Option<Instant>) -> Self {
         let agent_pool = document.tag("aks-managed-poolName").or_else(|| document.tag("poolName")).map(Name::from);
         let properties = document.properties;
+        let nic = primary_nic(&properties);
         let mut size = properties.hardware_profile.vm_size;
         if size == "" {
             size = document.sku.name;
@@ -144,7 +153,7 @@ impl Vm {
             fault_domain: None,
             power: PowerStatus::Unknown,
             provisioning: properties.provisioning_state.as_str().into(),
-            nic: properties.network_profile.primary().cloned(),
+            nic,
             availability_set: properties.availability_set.map(|set| set.id),
             scale_set: properties.scale_set.map(|set| set.id),
             agent_pool,

@@ -91,6 +91,10 @@ pub(crate) enum Problem {
         "a private link service on its address would also expose Service {0}; have that Service pin the address or set azure-pls-create, or choose another address"
     )]
     PrivateLinkUnasked(Name),
+    #[error(
+        "private link service {0} stays on an earlier address, which other rules still use; pin that address, choose another azure-pls-name, or if their Service is gone, run `cloud-controller-manager prune`"
+    )]
+    PrivateLinkStays(Name),
     #[error("private link service {0} cannot be renamed; restore azure-pls-name")]
     PrivateLinkRenamed(Name),
     #[error(

@@ -155,7 +155,7 @@ impl VmSet for Flex {
     }
 
     async fn models_in_pool(&self, pool: &ResourceId, group: &GroupId, read: Read) -> Result<Vec<ResourceId>> {
-        let sets = self.sets(group, read).await?;
+        let sets = scale_sets::or_no_sets(self.sets(group, read).await)?;
         Ok(sets.iter().filter(|set| set.pools.contains(pool)).map(|set| set.id.clone()).collect())
     }
 

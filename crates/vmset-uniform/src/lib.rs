@@ -127,7 +127,8 @@ impl VmSet for Uniform {
     }
 
     async fn own_nic_lists(&self, group: &GroupId, read: Read) -> Result<Vec<ResourceId>> {
-        Ok(self.sets(group, read).await?.iter().map(|set| set.id.join("networkInterfaces")).collect())
+        let sets = scale_sets::or_no_sets(self.sets(group, read).await)?;
+        Ok(sets.iter().map(|set| set.id.join("networkInterfaces")).collect())
     }
 
     async fn claims_model(&self, set: &ResourceId, read: Read) -> Result<bool> {
@@ -135,12 +136,12 @@ impl VmSet for Uniform {
     }
 
     async fn models_in_pool(&self, pool: &ResourceId, group: &GroupId, read: Read) -> Result<Vec<ResourceId>> {
-        let sets = self.sets(group, read).await?;
+        let sets = scale_sets::or_no_sets(self.sets(group, read).await)?;
         Ok(sets.iter().filter(|set| set.pools.contains(pool)).map(|set| set.id.clone()).collect())
     }
 
     async fn machines_in_pool(&self, pool: &ResourceId, group: &GroupId, read: Read) -> Result<Vec<ProviderId>> {
-        let sets = self.sets(group, read).await?;
+        let sets = scale_sets::or_no_sets(self.sets(group, read).await)?;
         let mut machines = Vec::new();
         for instances in buffered(sets.iter().map(|set| self.pools.instances_in(pool, &set.id, read))).await {
             machines.extend(instances?);

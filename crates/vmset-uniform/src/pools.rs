@@ -217,7 +217,7 @@ impl InstancePools {
         write: &Write,
     ) -> Result<PoolOutcome> {
         if let Some(instance) = &listed
-            && let Some(outcome) = self.edit(&mut instance.clone(), change, read).await?
+            && let Some(outcome) = self.edit(&mut instance.clone(), change, read, write).await?
         {
             return Ok(outcome);
         }
@@ -237,7 +237,7 @@ impl InstancePools {
                 }
             };
             let before = instance.body.clone();
-            match self.edit(&mut instance, change, read).await? {
+            match self.edit(&mut instance, change, read, write).await? {
                 Some(outcome) => Ok(Sent::nothing(outcome)),
                 None => Sent::put(client, id, &before, &instance.body, &call).await,
             }
@@ -246,14 +246,21 @@ impl InstancePools {
     }
 
     /// Edits the instance's body. Gives the outcome if the body is not to be written.
-    async fn edit(&self, instance: &mut Instance, change: &PoolChange, read: Read) -> Result<Option<PoolOutcome>> {
+    async fn edit(
+        &self,
+        instance: &mut Instance,
+        change: &PoolChange,
+        read: Read,
+        write: &Write,
+    ) -> Result<Option<PoolOutcome>> {
         let template = &mut instance.body.properties.network_profile_configuration;
         let edit = toolkit::edit_template_pools(&self.inventory, template, change, read).await?;
         if instance.is_deleting {
             return Ok(edit.outcome_without_write(None).or(Some(PoolOutcome::Skipped(Skip::Deleting))));
         }
         let obstacle = if instance.is_running { None } else { Some(Skip::NotRunning) };
-        Ok(edit.outcome_without_write(obstacle))
+        let when_spared = if write.spares_stopped { obstacle.map(PoolOutcome::Skipped) } else { None };
+        Ok(edit.outcome_without_write(obstacle).or(when_spared))
     }
 }
 

@@ -97,12 +97,14 @@ pub struct Write {
     pub call: Call,
     /// What may hold the writes up.
     pub pace: Pace,
+    /// An instance that is not running is not written even to leave a pool. That is for pools which stay in use.
+    pub spares_stopped: bool,
 }
 
 impl Write {
     /// Writes that are sent with `call`, whenever `pace` allows.
     pub fn new(call: Call, pace: Pace) -> Self {
-        Self { call, pace }
+        Self { call, pace, spares_stopped: false }
     }
 
     /// A read that takes no answer from before now, at the priority of the writes.

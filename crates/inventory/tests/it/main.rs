@@ -214,3 +214,14 @@ async fn the_options_can_forbid_lists_and_caching() {
     }
     assert_eq!(sim.counts().into_iter().collect::<Vec<_>>(), [(("GET virtualmachines/*".into(), 200), 2)]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_instances_primary_nic_need_not_come_first() {
+    let (sim, inventory) = start(|_| {});
+    let vm = sim.grow(&sim.add_scale_set("set", Mode::Uniform), 1).remove(0);
+    sim.edit(&vm.id, |instance| {
+        let nics = serde_json::json!([{"id": format!("{}-storage", vm.nic)}, {"id": vm.nic}]);
+        instance["properties"]["networkProfile"]["networkInterfaces"] = nics;
+    });
+    assert_eq!(inventory.vm(&id(&vm), now(), |_| true).await.unwrap().nic, vm.nic.parse().ok());
+}

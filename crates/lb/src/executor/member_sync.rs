@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use azure_ccm_arm::{Call, ResourceId};
+use azure_ccm_arm::ResourceId;
 use azure_ccm_vmset::{self as vmset, PoolChange, PoolOutcome, PoolOutcomes, PoolTarget, Skip, Write};
 use futures::{StreamExt, stream::SelectAll};
 use tokio::time::Instant;
@@ -127,13 +127,13 @@ impl MemberSync {
         idle.filter(is_due).cloned().collect()
     }
 
-    pub(super) fn start(&mut self, azure: &Azure, changes: Vec<PoolChange>, call: Call) {
+    pub(super) fn start(&mut self, azure: &Azure, changes: Vec<PoolChange>, write: Write) {
         let began = Instant::now();
         for change in &changes {
             let running = InFlight { change: change.clone(), began, is_hanging: false, is_outdated: false };
             self.in_flight.insert(change.target.clone(), running);
         }
-        self.outcomes.push(azure.registry.change_pools(changes, Write::new(call, azure.pace.clone())));
+        self.outcomes.push(azure.registry.change_pools(changes, write));
     }
 
     /// Backs off from a change that the guard has refused.

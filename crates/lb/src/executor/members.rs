@@ -7,7 +7,7 @@ use std::{
 };
 
 use azure_ccm_arm::{Call, Cause, Etag, GroupId, Kind, Priority, ResourceId, network::Pool};
-use azure_ccm_vmset::{PoolChange, PoolTarget};
+use azure_ccm_vmset::{PoolChange, PoolTarget, Write};
 use tokio::time::Instant;
 
 use super::{
@@ -214,9 +214,17 @@ impl Engine {
             self.reporter.guard_refused(OperationKind::WriteMembers, &ACTION.into(), &failure);
             self.debounce();
         }
-        if !allowed.is_empty() {
-            let call = Call::new(Priority::Normal).because(Cause::new(ACTION, self.nodes_of(&allowed)));
-            self.member_sync.start(&self.azure, allowed, call);
+        let detaching = &self.planner.pools().detaching;
+        let must_leave = |change: &PoolChange| change.leave.iter().any(|pool| detaching.contains_key(pool));
+        let (detachments, others): (Vec<_>, Vec<_>) = allowed.into_iter().partition(must_leave);
+        for (changes, spares_stopped) in [(detachments, false), (others, true)] {
+            if changes.is_empty() {
+                continue;
+            }
+            let call = Call::new(Priority::Normal).because(Cause::new(ACTION, self.nodes_of(&changes)));
+            let mut write = Write::new(call, self.azure.pace.clone());
+            write.spares_stopped = spares_stopped;
+            self.member_sync.start(&self.azure, changes, write);
         }
     }
 

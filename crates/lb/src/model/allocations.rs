@@ -39,8 +39,7 @@ pub(crate) struct Allocations<'a> {
     pub(super) additional_addresses: HashMap<IpAddr, Vec<(Name, Arc<SourceRules>)>>,
     /// By public IP: the Service that sets the label, and the label.
     pub(super) dns_labels: HashMap<ResourceId, (Name, Name)>,
-    /// The Services of the group that cannot change just now, and so keep ports that they no longer ask for.
-    pub(crate) frozen: BTreeSet<Uid>,
+    pub(crate) held_up: HeldUp,
     pub(super) local_pools: BTreeSet<Name>,
     /// By frontend.
     pub(super) private_links: HashMap<ResourceId, ResourceId>,
@@ -85,7 +84,7 @@ impl<'a> Allocations<'a> {
             ports: HashMap::new(),
             additional_addresses: HashMap::new(),
             dns_labels: HashMap::new(),
-            frozen: BTreeSet::new(),
+            held_up: HeldUp::default(),
             local_pools: BTreeSet::new(),
             private_links: HashMap::new(),
         }
@@ -122,4 +121,13 @@ impl<'a> Allocations<'a> {
         }
         Ok(())
     }
+}
+
+/// The Services of a group that cannot change just now.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub(crate) struct HeldUp {
+    /// Those that keep ports which they no longer ask for.
+    pub(crate) keep_ports: BTreeSet<Uid>,
+    /// Those that ask for a private link service, and are frozen.
+    pub(crate) cannot_make_link: BTreeSet<Uid>,
 }

@@ -130,7 +130,8 @@ fn check_ports(
                 (Some(prefix), None) if predecessors.contains(prefix) => continue,
                 (Some(_), None) => Problem::PortTakenByOrphan(port, rule.name.clone()),
                 (_, Some(owner))
-                    if !allocations.frozen.contains(owner.parsed.uid()) && is_given_up(rule, owner, frontend) =>
+                    if !allocations.held_up.keep_ports.contains(owner.parsed.uid())
+                        && is_given_up(rule, owner, frontend) =>
                 {
                     continue;
                 }

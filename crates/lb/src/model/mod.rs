@@ -21,7 +21,7 @@ use azure_ccm_arm::{GroupId, Name, ResourceId, network::Family};
 use serde::Serialize;
 
 pub(crate) use self::{
-    allocations::{Allocations, Capacity},
+    allocations::{Allocations, Capacity, HeldUp},
     placement::eligible_load_balancers,
     pool::is_local_pool_of,
     private_ip::subnet,

@@ -27,8 +27,7 @@ pub(super) fn choose(
 ) -> Pools {
     let parsed = &record.parsed;
     let cluster = PoolSpec { name: inputs.settings.cluster_pool(family).clone(), family, members: PoolMembers::Nodes };
-    let wants_own = inputs.settings.is_multiple() && parsed.service.is_local();
-    let own_name = if wants_own { names::local_pool(&parsed.service, family) } else { None };
+    let own_name = if inputs.settings.is_multiple() { names::local_pool(&parsed.service, family) } else { None };
     // Two Services can come to one pool name. The first has it, and the other uses the cluster's pool.
     let is_available = |name: &Name| {
         inputs.settings.cluster_pool_family(name).is_none()
@@ -37,13 +36,22 @@ pub(super) fn choose(
     };
     let Some(name) = own_name.filter(is_available) else { return Pools { current: cluster, next: None } };
 
-    // A Service that is being served moves over once its own pool has its members.
-    let is_served_by_cluster_pool =
-        index.rules_of(&parsed.name_prefix).flat_map(pools_of).any(|pool| pool == cluster.name);
+    // A Service that is being served moves to another pool once that has its members.
+    let is_served_by = |name: &Name| index.rules_of(&parsed.name_prefix).flat_map(pools_of).any(|pool| pool == *name);
+    let has_members = |name: &Name| index.pool(name).is_some_and(|pool| ip_members(pool).next().is_some());
     let has_endpoints = inputs.endpoint_nodes(&parsed.key).any(|node| node.address(family).is_some());
-    let is_ready = index.pool(&name).is_some_and(|pool| !has_endpoints || ip_members(pool).next().is_some());
     let own = PoolSpec { name, family, members: PoolMembers::Endpoints(parsed.key.clone()) };
-    if is_served_by_cluster_pool && !is_ready {
+    if !parsed.service.is_local() {
+        // The endpoints are the last that were seen while the Service was Local. A new process has none.
+        let must_wait = has_endpoints && is_served_by(&own.name) && !has_members(&cluster.name);
+        return if must_wait {
+            Pools { current: own, next: Some(cluster) }
+        } else {
+            Pools { current: cluster, next: None }
+        };
+    }
+    let is_ready = has_members(&own.name) || (!has_endpoints && index.pool(&own.name).is_some());
+    if is_served_by(&cluster.name) && !is_ready {
         Pools { current: cluster, next: Some(own) }
     } else {
         Pools { current: own, next: None }

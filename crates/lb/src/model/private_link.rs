@@ -117,11 +117,27 @@ fn require_free(inputs: &Inputs<'_>, parsed: &ParsedService, id: &ResourceId, is
         Some(Presence::Present(link)) => {
             let owner = tags::PRIVATE_LINK_OWNER.read(link);
             let is_own = is_ours(inputs.settings, link) && owner.is_some_and(|owner| parsed.key == owner);
-            if is_own { Ok(()) } else { Err(foreign(link)) }
+            if is_own { require_frontend_can_go(inputs, parsed, link) } else { Err(foreign(link)) }
         }
         None if is_chosen => Err(Blocked::Unread(Query::PrivateLink(id.clone()))),
         _ => Ok(()),
     }
+}
+
+/// A frontend stays for as long as others have rules on it, and its private link service with it.
+fn require_frontend_can_go(
+    inputs: &Inputs<'_>,
+    parsed: &ParsedService,
+    link: &PrivateLinkService,
+) -> Result<(), Blocked> {
+    for index in inputs.azure.load_balancers() {
+        let mut frontends = link.properties.frontends.iter().filter(|frontend| frontend.id.is_within(&index.id));
+        if frontends.any(|frontend| index.is_used_by_others(&frontend.id.name(), &parsed.name_prefix)) {
+            let problem = Problem::PrivateLinkStays(link.name.clone());
+            return Err(Blocked::found_in(Query::LoadBalancer(index.lb), problem));
+        }
+    }
+    Ok(())
 }
 
 /// Of Services that share a frontend, one with settings makes the private link service.
@@ -141,7 +157,8 @@ fn is_left_to_neighbour(
     let mut ips = model.frontends.iter().filter_map(|frontend| frontend.ip());
     ips.any(|ip| {
         let mut neighbours = inputs.services.pinning_ip(inputs.azure, &ip);
-        neighbours.any(|other| has_settings(other) && !inputs.stalled.contains(other.parsed.uid()))
+        let is_held_up = |uid| inputs.stalled.contains(uid) || allocations.held_up.cannot_make_link.contains(uid);
+        neighbours.any(|other| has_settings(other) && !is_held_up(other.parsed.uid()))
     })
 }
 

@@ -174,11 +174,24 @@ impl ManagedChooser<'_> {
             is_its_own && Family::from_version(&public_ip.properties.version) == self.family
         };
         let mut existing: Vec<_> = self.ids.all().filter_map(|id| azure.public_ips.get(id)).filter(is_own).collect();
+        existing.extend(
+            self.record.public_ips(azure).into_iter().filter(|found| self.has_uncut_name(found)).filter(is_own),
+        );
         let inherited = successor::inherited_public_ip(self.inputs, self.record, self.family);
         let is_in_use = |public_ip: &&PublicIp| existing.is_empty() || parsed.has_published(address_of(public_ip));
         let inherited = inherited.filter(is_in_use);
         existing.extend(inherited);
         existing
+    }
+
+    /// Early releases of upstream did not cut a long name short to leave room for a suffix.
+    fn has_uncut_name(&self, public_ip: &PublicIp) -> bool {
+        let [usual, _] = &self.ids.to_create;
+        let cluster = &self.inputs.settings.cluster;
+        public_ip.name == *format!("{cluster}-{}", self.record.parsed.name_prefix)
+            && public_ip.name.as_str().len() > usual.name().as_str().len()
+            && public_ip.name.starts_with(usual.name().as_str())
+            && public_ip.id.group() == usual.group()
     }
 
     fn create(&self) -> Result<PublicIpModel, Blocked> {

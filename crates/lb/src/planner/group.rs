@@ -11,7 +11,7 @@ use crate::{
     },
     history::ServiceRecord,
     inputs::Inputs,
-    model::{self, Allocations, Blocked, Capacity, PoolMembers, PoolSpec, ServiceModel},
+    model::{self, Allocations, Blocked, Capacity, HeldUp, PoolMembers, PoolSpec, ServiceModel},
     names,
     operation::{Operation, Requester},
     problem::Problem,
@@ -63,16 +63,25 @@ pub(super) fn plan(
         inputs.azure.load_balancers().iter().any(|index| index.has_rules_of(&record.parsed.name_prefix))
     };
     records.sort_by_key(|record| (!record.parsed.is_published(), !has_rules(record)));
-    let mut group = resolve_all(inputs, &records, capacity, BTreeSet::new());
+    let mut group = resolve_all(inputs, &records, capacity, HeldUp::default());
     // A port that a Service no longer asks for is free only if that Service can change, which shows once all are resolved.
     let is_stuck = |desired: &&Desired<'_>| {
         matches!(desired.state, DesiredState::Unchanged(Blocked::Frozen { .. } | Blocked::Unread(_)))
             && desired.parsed().spec.is_ok()
             && has_rules(desired.record)
     };
-    let frozen: BTreeSet<Uid> = group.iter().filter(is_stuck).map(|desired| desired.uid().clone()).collect();
-    if !frozen.is_empty() && records.len() > 1 {
-        group = resolve_all(inputs, &records, capacity, frozen);
+    // Likewise, a private link service is left to a neighbour only if that neighbour can make it.
+    let cannot_make_link = |desired: &&Desired<'_>| {
+        matches!(desired.state, DesiredState::Unchanged(Blocked::Frozen { .. }))
+            && desired.parsed().spec.as_ref().is_ok_and(|spec| spec.private_link.is_some())
+    };
+    let uid_of = |desired: &Desired<'_>| desired.uid().clone();
+    let held_up = HeldUp {
+        keep_ports: group.iter().filter(is_stuck).map(uid_of).collect(),
+        cannot_make_link: group.iter().filter(cannot_make_link).map(uid_of).collect(),
+    };
+    if held_up != HeldUp::default() && records.len() > 1 {
+        group = resolve_all(inputs, &records, capacity, held_up);
     }
 
     let diff = diff::diff(inputs, &group);
@@ -100,10 +109,10 @@ fn resolve_all<'a>(
     inputs: &Inputs<'_>,
     records: &[&'a ServiceRecord],
     capacity: &mut Capacity,
-    frozen: BTreeSet<Uid>,
+    held_up: HeldUp,
 ) -> Vec<Desired<'a>> {
     let mut allocations = Allocations::new(capacity, records);
-    allocations.frozen = frozen;
+    allocations.held_up = held_up;
     records.iter().map(|record| Desired { record, state: desired_state(inputs, record, &mut allocations) }).collect()
 }
 

@@ -194,7 +194,9 @@ impl Finder<'_> {
         for rule in nsg.rules() {
             let orphan = Orphan::new(OrphanKind::NsgEntry, nsg.document().id.child("securityRules", &rule.name));
             if rule.has_older_name() {
-                if let Some(prefix) = self.gone_prefix(&rule.name) {
+                if let Some(prefix) = self.gone_prefix(&rule.name)
+                    && self.is_of_this_cluster(rule, &prefix)
+                {
                     self.orphans.insert(Orphan { name_prefix: Some(prefix), ..orphan });
                 }
                 continue;
@@ -205,6 +207,18 @@ impl Finder<'_> {
                 }
             }
         }
+    }
+
+    /// A rule that is named after a Service which this cluster does not have may be that of a cluster which shares the NSG.
+    fn is_of_this_cluster(&self, rule: &NsgRule, prefix: &Name) -> bool {
+        let Inputs { azure, nodes, .. } = self.inputs;
+        let is_our_address = |address: &IpAddr| {
+            nodes.has_address(*address)
+                || self.addresses.contains(address)
+                || azure.frontend_with_address(*address).is_some()
+        };
+        rule.destinations.iter().any(is_our_address)
+            || self.orphans.iter().any(|orphan| orphan.name_prefix.as_ref() == Some(prefix))
     }
 
     /// An entry for an address that shows nowhere in this cluster may be another cluster's, and is none of ours to report.

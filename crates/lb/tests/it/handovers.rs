@@ -5,7 +5,7 @@ use azure_ccm_lb::Stage;
 use serde_json::json;
 
 use crate::{
-    azure::{address_id, owners_address},
+    azure::{address_id, admits, owners_address},
     services::{name_prefix, service},
     world::World,
 };
@@ -100,4 +100,33 @@ async fn a_service_whose_node_port_an_orphan_has_is_told_of_prune() {
     world.get("new").ports = ports;
     world.run(60).await;
     world.assert_fails("new", "prune");
+}
+
+#[tokio::test(start_paused = true)]
+async fn two_restricted_services_can_swap_their_ports() {
+    let mut world = World::new(json!({}));
+    owners_address(&world.sim, &network_id("publicIPAddresses", "owner"), "192.0.2.7");
+    world.add(service("one", &[80], &[PIN, ("azure-allowed-ip-ranges", "203.0.113.0/24")]));
+    world.add(service("two", &[443], &[PIN, ("azure-allowed-ip-ranges", "198.51.100.0/24")]));
+    world.settle().await;
+    world.get("one").ports[0].port = 443;
+    world.get("two").ports[0].port = 80;
+    world.settle().await;
+    world.assert_served(&["one", "two"]);
+    let admits = |source, port| admits(&world.sim, source, world.address("one"), port);
+    assert_eq!([admits("203.0.113.1", 443), admits("203.0.113.1", 80)], [true, false]);
+    world.assert_clears().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_can_be_deleted_while_one_without_rules_shares_its_frontend() {
+    let mut world = World::new(json!({}));
+    owners_address(&world.sim, &network_id("publicIPAddresses", "owner"), "192.0.2.7");
+    world.add(service("old", &[80], &[PIN]));
+    world.add(service("ruleless", &[81], &[PIN, ("port_81_no_lb_rule", "true")]));
+    world.settle().await;
+    world.delete("old");
+    world.settle().await;
+    assert!(!world.services.contains_key("old"), "{}", world.state());
+    world.assert_clears().await;
 }

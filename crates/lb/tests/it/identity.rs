@@ -7,7 +7,7 @@ use crate::{
     azure::owners_address,
     multiple,
     restarts::with_two_load_balancers,
-    services::{INTERNAL, service},
+    services::{INTERNAL, name_prefix, service},
     world::{World, by_ip},
 };
 
@@ -88,4 +88,20 @@ async fn services_are_served_and_deleted_under_a_cluster_name_that_azure_would_r
         world.assert_served(&["web", "shop"]);
         world.assert_clears().await;
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_public_ip_whose_long_name_an_early_upstream_did_not_cut_is_kept() {
+    let cluster = "c".repeat(45).leak();
+    let mut world = World::in_azure(Sim::new(), cluster, by_ip());
+    world.add_set("set", Mode::Uniform, 1);
+    let id = network_id("publicIPAddresses", &format!("{}-{}", world.cluster, name_prefix("web")));
+    owners_address(&world.sim, &id, "203.0.113.7");
+    let tags = json!({"k8s-azure-cluster-name": world.cluster, "k8s-azure-service": "default/web"});
+    world.sim.edit(&id, |public_ip| public_ip["tags"] = tags);
+    world.add(service("web", &[80], &[]));
+    world.settle().await;
+    assert_eq!(world.address("web").to_string(), "203.0.113.7");
+    world.assert_clears().await;
+    assert!(world.sim.get(&id).is_null());
 }

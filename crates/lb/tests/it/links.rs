@@ -142,3 +142,28 @@ async fn a_link_that_lists_do_not_show_yet_is_not_made_again_after_a_restart() {
     world.run_to(|world| world.is_served("web")).await;
     world.assert_quiet().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_restored_service_is_told_that_its_named_link_is_on_its_former_address() {
+    let mut world = World::new(json!({}));
+    world.add(service("web", &[80], &[INTERNAL, CREATE, ("azure-pls-name", "shop")]));
+    world.settle().await;
+    let former = world.address("web");
+    world.restore("web");
+    world.restart();
+    world.settle().await;
+    world.assert_fails("web", "shop stays on an earlier address");
+    annotate(world.get("web"), PIN.0, &former.to_string());
+    world.settle().await;
+    world.assert_served(&["web"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_link_does_not_wait_for_a_neighbour_that_is_frozen() {
+    let mut world = World::new(json!({}));
+    world.add(service("web", &[80], &[INTERNAL, PIN, CREATE]));
+    world.add(service("same-port", &[80], &[INTERNAL, PIN, CREATE, ("azure-pls-visibility", "*")]));
+    world.settle().await;
+    world.assert_fails("same-port", "port 80");
+    world.assert_served(&["web"]);
+}

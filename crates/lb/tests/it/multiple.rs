@@ -186,3 +186,18 @@ async fn a_service_that_turns_local_again_is_never_sent_to_the_nodes_that_it_had
     world.run_to(|world| world.state().contains("backendAddressPool=default-web")).await;
     assert_eq!(members(&world.sim, "kubernetes", "default-web"), world.addresses_of([1]));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_stops_being_local_keeps_its_pool_until_the_clusters_has_members() {
+    let mut world = cluster(json!({}));
+    world.add(service("web", &[80], &[(ON, "kubernetes")]));
+    world.endpoints.insert("web".into(), [world.machines[0].vm.node_name.as_str().into()].into());
+    world.get("web").health_check_port = Some(32_000);
+    world.settle().await;
+    world.get("web").health_check_port = None;
+    let uses_an_empty_pool =
+        |state: &str| state.contains("pool kubernetes []") && state.contains("backendAddressPool=kubernetes");
+    world.run_while(|world| !uses_an_empty_pool(&world.state())).await;
+    world.assert_served(&["web"]);
+    assert!(!world.state().contains("default-web"), "{}", world.state());
+}

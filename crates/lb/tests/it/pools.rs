@@ -247,3 +247,30 @@ async fn a_service_is_told_if_no_nic_has_an_address_of_its_family() {
     world.settle().await;
     world.assert_served(&["web"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_cluster_without_scale_sets_needs_no_right_to_list_them() {
+    for config in [json!({}), by_ip()] {
+        let mut world = World::empty(config);
+        world.register(world.sim.add_vm("worker", "worker"), None);
+        world.sim.configure(|knobs| knobs.denied_actions = vec!["Microsoft.Compute/virtualMachineScaleSets/*".into()]);
+        world.add(service("web", &[80], &[]));
+        world.settle().await;
+        world.assert_served(&["web"]);
+        world.restart();
+        world.assert_clears().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_deallocated_instance_leaves_a_pool_only_for_the_deletion_of_its_load_balancer() {
+    let mut world = World::new(json!({}));
+    world.add(service("web", &[80], &[]));
+    world.settle().await;
+    world.sim.set_power(&world.machines[0].vm, "deallocated");
+    world.machines[0].labels.insert(EXCLUDED, "true");
+    world.writes();
+    world.settle().await;
+    assert_eq!(world.writes(), [""; 0]);
+    world.assert_clears().await;
+}

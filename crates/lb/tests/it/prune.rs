@@ -7,9 +7,9 @@ use azure_ccm_lb::OrphanKind;
 use serde_json::json;
 
 use crate::{
-    azure::{add_owners_pool, address_id, children, load_balancer_id, members, model_names_a_pool},
+    azure::{add_owners_pool, address_id, children, load_balancer_id, members, model_names_a_pool, nsg_id, push},
     multiple,
-    services::{INTERNAL, service},
+    services::{INTERNAL, name_prefix, service},
     world::{World, by_ip},
 };
 
@@ -201,4 +201,25 @@ async fn a_service_is_not_published_on_a_last_member_that_is_leaving() {
     let is_staying = |world: &World| world.sim.get(&instance).to_string().contains("backendAddressPools/");
     world.run_while(|world| world.services["new"].published.is_empty() || is_staying(world)).await;
     world.assert_served(&["new"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn of_the_nsg_rules_under_older_names_only_this_clusters_are_pruned() {
+    let mut world = World::new(by_ip());
+    world.add(service("lost", &[80], &[]));
+    world.settle().await;
+    let older_name = |service| format!("{}-TCP-80-Internet", name_prefix(service));
+    world.sim.edit(&nsg_id(), |nsg| nsg["properties"]["securityRules"][0]["name"] = json!(older_name("lost")));
+    let mut theirs = world.sim.get(&nsg_id())["properties"]["securityRules"][0].clone();
+    theirs["name"] = json!(older_name("of-another-cluster"));
+    theirs["properties"]["priority"] = json!(600);
+    theirs["properties"]["destinationAddressPrefix"] = json!("203.0.113.7");
+    push(&world.sim, &nsg_id(), "securityRules", theirs);
+    world.lose("lost");
+
+    let found = world.survey().await.unwrap();
+    world.prune(&found, |_| {}).await;
+    let nsg = world.sim.get(&nsg_id());
+    let left: Vec<_> = children(&nsg, "securityRules").iter().map(|rule| rule["name"].as_str().unwrap()).collect();
+    assert_eq!(left, [older_name("of-another-cluster")]);
 }

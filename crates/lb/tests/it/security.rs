@@ -163,3 +163,21 @@ async fn an_internal_ipv6_service_is_guarded_at_the_nodes_where_its_traffic_arri
     assert_eq!(verdicts(&world), [true, true]);
     world.assert_clears().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_repair_of_a_shared_rule_that_someone_has_narrowed_does_not_open_an_orphan() {
+    let mut world = World::new(by_ip());
+    world.add(service("web", &[80], &[]));
+    world.add(service("lost", &[80], &[]));
+    world.settle().await;
+    let orphan = world.lose("lost").published[0];
+    world.sim.edit(&nsg_id(), |nsg| {
+        nsg["properties"]["securityRules"][0]["properties"]["sourceAddressPrefix"] = json!(RANGE.1)
+    });
+    world.restart();
+    world.settle().await;
+    world.assert_served(&["web"]);
+    let admits_strangers = |address| admits(&world.sim, "198.51.100.9", address, 80);
+    assert_eq!([world.address("web"), orphan].map(admits_strangers), [true, false]);
+    world.assert_quiet().await;
+}

@@ -7,7 +7,7 @@ use azure_ccm_arm::{GroupId, Priority};
 use azure_ccm_arm_sim::{GROUP, SUBSCRIPTION, Sim};
 use azure_ccm_inventory::{Inventory, Policy};
 use azure_ccm_vmset::{
-    Error, Freshness, Read, Registry, VmSet,
+    Error, Freshness, Read, Registry, Search, VmSet,
     conformance::{self, Subject},
 };
 use azure_ccm_vmset_standard::Standard;
@@ -43,4 +43,15 @@ async fn a_host_name_beats_a_resource_name_and_a_shared_one_is_refused() {
     assert_eq!(find("a").await.unwrap().unwrap().to_string(), vms[1].provider_id());
     assert_eq!(find("e").await.unwrap().unwrap().to_string(), vms[4].provider_id());
     assert!(matches!(find("clone").await, Err(Error::Ambiguous(_))));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_vm_without_a_host_name_beats_the_old_one_whose_disk_it_was_made_from() {
+    let sim = Sim::new();
+    sim.add_vm("worker-old", "worker");
+    let rebuilt = sim.add_vm("worker", "");
+    let read = Read::new(Freshness::Ttl, Priority::Normal);
+    let (names, group) = (["worker".into()], GroupId::new(SUBSCRIPTION, GROUP));
+    let found = build(conformance::inventory(&sim)).find_by_node_names(&names, &group, Search::Thorough, read).await;
+    assert_eq!(found[0].clone().unwrap().unwrap().to_string(), rebuilt.provider_id());
 }

@@ -58,3 +58,17 @@ async fn the_model_joins_first_only_networks_are_sent_and_stopped_instances_wait
     assert_eq!(sections, ["virtualMachineProfile", "networkProfileConfiguration", "networkProfileConfiguration"]);
     assert!(writes.iter().all(|call| call.body["sku"].is_null()));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_node_of_a_new_set_is_found_before_the_list_of_sets_expires() {
+    let sim = Sim::new();
+    let kind = build(conformance::inventory(&sim));
+    let read = Read::new(Freshness::Ttl, Priority::Normal);
+    let group = GroupId::new(SUBSCRIPTION, GROUP);
+    for set in ["old", "new"] {
+        let vm = sim.grow(&sim.add_scale_set(set, Mode::Uniform), 1).remove(0);
+        let found = kind.find_by_node_names(&[vm.node_name.as_str().into()], &group, Search::Quick, read).await;
+        assert_eq!(found[0].clone().unwrap().unwrap().to_string(), vm.provider_id());
+        tokio::time::sleep(std::time::Duration::from_mins(2)).await;
+    }
+}

@@ -53,9 +53,14 @@ pub fn provider_id_of(vm: &Vm) -> Result<ProviderId> {
     ProviderId::of(&vm.id).map_err(|_| Error::Unclaimed(vm.id.clone()))
 }
 
-/// The one VM that has a host name. Among several, as with clones of one image, the VM of that resource name wins.
+/// The one VM that has a host name. Among several, as with clones of one image, the VM of that resource name wins. So does one
+/// of that name whose host name is not shown, as when it was made from the disk of the other.
 pub fn by_computer_name<'a>(vms: impl IntoIterator<Item = &'a Arc<Vm>>, name: &Name) -> Result<Option<ProviderId>> {
-    let mut matching: Vec<_> = vms.into_iter().filter(|vm| vm.computer_name == *name).collect();
+    let may_have_it = |vm: &&Arc<Vm>| vm.computer_name == *name || (vm.computer_name == "" && vm.id.name() == *name);
+    let mut matching: Vec<_> = vms.into_iter().filter(may_have_it).collect();
+    if matching.iter().all(|vm| vm.computer_name == "") {
+        return Ok(None);
+    }
     if matching.len() > 1 {
         matching.retain(|vm| vm.id.name() == *name);
         if matching.len() != 1 {

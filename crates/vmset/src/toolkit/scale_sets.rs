@@ -1,12 +1,13 @@
 //! Reading and scaling scale sets, as far as that is the same in every orchestration mode.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use azure_ccm_arm::{
     Call, Client, Error as AzureError, GroupId, InstanceId, Name, Operation, Precondition, ResourceId, compute,
 };
 use azure_ccm_inventory::{Inventory, ScaleSet};
 use serde_json::json;
+use tokio::time::Instant;
 
 use crate::{
     Error, Freshness, ParentSet, ProviderId, Read, Result,
@@ -15,6 +16,17 @@ use crate::{
 
 /// How many characters Azure adds to a set's prefix to make a host name.
 const HOST_NAME_SUFFIX: usize = 6;
+/// A list of sets that is older than this may lack the set of a new Node.
+const MAX_LIST_AGE: Duration = Duration::from_mins(1);
+
+/// Takes a list of sets that may not be read for an empty one. The role of a cluster without scale sets may not allow that
+/// list, and Azure leaves what may not be read out of a list in any case.
+pub fn or_no_sets(sets: Result<Vec<Arc<ScaleSet>>>) -> Result<Vec<Arc<ScaleSet>>> {
+    match sets {
+        Err(Error::Azure(AzureError::Forbidden(_))) => Ok(Vec::new()),
+        sets => sets,
+    }
+}
 
 /// A scale set as a machine's parent.
 pub async fn parent(inventory: &Inventory, set: &ResourceId, read: Read) -> Result<ParentSet> {
@@ -36,7 +48,11 @@ pub async fn by_host_name(
     };
     let mut sets = inventory.scale_sets(group, read.with(Freshness::Ttl)).await?;
     if !names.iter().all(|name| sets.iter().any(|set| fits(set, name))) {
-        sets = inventory.scale_sets(group, read).await.unwrap_or(sets);
+        let freshness = match (read.freshness, Instant::now().checked_sub(MAX_LIST_AGE)) {
+            (Freshness::Ttl, Some(since)) => Freshness::Since(since),
+            (freshness, _) => freshness,
+        };
+        sets = inventory.scale_sets(group, read.with(freshness)).await.unwrap_or(sets);
     }
     let fitting = |name| sets.iter().filter(|set| fits(set, name)).cloned().collect();
     Ok(names.iter().map(fitting).collect())

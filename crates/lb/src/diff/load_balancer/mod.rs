@@ -17,7 +17,7 @@ pub(crate) use self::{
 use super::{Desired, DesiredState, Finding, Findings, public_ip};
 use crate::{
     Pending, Uid,
-    actual::{FrontendIp, LoadBalancerIndex, Query, frontends_of, name_of, pools_of},
+    actual::{FrontendIp, LoadBalancerIndex, Query, frontends_of, is_forwarded_port, name_of, pools_of},
     history::ServiceRecord,
     inputs::Inputs,
     model::{self, Blocked, FrontendAddress, FrontendModel, ServiceModel},
@@ -128,8 +128,9 @@ impl ServiceDiff<'_> {
         let inputs = self.inputs;
         let index = inputs.azure.load_balancer(model.lb);
         if let Some(finding) = self.obstacle(model) {
+            let awaits_entries = finding == Finding::Waits(Pending::Rules);
             self.note(finding);
-            return None;
+            return if awaits_entries { self.give_up_ports(model) } else { None };
         }
         let mut change = LoadBalancerChange::new(self.desired, model.lb, Pending::Rules);
         let mut wanted = PartNames::default();
@@ -180,6 +181,24 @@ impl ServiceDiff<'_> {
             }
         }
         Some(change)
+    }
+
+    /// A restricted Service gets a port only once the port has no rule, so two that swap ports would wait for each other.
+    fn give_up_ports(&self, model: &ServiceModel) -> Option<LoadBalancerChange> {
+        let wants_port_of = |model: &ServiceModel, rule: &Rule| {
+            let on_frontend =
+                model.frontends.iter().filter(|wanted| frontends_of(rule).any(|name| name == wanted.name));
+            let mut wanted_rules = on_frontend.flat_map(|wanted| wanted.rules.iter());
+            wanted_rules.any(|wanted| is_forwarded_port(rule, wanted.protocol, wanted.frontend_port))
+        };
+        let is_handed_over = |rule: &&Rule| {
+            let mut neighbours = self.others().filter_map(Desired::model).filter(|other| other.lb == model.lb);
+            !wants_port_of(model, rule) && neighbours.any(|other| wants_port_of(other, rule))
+        };
+        let rules = self.inputs.azure.load_balancer(model.lb).rules_of(&self.desired.parsed().name_prefix);
+        let mut change = LoadBalancerChange::new(self.desired, model.lb, Pending::Rules);
+        change.dropped_rules = rules.filter(is_handed_over).map(|rule| rule.name.clone()).collect();
+        (!change.dropped_rules.is_empty()).then_some(change)
     }
 
     /// A restricted Service's NSG entries come before its rules. They need the address, and a frontend that ties it to the Service.
@@ -351,7 +370,7 @@ impl ServiceDiff<'_> {
 
     /// A frontend that another Service merely pins stays only if the same write gives it that Service's rules: if the pin went
     /// first, nothing would tie the frontend to any Service. The connections of a private link service are worth that risk, and
-    /// so are the NSG entries that a restricted Service gets before its rules.
+    /// so are the NSG entries that a restricted Service gets before its rules, and the address of one that wants no rules.
     fn is_kept_by(&self, other: &Desired<'_>, index: &LoadBalancerIndex, name: &Name) -> bool {
         let is_owner = other.parsed().is_owner_of(name);
         match &other.state {
@@ -360,7 +379,8 @@ impl ServiceDiff<'_> {
                 if model.lb == index.lb && model.frontends.iter().any(|wanted| wanted.name == *name) =>
             {
                 let has_link = || self.inputs.azure.private_link_on(&index.frontend_id(name)).is_some();
-                is_owner || model.nsg_rules.is_restricted || has_link()
+                let wants_no_rules = model.frontends.iter().all(|wanted| wanted.rules.is_empty());
+                is_owner || model.nsg_rules.is_restricted || wants_no_rules || has_link()
             }
             // The Service that a frontend is named after removes it, once the NSG entries that it ties to that Service are gone.
             DesiredState::Model(_) | DesiredState::Removed => {

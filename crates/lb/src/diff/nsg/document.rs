@@ -48,6 +48,7 @@ impl Edit {
 
         let mut body = base.clone();
         let rules = &mut body.properties.rules;
+        self.set_edited_rules_apart(rules);
         rules.retain_mut(|rule| self.update(rule));
         for (name, (spec, destinations)) in self.additions {
             let mut rule = SecurityRule::new(name, Default::default());
@@ -62,6 +63,20 @@ impl Edit {
         check(base, after.sources, before.sources, MAX_NSG_ADDRESSES, "source addresses")?;
         check(base, after.destinations, before.destinations, MAX_NSG_ADDRESSES, "destination addresses")?;
         Ok(body)
+    }
+
+    /// Undoing someone's edit of a rule would change who reaches its other destinations, which may be an orphan's or another
+    /// cluster's. Such a rule keeps the edit and those destinations, and gets the name of what it now is.
+    fn set_edited_rules_apart(&self, rules: &mut [SecurityRule]) {
+        let mut names: HashSet<Name> = rules.iter().map(|rule| rule.name.clone()).collect();
+        for rule in rules {
+            let Some((wanted, _)) = self.additions.get(&rule.name) else { continue };
+            let Some(actual) = NsgRule::read_spec(rule, wanted.family) else { continue };
+            let is_unchanged = |text: &str| !text.parse().is_ok_and(|address| self.changed.contains(&address));
+            if NsgRule::destination_texts(rule).any(is_unchanged) && names.insert(actual.name.clone()) {
+                *rule = SecurityRule::new(actual.name, rule.properties.clone());
+            }
+        }
     }
 
     /// Gives whether the rule stays.
