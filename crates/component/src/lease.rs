@@ -100,6 +100,8 @@ pub struct Elector {
     fence: Fence,
     /// The Lease as it last changed, and when we saw that.
     observed: Option<(LeaseSpec, Instant)>,
+    /// The answer to our last write of the Lease, unless an attempt has failed since.
+    last_written: Option<Lease>,
     may_write_until: Instant,
 }
 
@@ -109,7 +111,7 @@ impl Elector {
         LEADING.with_label_values(&[&flags.leader_elect_resource_name]).set(0.0);
         let leases = Api::namespaced(client, &flags.leader_elect_resource_namespace);
         let identity = format!("{}_{}", host_name(), uuid::Uuid::new_v4());
-        Self { leases, flags, identity, fence, observed: None, may_write_until: Instant::now() }
+        Self { leases, flags, identity, fence, observed: None, last_written: None, may_write_until: Instant::now() }
     }
 
     /// Ends once this process leads.
@@ -124,7 +126,7 @@ impl Elector {
 
     /// Renews the Lease, and ends once it is lost.
     pub async fn hold(&mut self) {
-        let mut pause = self.flags.leader_elect_retry_period;
+        let mut pause = self.time_until_renewal();
         loop {
             let deadline = self.may_write_until;
             let renewal = async {
@@ -136,11 +138,17 @@ impl Elector {
                 Some(self.attempt().await)
             };
             pause = match timeout_at(deadline, renewal).await {
-                Ok(Some(Attempt::Held)) => self.flags.leader_elect_retry_period,
+                Ok(Some(Attempt::Held)) => self.time_until_renewal(),
                 Ok(Some(Attempt::Unknown)) => self.flags.leader_elect_retry_period.min(Duration::from_secs(2)) / 2,
                 Ok(Some(Attempt::HeldByAnother) | None) | Err(_) => return self.fence.open_until(Instant::now()),
             };
         }
+    }
+
+    /// The period counts from when the last renewal was sent, as the deadline does.
+    fn time_until_renewal(&self) -> Duration {
+        let time_left = self.may_write_until.saturating_duration_since(Instant::now());
+        (time_left + self.flags.leader_elect_retry_period).saturating_sub(self.flags.leader_elect_renew_deadline)
     }
 
     /// Gives the Lease up if it is ours, so that another need not wait for it to run out. Stop writing first.
@@ -168,7 +176,8 @@ impl Elector {
 
     async fn attempt(&mut self) -> Attempt {
         let began = Instant::now();
-        match timeout(self.flags.leader_elect_renew_deadline / 2, self.take_or_renew()).await {
+        let requests = if self.last_written.is_some() { 1 } else { 2 };
+        match timeout(self.flags.leader_elect_renew_deadline / 2 * requests, self.take_or_renew()).await {
             Ok(Ok(true)) => {
                 self.may_write_until = began + self.flags.leader_elect_renew_deadline;
                 self.fence.open_until(self.may_write_until);
@@ -184,8 +193,20 @@ impl Elector {
 
     /// Gives whether this process holds the Lease now.
     async fn take_or_renew(&mut self) -> kube::Result<bool> {
+        // A renewal takes one request, so that a slow API server does not cost the Lease.
+        if let Some(lease) = self.last_written.take() {
+            match self.write_unless_held(Some(lease)).await {
+                Err(error) if matches!(status_of(&error), Some(404 | 409)) => {}
+                outcome => return outcome,
+            }
+        }
+        let found = self.leases.get_opt(&self.flags.leader_elect_resource_name).await?;
+        self.write_unless_held(found).await
+    }
+
+    /// Writes the Lease on condition that it is still as `found`, unless another process holds it.
+    async fn write_unless_held(&mut self, found: Option<Lease>) -> kube::Result<bool> {
         let name = &self.flags.leader_elect_resource_name;
-        let found = self.leases.get_opt(name).await?;
         if let Some(spec) = found.as_ref().map(|lease| lease.spec.clone().unwrap_or_default())
             && self.observed.as_ref().is_none_or(|(seen, _)| *seen != spec)
         {
@@ -216,7 +237,7 @@ impl Elector {
             ..old
         });
         let post = PostParams::default();
-        match found {
+        let written = match found {
             Some(lease) => self.leases.replace(name, &post, &Lease { spec, ..lease }).await?,
             None => {
                 self.leases
@@ -227,6 +248,7 @@ impl Elector {
                     .await?
             }
         };
+        self.last_written = Some(written);
         Ok(true)
     }
 }

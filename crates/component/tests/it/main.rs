@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod events;
+mod lease;
 mod watch;
 
 use std::time::Duration;
