@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, net::IpAddr};
 
 use anyhow::Result;
-use azure_ccm_arm_sim::{Mode, SUBSCRIPTION, Sim, Vm, network_id};
+use azure_ccm_arm_sim::{Fault, Mode, SUBSCRIPTION, Sim, Vm, network_id};
 use azure_ccm_tests::{
     Cluster,
     objects::{self, NODES, is_initialised, is_routed, items, text},
@@ -94,5 +94,20 @@ async fn vms_without_a_zone_or_fault_domain_are_initialised_and_routed() -> Resu
     })
     .await?;
     assert_eq!(next_hops(sim), addresses(&vms));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_node_whose_route_cannot_be_written_is_marked_until_it_has_one() -> Result<()> {
+    let cluster = Cluster::start().await?;
+    let Cluster { api, sim, .. } = &cluster;
+    sim.inject(|call| call.is_write().then(|| Fault::code(409, "ScopeLocked")));
+    api.create(NODES, &objects::settled_node(&sim.add_vm("worker", "worker"))).await?;
+    let _manager = cluster.controller_manager(&ROUTES)?;
+    let is_marked =
+        async || Ok(api.node("worker").await?["status"]["conditions"].to_string().contains("NoRouteCreated"));
+    until("marked", is_marked).await?;
+    sim.heal();
+    until("routed", async || Ok(is_routed(&api.node("worker").await?))).await?;
     Ok(())
 }

@@ -238,6 +238,7 @@ impl<'a> Controller<'a> {
                 if !matches!(error, SyncError::Azure(Error::Throttled { .. } | Error::Busy { .. })) {
                     self.node_status.warn_unrouted(nodes, &error.to_string());
                 }
+                self.node_status.mark_unrouted(nodes, self.writer.unwritten()).await;
             }
         }
         outcome

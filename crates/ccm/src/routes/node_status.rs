@@ -1,6 +1,9 @@
 //! Tells Nodes whether they are routed: the `NetworkUnavailable` condition, and a Warning for each missing route.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+};
 
 use azure_ccm_component::{
     events::Recorder,
@@ -42,6 +45,21 @@ impl NodeStatus {
                 patches.push((Arc::clone(node), status));
             }
         }
+        self.patch(patches).await
+    }
+
+    /// Keeps pods off the Nodes whose first routes could not be written. A Node that has been routed is left as it is.
+    pub(super) async fn mark_unrouted(&self, nodes: &[Arc<NodeView>], unwritten: &BTreeSet<String>) {
+        let is_marked = |node: &NodeView| {
+            node.has_network_status(NetworkStatus::RouteCreated)
+                || node.has_network_status(NetworkStatus::NoRouteCreated)
+        };
+        let waiting = nodes.iter().filter(|node| unwritten.contains(&*node.name) && !is_marked(node));
+        self.patch(waiting.map(|node| (Arc::clone(node), NetworkStatus::NoRouteCreated)).collect()).await;
+    }
+
+    /// Returns whether every condition could be written.
+    async fn patch(&self, patches: Vec<(Arc<NodeView>, NetworkStatus)>) -> bool {
         let client = &self.nodes;
         let patch = |(node, status): (Arc<NodeView>, NetworkStatus)| async move {
             match client.set_network_status(&node, status).await {

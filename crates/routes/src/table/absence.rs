@@ -13,6 +13,8 @@ use super::{SyncError, Table};
 
 /// The least time between the two 404s.
 const SECOND_READ_DELAY: Duration = Duration::from_secs(5);
+/// How long a table that an installer has just made may be missing from the list of its group.
+const LIST_LAG: Duration = Duration::from_secs(30);
 /// How long the 404s must last for a table that is known to have existed.
 const MIN_ABSENCE_OF_KNOWN_TABLE: Duration = Duration::from_mins(2);
 
@@ -59,7 +61,8 @@ impl Absence {
     ) -> Result<Confirmation, SyncError> {
         let missing_for = self.first_404.map_or(Duration::ZERO, |time| time.elapsed());
         let call = Call::new(Priority::Normal);
-        sleep(SECOND_READ_DELAY).await;
+        let until_listed = if client.is_dry_run() { Duration::ZERO } else { LIST_LAG.saturating_sub(missing_for) };
+        sleep(SECOND_READ_DELAY.max(until_listed)).await;
         let is_referred_to = is_listed(client, &table.id, &call).await? || is_attached(client, table, &call).await?;
         // The GET comes last, so that the least time passes between it and the PUT.
         if client.find::<IgnoredAny>(&table.id, &call).await?.is_some() {

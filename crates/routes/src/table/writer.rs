@@ -92,6 +92,7 @@ pub struct Writer {
     absence: Absence,
     capacity: Capacity,
     tag_attempts: TagAttempts,
+    unwritten: BTreeSet<String>,
 }
 
 impl Writer {
@@ -104,12 +105,18 @@ impl Writer {
             absence: Absence::default(),
             capacity: Capacity::default(),
             tag_attempts: TagAttempts::default(),
+            unwritten: BTreeSet::new(),
         }
     }
 
     /// When a sync would try again the routes that Azure has refused.
     pub fn retries_at(&self) -> Option<Instant> {
         self.capacity.retries_at()
+    }
+
+    /// After a sync that has failed, the Nodes whose routes it was about to write.
+    pub fn unwritten(&self) -> &BTreeSet<String> {
+        &self.unwritten
     }
 
     /// Makes the next sync read the table from Azure.
@@ -120,6 +127,7 @@ impl Writer {
     /// Gives each Node its routes, and removes the routes that are known to be unused.
     pub async fn sync(&mut self, cluster: &ClusterState) -> Result<Synced, SyncError> {
         self.capacity.expire();
+        self.unwritten.clear();
         let mut cluster = cluster.clone();
         let mut synced = Synced::default();
         let mut last_error = Error::UnknownOutcome("the route table does not keep what is written to it".into());
@@ -146,6 +154,7 @@ impl Writer {
                 continue;
             }
 
+            self.unwritten = plan.put.iter().map(|(node, _)| node.clone()).collect();
             let mut after = before.clone();
             apply(&plan, &mut after.properties.routes);
             let tag_change = tag_change.filter(|change| self.tag_attempts.is_untried(change));
@@ -153,6 +162,7 @@ impl Writer {
             let new_size = after.properties.routes.len();
             match self.write(&before, after, tag_change.as_ref(), &cluster, cause(&plan)).await {
                 Ok(()) => {
+                    self.unwritten.clear();
                     if new_size > old_size {
                         self.capacity.record_growth();
                     }

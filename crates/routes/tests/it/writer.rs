@@ -108,6 +108,22 @@ async fn one_false_404_does_not_replace_the_table() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_table_that_is_too_new_for_its_groups_list_is_not_replaced() {
+    let (sim, mut writer) = start();
+    add_firewall_route(&sim);
+    sim.hide_from_lists(&id(), true);
+    answer_false_404s(&sim, u32::MAX);
+    let list_catches_up = async {
+        tokio::time::sleep(Duration::from_secs(20)).await;
+        sim.hide_from_lists(&id(), false);
+    };
+    let cluster = nodes(1);
+    let (outcome, ()) = tokio::join!(writer.sync(&cluster), list_catches_up);
+    assert!(matches!(outcome, Err(SyncError::TableNotShown)));
+    assert_eq!(writes(&sim), 0);
+}
+
+#[tokio::test(start_paused = true)]
 async fn lasting_404s_do_not_replace_a_table_that_a_list_or_the_subnet_shows() {
     for is_listed in [true, false] {
         let (sim, mut writer) = start();
