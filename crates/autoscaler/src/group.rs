@@ -141,7 +141,9 @@ impl NodeGroup {
             self.unanswered = None;
         } else if read_at >= self.changed_at {
             // Someone else may grow the group while an operation of ours runs.
-            self.target = self.target.max(group.capacity.saturating_sub(self.deleting));
+            let members = self.members.iter().flat_map(HashMap::values);
+            let also_going = members.filter(|member| member.is_going() && !member.is_deleted_by_us).count() as u32;
+            self.target = self.target.max(group.capacity.saturating_sub(self.deleting + also_going));
         }
         self.confirm_unanswered(
             |action| matches!(action, Action::RaiseCapacityTo(written) if group.capacity >= *written),
@@ -293,6 +295,11 @@ impl NodeGroup {
         capacity - self.deleting.min(capacity.saturating_sub(self.target))
     }
 
+    /// Whether a capacity above the target may count either machines that we are deleting, or ones that someone else has added.
+    pub(crate) fn is_ambiguous(&self, capacity: u32) -> bool {
+        self.deleting > 0 && capacity > self.target
+    }
+
     pub(crate) fn set_target(&mut self, target: u32) {
         self.target = target;
         self.unanswered = None;
@@ -361,7 +368,7 @@ impl NodeGroup {
         self.promised = self.promised.map(|promised| promised.saturating_sub(by));
     }
 
-    fn staying_members(&self) -> usize {
+    pub(crate) fn staying_members(&self) -> usize {
         self.members.iter().flat_map(HashMap::values).filter(|member| !member.is_going()).count()
     }
 

@@ -8,13 +8,16 @@ use std::time::Duration;
 
 use azure_ccm_arm::{Error as AzureError, Name};
 use azure_ccm_backoff::Backoff;
-use azure_ccm_vmset::{Error, scaling::MemberWritePause};
+use azure_ccm_vmset::{
+    Error,
+    scaling::{Group, MemberWritePause},
+};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
     Autoscaler,
     change::change_call,
-    group::{Action, Promise, Resize},
+    group::{Action, GroupRef, ListReason, Promise, Resize},
     refusal::Refusal,
 };
 
@@ -80,7 +83,7 @@ impl Autoscaler {
         let Some(wanted) = self.with_group(name, |group| Ok(group.promised_size()))? else { return Ok(()) };
         let call = change_call(format!("the autoscaler grows {name} to {wanted}"));
         let current = self.read_group(&last_read, &call).await?;
-        let staying = self.with_group(name, |group| Ok(group.staying_of(current.group.capacity)))?;
+        let staying = self.staying_size(&current).await?;
         if staying >= wanted {
             self.edit_group(name, |group| group.set_target(staying));
             return Ok(());
@@ -89,6 +92,18 @@ impl Autoscaler {
         let sent = self.scaling(current.kind)?.grow(&current.group, count, &call).await;
         let action = Action::RaiseCapacityTo(current.group.capacity.saturating_add(count));
         self.follow(name, Resize { target: wanted, action }, sent)
+    }
+
+    /// How much of the capacity that has just been read is going to stay.
+    async fn staying_size(&self, current: &GroupRef) -> Result<u32, Refusal> {
+        let Group { name, capacity, .. } = &current.group;
+        let is_ambiguous = self.with_group(name, |group| Ok(group.is_ambiguous(*capacity)))?;
+        let is_listed =
+            is_ambiguous && self.list_members(current.clone(), ListReason::Changing, Instant::now()).await.is_ok();
+        self.with_group(name, |group| {
+            let listed = if is_listed { group.staying_members() as u32 } else { 0 };
+            Ok(group.staying_of(*capacity).max(listed.min(*capacity)))
+        })
     }
 
     async fn pause_member_writes(&self, name: &Name) -> Option<MemberWritePause> {

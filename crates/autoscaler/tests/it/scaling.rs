@@ -308,3 +308,14 @@ async fn deletions_that_come_together_share_requests_and_only_those_below_the_mi
     assert_eq!((sim.vms_of(&set).len(), fixture.target("workers").await), (2, 2));
     assert!(sim.calls().iter().filter(|call| call.is_write()).count() <= 2);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_vm_that_someone_else_adds_during_a_deletion_is_not_taken_for_the_deleted_one() {
+    let (sim, set, vms) = of_each_kind().next().unwrap();
+    let fixture = Fixture::start(&sim, &["0:9:workers"]).await;
+    sim.inject(|call| (call.method == "POST").then_some(Fault::SlowOperation(Duration::from_mins(10))));
+    assert_eq!(fixture.delete("workers", &[&vms[0].provider_id()]).await, Code::Ok);
+    sim.grow(&set, 1);
+    assert_eq!(fixture.increase("workers", 2).await, Code::Ok);
+    assert_eq!(sim.vms_of(&set).len(), 4);
+}
