@@ -51,7 +51,7 @@ pub(crate) struct InstancePools {
 struct Instance {
     /// The location, ETag and network profile alone.
     body: VirtualMachine,
-    is_running: bool,
+    power: PowerStatus,
     is_deleting: bool,
 }
 
@@ -67,7 +67,7 @@ impl From<VirtualMachine> for Instance {
                 properties: VirtualMachineProperties { network_profile_configuration, ..Default::default() },
                 ..Default::default()
             },
-            is_running: matches!(power, PowerStatus::Running | PowerStatus::Starting),
+            power,
             is_deleting: provisioning_state == ProvisioningState::Deleting,
         }
     }
@@ -258,9 +258,11 @@ impl InstancePools {
         if instance.is_deleting {
             return Ok(edit.outcome_without_write(None).or(Some(PoolOutcome::Skipped(Skip::Deleting))));
         }
-        let obstacle = if instance.is_running { None } else { Some(Skip::NotRunning) };
-        let when_spared = if write.spares_stopped { obstacle.map(PoolOutcome::Skipped) } else { None };
-        Ok(edit.outcome_without_write(obstacle).or(when_spared))
+        let is_running = matches!(instance.power, PowerStatus::Running | PowerStatus::Starting);
+        let obstacle = if is_running { None } else { Some(Skip::NotRunning) };
+        let is_spared =
+            write.spares_stopped && matches!(instance.power, PowerStatus::Stopped | PowerStatus::Deallocated);
+        Ok(edit.outcome_without_write(obstacle).or(is_spared.then_some(PoolOutcome::Skipped(Skip::NotRunning))))
     }
 }
 

@@ -97,7 +97,7 @@ pub struct Write {
     pub call: Call,
     /// What may hold the writes up.
     pub pace: Pace,
-    /// An instance that is not running is not written even to leave a pool. That is for pools which stay in use.
+    /// An instance that is stopped or deallocated is not written even to leave a pool. That is for pools which stay in use.
     pub spares_stopped: bool,
 }
 

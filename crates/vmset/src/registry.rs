@@ -146,7 +146,8 @@ impl Registry {
         found
     }
 
-    /// Every private address of the VMs of any kind in `group`, from lists of NICs. An error if any list fails.
+    /// Every private address of the VMs of any kind in `group`, from lists of NICs. Scale sets that may not be
+    /// listed are left out, and any other failure of a list is an error.
     pub async fn vm_addresses(&self, group: &GroupId, read: Read) -> Result<Vec<VmAddress>> {
         let mut lists = vec![group.collection(Kind::Interface)];
         for kind in &self.kinds {

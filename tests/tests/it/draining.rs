@@ -249,7 +249,8 @@ async fn a_deletion_is_acknowledged_as_soon_as_the_node_has_gone() -> Result<()>
     until("tainted", async || fixture.is_tainted().await).await?;
     assert!(!sim.is_event_acknowledged(&event));
     api.delete(&format!("{NODES}/{}", vm.node_name)).await?;
-    until("acknowledged", async || Ok(sim.is_event_acknowledged(&event))).await
+    until("acknowledged", async || Ok(sim.is_event_acknowledged(&event))).await?;
+    Ok(())
 }
 
 #[tokio::test]

@@ -78,7 +78,7 @@ declare! {
     PortProbePath "port_<port>_health-probe_request-path" "path" "The probe path of one port.";
     PortProbeInterval "port_<port>_health-probe_interval" "5 or more" "The probe interval of one port. For a Local Service, `<port>` is its `healthCheckNodePort`.";
     PortProbeCount "port_<port>_health-probe_num-of-probe" "2 or more" "The probe count of one port. For a Local Service, `<port>` is its `healthCheckNodePort`.";
-    PortProbePort "port_<port>_health-probe_port" "name or number" "What to probe instead: the node port of another of its ports, or any other port of the node.";
+    PortProbePort "port_<port>_health-probe_port" "name or number" "What to probe instead: the node port of another of its ports, or any other port of the node. For a Local Service, only this port stops using kube-proxy's probe.";
     PortNoRule "port_<port>_no_lb_rule" "`true`" "Makes no rule or probe for the port. The NSG still opens it.";
     PortNoProbe "port_<port>_no_probe_rule" "`true`" "Makes the port's rule without a probe.";
     PrivateLinkCreate "azure-pls-create" "`true`" "Makes a private link service. It needs NIC-based pools, IPv4, and an internal load balancer or floating IP off. Removing the annotation leaves the private link service.";

@@ -138,7 +138,9 @@ impl<'a> Annotations<'a> {
 
 /// Whether an annotation's key may be one of ours, or a misspelling of one. A [`Service`] needs no other annotations.
 pub fn may_be_meant_for_us(full_key: &str) -> bool {
-    full_key.starts_with("service") || !full_key.contains('/') || without_prefix(full_key).starts_with("azur")
+    let Some((prefix, key)) = full_key.rsplit_once('/') else { return true };
+    let is_like_ours = ["load-balancer-", "port_"].iter().any(|start| key.starts_with(start));
+    prefix.starts_with("service") || key.starts_with("azur") || (is_like_ours && prefix.contains("kubernetes"))
 }
 
 fn without_prefix(full_key: &str) -> &str {

@@ -122,7 +122,8 @@ impl Engine {
                 && !is_preconfigured
                 && self.timers.is_due(*since + MAX_EMPTY_TIME)
             {
-                failures.add(self.planner.users_of(&key), &no_nic_has_joined(&key));
+                let failure = self.member_sync.failure_in(&id).unwrap_or_else(|| no_nic_has_joined(&key));
+                failures.add(self.planner.users_of(&key), &failure);
             }
         }
     }

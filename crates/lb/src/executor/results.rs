@@ -275,8 +275,22 @@ impl Engine {
             return;
         } else {
             self.bisect.end(&task);
+            if self.give_up_denied_tags(operation, error) {
+                return;
+            }
         }
         self.backoff.failed(&task, running.uids(), error, failure);
+    }
+
+    /// For a refused write that had no Service's part. If a policy has denied its tags, later batches leave the tags alone.
+    fn give_up_denied_tags(&mut self, operation: &Operation, error: &Error) -> bool {
+        let is_denied =
+            operation.is_batch() && error.fault().is_some_and(|fault| fault.has_code("RequestDisallowedByPolicy"));
+        let (true, Some(tags)) = (is_denied, operation.cosmetic) else { return false };
+        let resource = path_of(&self.azure.settings, &operation.resource);
+        tracing::warn!(%resource, "A policy denies the configured tags, so the resource keeps the tags that it has");
+        self.planner.accept(operation.resource.clone(), tags, operation.affected());
+        true
     }
 
     /// Backs off from a write that was never sent, since the guard refused it or it would pass one of Azure's limits.

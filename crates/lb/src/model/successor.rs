@@ -37,7 +37,15 @@ pub(super) fn inherited_public_ip<'a>(
             return false;
         }
         // The tag names first the Service that the address was made for. The others came by pinning it.
-        (services.first() == Some(&parsed.key) || parsed.has_published(address_of(public_ip)))
+        let is_held_unpinned_by = |key: &Name| {
+            let mut others =
+                inputs.services.with_key(key).map(|other| &other.parsed).filter(|other| !other.is_deleting());
+            others.any(|other| other.has_published(address_of(public_ip)) && other.managed_ids().next().is_some())
+        };
+        let has_best_claim = services.first().is_some_and(|first| {
+            *first == parsed.key || (parsed.has_published(address_of(public_ip)) && !is_held_unpinned_by(first))
+        });
+        has_best_claim
             && Family::from_version(&public_ip.properties.version) == family
             && public_ip.id.group().as_ref() == Some(&parsed.refs.public_ip_group)
             && public_ip.properties.prefix.as_ref().map(|prefix| &prefix.id) == ip_prefix.as_ref()

@@ -111,7 +111,18 @@ impl SourceRules {
     pub(super) fn read(service: &Service, warnings: &mut Vec<Warning>) -> Result<Self, Problem> {
         let annotations = Annotations::of(service);
         annotations.refuse_near_misses(&ACCESS_KEYS)?;
-        let internal = annotations.switch(Annotation::Internal)?;
+        match annotations.switch(Annotation::Internal) {
+            Ok(internal) => Self::read_as(service, internal, warnings),
+            // The Service is frozen, and can still be restricted. Sources that may be meant for an internal address are never
+            // applied where they could admit more.
+            Err(problem) => {
+                Self::read_as(service, true, warnings).ok().filter(|rules| rules.is_restricted).ok_or(problem)
+            }
+        }
+    }
+
+    fn read_as(service: &Service, internal: bool, warnings: &mut Vec<Warning>) -> Result<Self, Problem> {
+        let annotations = Annotations::of(service);
         let disables_floating_ip = annotations.switch(Annotation::NoFloatingIp)?;
         if annotations.switch(Annotation::NoNsgRules)? {
             return Ok(Self { targets_nodes: disables_floating_ip, internal, ..Self::default() });

@@ -134,8 +134,8 @@ pub(super) fn read(
         }
         let probe = match &common_probe {
             _ if annotations.switch(Annotation::PortNoProbe.for_port(port.port))? => None,
-            Some(probe) => Some(probe.clone()),
-            None => probes.port_probe(port)?,
+            Some(probe) if !probes.overrides_local_probe(port) => Some(probe.clone()),
+            _ => probes.port_probe(port)?,
         };
         rules.push(RuleSpec {
             name: namer.rule(port.protocol, port.port),
@@ -157,7 +157,7 @@ pub(super) fn node_port(port: &Port) -> Result<u16, Problem> {
 }
 
 impl ProbeReader<'_> {
-    /// The probe of kube-proxy that serves all of the Service's ports, if there is one.
+    /// The probe of kube-proxy that the Service's ports share, if there is one.
     fn common_probe(&self) -> Result<Option<ProbeSpec>, Problem> {
         let options = &self.settings.options;
         let Some(port) = self.service.health_check_port else {
@@ -170,14 +170,16 @@ impl ProbeReader<'_> {
         // Azure puts the PROXY header on probes too, and kube-proxy does not understand it.
         let has_proxy_header = self.annotations.switch(Annotation::PrivateLinkCreate)?
             && self.annotations.switch(Annotation::PrivateLinkProxyProtocol)?;
-        let probes_another_port = |port: &Port| {
-            let key = Annotation::PortProbePort.for_port(port.port);
-            port.protocol == Protocol::Tcp && self.annotations.text(key).is_some()
-        };
-        if has_proxy_header || self.service.ports.iter().any(probes_another_port) {
+        if has_proxy_header {
             return Ok(None);
         }
         Ok(Some(http_probe(self.namer.rule(Protocol::Tcp, port), port, "/healthz", self.timing(port)?)))
+    }
+
+    /// A port of a Local Service that names what to probe has a probe of its own. The Service's other ports keep kube-proxy's.
+    fn overrides_local_probe(&self, port: &Port) -> bool {
+        let key = Annotation::PortProbePort.for_port(port.port);
+        self.service.is_local() && port.protocol == Protocol::Tcp && self.annotations.text(key).is_some()
     }
 
     fn first_port_probe(&self) -> Result<Option<ProbeSpec>, Problem> {

@@ -5,7 +5,7 @@ use azure_ccm_lb::{Protocol, Service};
 use serde_json::json;
 
 use crate::{
-    azure::{load_balancer_id, owners_address},
+    azure::{admits, load_balancer_id, owners_address},
     services::{INTERNAL, annotate, service},
     world::{World, by_ip},
 };
@@ -170,6 +170,7 @@ async fn a_slip_in_a_key_that_keeps_clients_out_puts_no_service_on_the_internet(
         ("services.beta.kubernetes.io/azure-load-balancer-internal", "true"),
         ("azure-load-balancer-internal", "true"),
         ("load-balancer-source-ranges", "203.0.113.0/24"),
+        ("sevice.beta.kubernetes.io/load-balancer-source-ranges", "203.0.113.0/24"),
         ("service.beta.kubernetes.io/azure-allowed-ip-range", "203.0.113.0/24"),
         ("service.beta.kubernetes.io/azure-disable-load-balancer-nsg-rules", "true"),
     ];
@@ -198,4 +199,17 @@ async fn a_slip_in_the_key_of_a_prefix_a_subnet_or_a_resource_group_freezes_the_
         world.assert_fails("web", "correct it, or remove it");
         assert_eq!(world.writes(), [""; 0]);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_with_a_mistyped_internal_switch_can_still_be_restricted() {
+    let mut world = World::new(by_ip());
+    world.add(service("web", &[80], &[]));
+    world.settle().await;
+    annotate(world.get("web"), "azure-load-balancer-internal", "yes");
+    annotate(world.get("web"), "azure-allowed-ip-ranges", "203.0.113.0/24");
+    world.settle().await;
+    world.assert_fails("web", "azure-load-balancer-internal");
+    let admitted = ["203.0.113.1", "198.51.100.9"].map(|source| admits(&world.sim, source, world.address("web"), 80));
+    assert_eq!(admitted, [true, false]);
 }

@@ -105,3 +105,18 @@ async fn a_public_ip_whose_long_name_an_early_upstream_did_not_cut_is_kept() {
     world.assert_clears().await;
     assert!(world.sim.get(&id).is_null());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_cluster_of_the_same_name_is_noticed_although_its_scale_sets_may_not_be_listed() {
+    let mut first = World::new(json!({}));
+    first.add(service("web", &[80], &[]));
+    first.settle().await;
+    let mut second = World::in_azure(first.sim.clone(), "kubernetes", json!({}));
+    second.register(second.sim.add_vm("worker", "worker"), None);
+    second.sim.configure(|knobs| knobs.denied_actions = vec!["Microsoft.Compute/virtualMachineScaleSets/*".into()]);
+    second.add(service("shop", &[80], &[]));
+    second.writes();
+    second.settle().await;
+    second.assert_fails("shop", "this cluster does not know");
+    assert_eq!(second.writes(), [""; 0]);
+}

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use azure_ccm_arm_sim::{Fault, IfNoneMatch, Mode};
+use azure_ccm_lb::Protocol;
 use serde_json::json;
 
 use crate::{
@@ -124,4 +125,35 @@ async fn someone_elses_ip_based_pool_keeps_one_of_several_load_balancers() {
     world.settle().await;
     assert!(world.services.is_empty());
     assert_eq!(children(&world.sim.get(&id), "backendAddressPools").len(), 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_port_with_a_probe_of_its_own_leaves_the_others_of_a_local_service_to_kube_proxy() {
+    let mut world = World::new(by_ip());
+    world.add(service("web", &[53, 80, 443], &[("port_443_health-probe_port", "10254")]));
+    world.get("web").ports[0].protocol = Protocol::Udp;
+    world.get("web").health_check_port = Some(32_000);
+    world.settle().await;
+    let state = world.state();
+    for (rule, probe) in [("UDP-53", "TCP-32000"), ("TCP-80", "TCP-32000"), ("TCP-443", "TCP-443")] {
+        let line = state.lines().find(|line| line.contains(&format!("rule <web>-{rule} "))).unwrap();
+        assert!(line.contains(&format!("probe=<web>-{probe} ")), "{line}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_configured_tag_that_a_policy_denies_holds_up_no_change_of_a_service() {
+    let mut world = World::new(json!({}));
+    world.add(service("web", &[80], &[]));
+    world.add(service("going", &[81], &[]));
+    world.settle().await;
+    world
+        .sim
+        .inject(|call| call.body["tags"]["team"].is_string().then(|| Fault::code(403, "RequestDisallowedByPolicy")));
+    world.reconfigure(json!({"tags": "team=denied"}));
+    world.get("web").ports[0].port = 8080;
+    world.delete("going");
+    world.settle().await;
+    assert!(world.is_reachable("web"), "{}", world.state());
+    assert!(!world.services.contains_key("going"));
 }

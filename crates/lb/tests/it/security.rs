@@ -166,18 +166,22 @@ async fn an_internal_ipv6_service_is_guarded_at_the_nodes_where_its_traffic_arri
 
 #[tokio::test(start_paused = true)]
 async fn the_repair_of_a_shared_rule_that_someone_has_narrowed_does_not_open_an_orphan() {
-    let mut world = World::new(by_ip());
-    world.add(service("web", &[80], &[]));
-    world.add(service("lost", &[80], &[]));
-    world.settle().await;
-    let orphan = world.lose("lost").published[0];
-    world.sim.edit(&nsg_id(), |nsg| {
-        nsg["properties"]["securityRules"][0]["properties"]["sourceAddressPrefix"] = json!(RANGE.1)
-    });
-    world.restart();
-    world.settle().await;
-    world.assert_served(&["web"]);
-    let admits_strangers = |address| admits(&world.sim, "198.51.100.9", address, 80);
-    assert_eq!([world.address("web"), orphan].map(admits_strangers), [true, false]);
-    world.assert_quiet().await;
+    for (field, value) in [("sourceAddressPrefix", RANGE.1), ("sourcePortRange", "1024")] {
+        let mut world = World::new(by_ip());
+        world.add(service("web", &[80], &[]));
+        world.add(service("lost", &[80], &[]));
+        world.settle().await;
+        world.add(service("restricted", &[80], &[RANGE]));
+        world.settle().await;
+        let orphan = world.lose("lost").published[0].to_string();
+        world.sim.edit(&nsg_id(), |nsg| nsg["properties"]["securityRules"][0]["properties"][field] = json!(value));
+        world.restart();
+        world.settle().await;
+        world.assert_served(&["web", "restricted"]);
+        let nsg = world.sim.get(&nsg_id());
+        let edited = &nsg["properties"]["securityRules"][0]["properties"];
+        assert_eq!([&edited[field], &edited["destinationAddressPrefix"]], [value, &orphan]);
+        assert!(admits(&world.sim, "198.51.100.9", world.address("web"), 80));
+        world.assert_quiet().await;
+    }
 }

@@ -1,15 +1,17 @@
-//! NSG entries that a process wrote for an address which was never published are still removed by the next process.
+//! Addresses that a Service had in passing, and their NSG entries, are neither left behind nor in its way.
 
 use azure_ccm_arm_sim::{Fault, network_id};
 
 use crate::{
     azure::{nsg_id, owners_address},
+    restarts::with_two_load_balancers,
     security::{DENY, RANGE},
     services::{INTERNAL, annotate, name_prefix, service},
     world::{World, by_ip},
 };
 
 const ADDRESS: &str = "203.0.113.7";
+const ON: &str = "azure-load-balancer-configurations";
 const PIN: (&str, &str) = ("azure-pip-name", "owner");
 
 fn with_owners_address() -> World {
@@ -77,4 +79,41 @@ async fn the_entries_of_an_additional_address_that_was_never_published_go_with_t
     assert_eq!(world.services["web"].published.len(), 1);
     world.restart();
     world.assert_clears().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn entries_on_an_unpublished_frontend_do_not_keep_a_service_from_moving_on() {
+    let mut world = with_two_load_balancers();
+    world.add(service("web", &[80], &[(ON, "kubernetes")]));
+    world.settle().await;
+    refuse_writes_with(&world, "-TCP-".into());
+    [INTERNAL, RANGE, DENY].into_iter().for_each(|(key, value)| annotate(world.get("web"), key, value));
+    world.settle().await;
+    assert!(world.state().contains("kubernetes-internal frontend"), "{}", world.state());
+
+    make_internal(&mut world, "web");
+    annotate(world.get("web"), ON, "blue");
+    world.sim.heal();
+    world.run(400).await;
+    assert!(world.state().contains("blue-internal rule"), "{}", world.state());
+    world.assert_served(&["web"]);
+    world.assert_clears().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_drops_its_pin_unseen_leaves_an_inherited_address_to_its_owner() {
+    let mut world = World::new(by_ip());
+    world.add(service("web", &[80], &[]));
+    world.settle().await;
+    let address = world.address("web");
+    world.restore("web");
+    world.add(service("guest", &[81], &[("azure-load-balancer-ipv4", &address.to_string())]));
+    world.settle().await;
+    assert_eq!(world.address("guest"), address);
+
+    world.restart();
+    world.get("guest").annotations.clear();
+    world.settle().await;
+    world.assert_served(&["web", "guest"]);
+    assert_eq!([world.address("web") == address, world.address("guest") == address], [true, false]);
 }

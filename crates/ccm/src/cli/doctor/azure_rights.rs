@@ -79,7 +79,13 @@ fn needed_actions(session: &Session) -> BTreeMap<GroupId, BTreeSet<String>> {
         need(&network(&resources.security_group_resource_group), "Network/networkSecurityGroups", &["read", "write"]);
         need(&network(&resources.vnet_resource_group), "Network/virtualNetworks/subnets", &["read", "join/action"]);
     }
-    if session.serves_autoscaler {
+    let has_agent_pools = context.config.autoscaler.deployment.is_some();
+    if session.serves_autoscaler && has_agent_pools {
+        need(own, "Resources/deployments", &["write", "exportTemplate/action"]);
+        for kind in ["Compute/virtualMachines", "Compute/disks", "Network/networkInterfaces"] {
+            need(own, kind, &["delete"]);
+        }
+    } else if session.serves_autoscaler {
         need(own, "Compute/virtualMachineScaleSets", &["write", "delete/action"]);
     }
     if context.flags.runs(Controller::Route) {

@@ -24,7 +24,8 @@ use crate::{
 pub(crate) struct LoadBalancerBatch {
     base: Arc<LoadBalancer>,
     exists: bool,
-    tagging: Tagging,
+    /// `None` leaves the tags as they are.
+    tagging: Option<Tagging>,
     changes: Vec<Arc<LoadBalancerChange>>,
     /// The load balancer is to be written even with no Service's change: for its tags, or because its last write failed.
     pub(crate) needs_upkeep: bool,
@@ -97,7 +98,7 @@ fn write<'a>(
     let batch = LoadBalancerBatch {
         base: Arc::clone(document),
         exists: index.exists(),
-        tagging: tagging.clone(),
+        tagging: (!index.exists() || (outdated_tags.is_some() && !has_failed)).then(|| tagging.clone()),
         changes,
         needs_upkeep,
     };
@@ -181,7 +182,9 @@ impl LoadBalancerBatch {
         merge(&mut properties.probes, &removed.probes, changes.iter().flat_map(|change| &change.probes));
         merge(&mut properties.rules, &dropped_rules, changes.iter().flat_map(|change| &change.rules));
         properties.pools.iter_mut().for_each(Pool::omit_nic_members);
-        tags::apply_user_tags(&mut body.tags, &self.tagging);
+        if let Some(tagging) = &self.tagging {
+            tags::apply_user_tags(&mut body.tags, tagging);
+        }
         Request::PutLoadBalancer { body: Arc::new(body), base: self.exists.then(|| Arc::clone(&self.base)) }
     }
 

@@ -66,17 +66,27 @@ impl Edit {
     }
 
     /// Undoing someone's edit of a rule would change who reaches its other destinations, which may be an orphan's or another
-    /// cluster's. Such a rule keeps the edit and those destinations, and gets the name of what it now is.
+    /// cluster's. Such a rule keeps the edit and those destinations, under another name.
     fn set_edited_rules_apart(&self, rules: &mut [SecurityRule]) {
-        let mut names: HashSet<Name> = rules.iter().map(|rule| rule.name.clone()).collect();
+        let mut taken: HashSet<Name> = rules.iter().map(|rule| rule.name.clone()).collect();
+        taken.extend(self.additions.keys().cloned());
         for rule in rules {
             let Some((wanted, _)) = self.additions.get(&rule.name) else { continue };
-            let Some(actual) = NsgRule::read_spec(rule, wanted.family) else { continue };
-            let is_unchanged = |text: &str| !text.parse().is_ok_and(|address| self.changed.contains(&address));
-            if NsgRule::destination_texts(rule).any(is_unchanged) && names.insert(actual.name.clone()) {
-                *rule = SecurityRule::new(actual.name, rule.properties.clone());
+            let actual_name = NsgRule::read_spec(rule, wanted.family).map(|actual| actual.name);
+            let is_edited = actual_name.as_ref() != Some(&wanted.name);
+            let others = self.unchanged_destinations(rule);
+            if is_edited && !others.is_empty() {
+                let name = names::first_free(actual_name.as_ref().unwrap_or(&rule.name), |name| taken.contains(name));
+                taken.insert(name.clone());
+                *rule = SecurityRule::new(name, rule.properties.clone());
+                set_destinations(rule, others);
             }
         }
+    }
+
+    fn unchanged_destinations(&self, rule: &SecurityRule) -> Vec<String> {
+        let is_changed = |text: &str| text.parse().is_ok_and(|address| self.changed.contains(&address));
+        sorted_texts(NsgRule::destination_texts(rule).filter(|text| !is_changed(text)))
     }
 
     /// Gives whether the rule stays.
@@ -93,8 +103,7 @@ impl Edit {
             return true;
         }
         let before = sorted_texts(NsgRule::destination_texts(rule));
-        let mut after = before.clone();
-        after.retain(|text| !text.parse().is_ok_and(|address| self.changed.contains(&address)));
+        let mut after = self.unchanged_destinations(rule);
         if let Some((spec, destinations)) = addition {
             after.extend(destinations.iter().map(IpAddr::to_string));
             after.sort();

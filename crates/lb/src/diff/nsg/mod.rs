@@ -60,7 +60,8 @@ struct DestinationClass {
 #[derive(Clone, Debug)]
 pub(crate) struct NsgBatch {
     base: Arc<SecurityGroup>,
-    tagging: Tagging,
+    /// `None` leaves the tags as they are.
+    tagging: Option<Tagging>,
     groups: Vec<Arc<NsgChanges>>,
     /// The NSG is to be written even with no Service's change: for its tags, or because its last write failed.
     pub(crate) needs_upkeep: bool,
@@ -205,7 +206,8 @@ pub(crate) fn operation(
     }
     let is_urgent = groups.iter().any(|group| group.is_urgent);
     let services = groups.iter().flat_map(|group| group.requesters.iter().cloned()).collect();
-    let batch = NsgBatch { base: Arc::clone(base), tagging: tagging.clone(), groups, needs_upkeep };
+    let tagging = (outdated_tags.is_some() && !has_failed).then(|| tagging.clone());
+    let batch = NsgBatch { base: Arc::clone(base), tagging, groups, needs_upkeep };
     let mut operation = Operation::new(Query::Nsg, OperationKind::WriteNsg, Action::NsgBatch(batch), services);
     if is_urgent {
         operation.urgency = Urgency::Urgent;
@@ -243,7 +245,9 @@ impl NsgBatch {
             }
         }
         let mut body = edit.apply(&self.base)?;
-        tags::apply_user_tags(&mut body.tags, &self.tagging);
+        if let Some(tagging) = &self.tagging {
+            tags::apply_user_tags(&mut body.tags, tagging);
+        }
         Ok(Request::PutNsg(Arc::new(body)))
     }
 

@@ -146,6 +146,8 @@ impl Azure {
                 vms.ids.insert(found.vm);
             }
         }
+        // The id of an instance's NIC names the instance, which counts even if its scale set may not be listed.
+        vms.ids.extend(nics.iter().filter_map(ResourceId::parent));
         let ids: BTreeSet<_> = vms.ids.iter().filter_map(|id| ProviderId::of(id).ok()).collect();
         let sample: Vec<_> = ids.into_iter().take(MAX_EXAMINED).collect();
         self.registry.prefetch(&sample, Detail::State, read).await;

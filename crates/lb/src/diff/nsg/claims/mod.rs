@@ -197,9 +197,7 @@ impl ClaimsBuilder<'_> {
                 self.follow_nodes(*target, live);
             }
             // A frontend that has lost its rules waits for its entries to go, and the new rules may wait for that frontend.
-            if live.is_empty() {
-                self.release(false);
-            }
+            self.release(false);
             return NamedRules::Keep;
         }
 

@@ -76,7 +76,10 @@ impl ClaimsBuilder<'_> {
         let Some(asked) = &self.desired.parsed().source_rules else { return false };
         let is_in_rule = |own: &Arc<SecurityRuleSpec>| self.nsg.rules_for(address).any(|rule| rule.name == own.name);
         let is_of_other_cluster = |public_ip| tags::names_cluster(public_ip, &settings.cluster) == Some(false);
-        spec::is_public(address)
+        // Such entries are written only once the Service has its rules.
+        let has_been_served = self.desired.parsed().is_published() || self.own_rules().next().is_some();
+        has_been_served
+            && spec::is_public(address)
             && asked.allow.iter().any(is_in_rule)
             && !azure.public_ips.with_address(address).any(is_of_other_cluster)
     }
