@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use azure_ccm_arm::{Name, network::Rule};
+use azure_ccm_arm::{Name, ResourceId, network::Rule};
 
 use super::{Allocations, Blocked, FrontendAddress, FrontendModel, ResolvedAddress, pool, zones};
 use crate::{
@@ -90,14 +90,24 @@ fn new_name(
         let is_wanted_by_others = index
             .frontend(name)
             .is_some_and(|old| FrontendIp::of(old).into_iter().chain(address.ip()).any(is_pinned_by_others));
+        let old_public_ip = index.frontend(name).and_then(|old| old.properties.public_ip.as_ref());
+        let has_address_of_other = old_public_ip.is_some_and(|old| was_made_for_other(inputs, record, &old.id));
         let is_last_trace =
             index.frontend(name).is_some_and(|frontend| traceability::is_last_trace(inputs, parsed, frontend));
         own_names.contains(name)
             || index.is_used_by_others(name, &parsed.name_prefix)
             || is_wanted_by_others
+            || has_address_of_other
             || is_last_trace
     };
     names::first_free(&address.spec.frontend_name, is_taken)
+}
+
+/// The Service that a public IP is named after may return to it without a pin.
+fn was_made_for_other(inputs: &Inputs<'_>, record: &ServiceRecord, public_ip: &ResourceId) -> bool {
+    let prefix = names::prefix_in_public_ip(&public_ip.name(), &inputs.settings.cluster);
+    let owner = prefix.and_then(|prefix| inputs.services.with_prefix_starting_with(&prefix));
+    owner.is_some_and(|owner| owner.parsed.uid() != record.parsed.uid())
 }
 
 fn check_ports(

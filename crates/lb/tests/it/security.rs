@@ -185,3 +185,21 @@ async fn the_repair_of_a_shared_rule_that_someone_has_narrowed_does_not_open_an_
         world.assert_quiet().await;
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_frozen_ipv6_service_has_new_sources_on_the_port_that_it_still_serves() {
+    let mut world = World::empty(by_ip());
+    world.sim.configure(|knobs| knobs.dual_stack = true);
+    world.add_set("set", Mode::Uniform, 2);
+    let mut web = service("web", &[80], &[INTERNAL, DENY, ("azure-allowed-ip-ranges", "fd00::aa:0/112")]);
+    web.families = vec![Family::V6];
+    world.add(web);
+    world.settle().await;
+
+    world.get("web").ports[0].port = 81;
+    annotate(world.get("web"), "azure-load-balancer-tcp-idle-timeout", "soon");
+    annotate(world.get("web"), "azure-allowed-ip-ranges", "2001:db8::/64");
+    world.settle().await;
+    let verdicts = ["fd00::aa:9", "2001:db8::9"].map(|source| admits(&world.sim, source, world.address("web"), 80));
+    assert_eq!(verdicts, [false, true]);
+}

@@ -117,3 +117,26 @@ async fn a_service_that_drops_its_pin_unseen_leaves_an_inherited_address_to_its_
     world.assert_served(&["web", "guest"]);
     assert_eq!([world.address("web") == address, world.address("guest") == address], [true, false]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_service_returns_to_its_address_while_the_one_that_borrowed_it_leaves() {
+    let mut world = with_owners_address();
+    world.add(service("web", &[80], &[]));
+    world.add(service("other", &[80], &[]));
+    world.settle().await;
+    let address = world.address("web");
+    // The guest waits for the port, and so gets a frontend of its own name once the owner has left.
+    world.add(service("guest", &[80], &[("azure-load-balancer-ipv4", &address.to_string())]));
+    world.settle().await;
+    annotate(world.get("web"), PIN.0, PIN.1);
+    world.settle().await;
+    assert_eq!(world.address("guest"), address);
+
+    world.get("guest").annotations.clear();
+    world.get("guest").ports[0].port = 81;
+    world.get("web").annotations.clear();
+    world.settle().await;
+    world.assert_served(&["web", "guest"]);
+    assert_ne!(world.address("web"), world.address("guest"));
+    world.assert_clears().await;
+}

@@ -208,6 +208,8 @@ impl<'g, 'a> Directory<'g, 'a> {
         for route in self.by_frontend.get(&address).into_iter().flatten() {
             if has_floating_ip(route.rule) {
                 self.add_route(listeners, route);
+            } else {
+                add_frontend_port(listeners, route);
             }
             claimants.extend(route.service());
         }
@@ -242,6 +244,14 @@ impl<'g, 'a> Directory<'g, 'a> {
             }
             _ => {}
         }
+    }
+}
+
+/// An internal IPv6 frontend has entries although its rules have no floating IP, also on a port that its Service has given up.
+fn add_frontend_port<'a>(listeners: &mut Listeners<'a>, route: &Route<'a>) {
+    let Some(service) = route.service() else { return };
+    if let Some((port, protocol)) = frontend_port(route.rule).zip(route.rule.properties.protocol.known()) {
+        listeners.entry(port).or_default().push(Listener { protocol, role: Role::Asking(service) });
     }
 }
 
