@@ -241,12 +241,12 @@ fn probe_variables() -> Vec<Variable> {
     use Annotation as A;
     let variable = |name, expression: &str| Variable { name, expression: expression.into() };
     let has_proxy_header = format!("{} && {}", is_on(A::PrivateLinkCreate), is_on(A::PrivateLinkProxyProtocol));
-    let probes_another_port = format!(
-        "variables.tcpPorts.exists(port, {key} in variables.all && variables.all[{key}].trim() != '')",
+    let probes_each_port = format!("variables.local ? {has_proxy_header} : variables.clusterServiceProbes");
+    let overrides_local_probe = format!(
+        "variables.local && !(variables.internal && {}) && {key} in variables.all && variables.all[{key}].trim() != ''",
+        is_on(A::HaPorts),
         key = key(A::PortProbePort)
     );
-    let probes_each_port =
-        format!("variables.local ? ({has_proxy_header}) || {probes_another_port} : variables.clusterServiceProbes");
     let has_probe = format!(
         "variables.internal && {} ? port == variables.tcpPorts[0] : !({}) && !({})",
         is_on(A::HaPorts),
@@ -257,10 +257,15 @@ fn probe_variables() -> Vec<Variable> {
         variable("tcpPorts", "object.spec.ports.filter(entry, entry.protocol == 'TCP').map(entry, entry.port)"),
         variable("local", "object.spec.externalTrafficPolicy == 'Local' && has(object.spec.healthCheckNodePort)"),
         variable("probesEachPort", &probes_each_port),
-        variable("probedPorts", &format!("variables.tcpPorts.filter(port, variables.probesEachPort && ({has_probe}))")),
+        variable(
+            "probedPorts",
+            &format!(
+                "variables.tcpPorts.filter(port, (variables.probesEachPort || {overrides_local_probe}) && ({has_probe}))"
+            ),
+        ),
         variable(
             "timedPorts",
-            "variables.local && !variables.probesEachPort ? [object.spec.healthCheckNodePort] : variables.probedPorts",
+            "(variables.local && !variables.probesEachPort ? [object.spec.healthCheckNodePort] : []) + variables.probedPorts",
         ),
     ]
 }
