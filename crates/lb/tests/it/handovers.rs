@@ -1,12 +1,15 @@
 //! One Service goes while another, which has its name or wants its address, is held up.
 
+use std::time::Duration;
+
 use azure_ccm_arm_sim::{Fault, network_id};
 use azure_ccm_lb::Stage;
 use serde_json::json;
 
 use crate::{
-    azure::{address_id, admits, owners_address},
-    services::{name_prefix, service},
+    azure::{address_id, admits, nsg_id, owners_address},
+    security::{DENY, RANGE},
+    services::{annotate, name_prefix, service},
     world::World,
 };
 
@@ -129,4 +132,71 @@ async fn a_service_can_be_deleted_while_one_without_rules_shares_its_frontend() 
     world.settle().await;
     assert!(!world.services.contains_key("old"), "{}", world.state());
     world.assert_clears().await;
+}
+
+fn refuse_nsg_writes(world: &World) {
+    world.sim.inject(|call| {
+        (call.is_write() && call.shape.starts_with("networksecuritygroups")).then(|| Fault::code(409, "ScopeLocked"))
+    });
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_frontend_outlasts_the_entries_of_two_services_that_leave_it_together() {
+    let mut world = World::new(json!({}));
+    owners_address(&world.sim, &network_id("publicIPAddresses", "owner"), "192.0.2.7");
+    world.add(service("keeper", &[82], &[]));
+    world.add(service("one", &[80], &[PIN]));
+    world.add(service("two", &[81], &[PIN]));
+    world.settle().await;
+    refuse_nsg_writes(&world);
+    // Both turn into ClusterIP Services, which lose their pins and their status.
+    for name in ["one", "two"] {
+        world.get(name).annotations.clear();
+        world.get(name).published.clear();
+        world.delete(name);
+    }
+    world.run(30).await;
+    world.restart();
+    world.sim.heal();
+    world.assert_clears().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_frontend_outlasts_the_entries_of_a_service_that_never_got_its_rules_there() {
+    const INTERNAL: (&str, &str) = ("azure-load-balancer-internal", "true");
+    let mut world = World::new(json!({}));
+    world.add(service("keeper", &[82], &[INTERNAL]));
+    world.add(service("first", &[80], &[INTERNAL]));
+    world.settle().await;
+    let address = world.address("first");
+    let has_entries = |world: &World| world.sim.get(&nsg_id()).to_string().contains(&format!("\"{address}\""));
+    let has_frontend =
+        |world: &World| world.sim.all("loadBalancers")[0].to_string().contains(&format!("\"{address}\""));
+    let slow = Fault::SlowOperation(Duration::from_secs(30));
+    world
+        .sim
+        .inject(move |call| (call.is_write() && call.shape.starts_with("networksecuritygroups")).then(|| slow.clone()));
+    world.add(service("late", &[81], &[INTERNAL, RANGE, DENY, ("azure-load-balancer-ipv4", &address.to_string())]));
+    world.run_to(has_entries).await;
+    world.get("late").annotations.clear();
+    world.delete("late");
+    world.delete("first");
+    world.run_while(|world| has_frontend(world) || !has_entries(world)).await;
+    world.sim.heal();
+    world.assert_clears().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_public_ip_goes_although_a_frozen_service_still_publishes_it_as_an_additional_one() {
+    const ADDITIONAL: &str = "azure-additional-public-ips";
+    let mut world = World::new(json!({}));
+    world.add(service("web", &[80], &[]));
+    world.settle().await;
+    world.add(service("other", &[81], &[(ADDITIONAL, &world.address("web").to_string())]));
+    world.settle().await;
+    annotate(world.get("other"), ADDITIONAL, "soon");
+    world.settle().await;
+    world.delete("web");
+    world.run(120).await;
+    assert!(world.sim.get(&address_id("web")).is_null(), "{}", world.state());
 }

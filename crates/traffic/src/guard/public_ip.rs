@@ -7,7 +7,7 @@ use azure_ccm_arm::{
 
 use super::{
     Guard, Refusal, Service, Violation,
-    ownership::{DNS_LABEL_TAG, has_generated_name, is_tagged_for, is_temporary, tag, tagged_services},
+    ownership::{DNS_LABEL_TAG, has_generated_name, is_tagged_for, is_temporary, tag, tagged_services, was_made_for},
 };
 use crate::documents::{address_of, id_of};
 
@@ -43,7 +43,7 @@ pub(super) fn check_delete(guard: &Guard<'_>, id: &ResourceId) -> Result<(), Ref
             service.publishes(address) || address.is_some_and(|address| service.given_up.contains(&address));
         // A new Service of the same name that never had the address is no reason to keep the public IP, once the
         // Service that had the address has given it up.
-        let is_relied_on = service.publishes(address) || service.pins(address, Some(id));
+        let is_relied_on = is_frontend_address_of(guard, public_ip, service) || service.pins(address, Some(id));
         if is_relied_on && guard.needs_public_ip(service, public_ip) {
             return Err(Violation::CutsService.because(format!("public IP {name} is still needed")).harming([service]));
         }
@@ -63,6 +63,18 @@ pub(super) fn check_delete(guard: &Guard<'_>, id: &ResourceId) -> Result<(), Ref
         return Err(Violation::LacksEvidence.because(detail).harming(users));
     }
     Ok(())
+}
+
+/// Whether a Service publishes a public IP as its own. A frozen Service's annotations may no longer say which of its addresses
+/// are additional ones, so there Azure has to show it.
+fn is_frontend_address_of(guard: &Guard<'_>, public_ip: &PublicIp, service: &Service) -> bool {
+    let cluster = &guard.cluster.name;
+    let mut frontends = guard.load_balancers().iter().flat_map(|load_balancer| load_balancer.frontends());
+    service.publishes(address_of(public_ip))
+        && (service.is_active()
+            || is_tagged_for(public_ip, cluster, service)
+            || was_made_for(public_ip, cluster, service)
+            || frontends.any(|frontend| frontend.public_ip_id() == Some(&public_ip.id)))
 }
 
 pub(super) fn check_put(guard: &Guard<'_>, id: &ResourceId, written: &PublicIp) -> Result<(), Refusal> {

@@ -1,6 +1,7 @@
 //! Load balancers: each Service's change of frontends, rules and probes, and the one write that carries many such changes.
 
 mod batch;
+mod release;
 mod rules;
 
 use std::collections::{HashMap, HashSet};
@@ -14,14 +15,12 @@ pub(crate) use self::{
     batch::{LoadBalancerBatch, operations},
     rules::are_rules_in_place,
 };
-use super::{Desired, DesiredState, Finding, Findings, public_ip};
+use super::{Desired, Finding, Findings, public_ip};
 use crate::{
     Pending, Uid,
-    actual::{FrontendIp, LoadBalancerIndex, Query, frontends_of, is_forwarded_port, name_of, pools_of},
-    history::ServiceRecord,
+    actual::{FrontendIp, LoadBalancerIndex, Query, frontends_of, is_forwarded_port},
     inputs::Inputs,
-    model::{self, Blocked, FrontendAddress, FrontendModel, ServiceModel},
-    names,
+    model::{Blocked, FrontendAddress, FrontendModel, ServiceModel},
     operation::{Fingerprint, Requester},
     settings::LbId,
     traceability,
@@ -71,8 +70,7 @@ pub(super) fn diff(
 ) -> Changes {
     let mut changes = Changes::default();
     for desired in group.iter().filter(|desired| !desired.is_unchanged()) {
-        let is_nsg_pending = nsg_pending.contains(desired.uid());
-        let mut diff = ServiceDiff { inputs, group, desired, is_nsg_pending, findings };
+        let mut diff = ServiceDiff { inputs, group, desired, nsg_pending, findings };
         let mut may_leave_others = true;
         if let Some(model) = desired.model() {
             let change = diff.ensure(model);
@@ -104,17 +102,12 @@ fn holds_address_of(index: &LoadBalancerIndex, model: &ServiceModel) -> bool {
     model.frontends.iter().filter_map(FrontendModel::ip).any(|ip| index.frontend_with_ip(&ip).is_some())
 }
 
-fn has_address_of(index: &LoadBalancerIndex, frontend: &Name, model: &ServiceModel) -> bool {
-    let ip = index.frontend(frontend).and_then(FrontendIp::of);
-    ip.is_some() && model.frontends.iter().any(|wanted| wanted.ip() == ip)
-}
-
 struct ServiceDiff<'a> {
     inputs: &'a Inputs<'a>,
     group: &'a [Desired<'a>],
     desired: &'a Desired<'a>,
-    /// The Service's NSG entries are still to change.
-    is_nsg_pending: bool,
+    /// The Services whose NSG entries are still to change.
+    nsg_pending: &'a HashSet<Uid>,
     findings: &'a mut Findings,
 }
 
@@ -224,7 +217,7 @@ impl ServiceDiff<'_> {
         let is_moving =
             azure.load_balancers().iter().any(|index| index.lb != model.lb && holds_address_of(index, model));
         // A rule of a restricted Service would forward whatever the NSG admits until its own entries are there.
-        let awaits_nsg = self.is_nsg_pending
+        let awaits_nsg = self.nsg_pending.contains(self.desired.uid())
             && model.nsg_rules.is_restricted
             && !are_rules_in_place(inputs, self.desired.parsed(), model);
         (is_moving || awaits_nsg).then_some(Finding::Waits(Pending::Rules))
@@ -249,146 +242,8 @@ impl ServiceDiff<'_> {
         true
     }
 
-    /// A last frontend that a Service left behind, since Azure would not let it go. It goes when another comes.
-    fn abandoned_last_frontend(&self, index: &LoadBalancerIndex) -> Option<Name> {
-        let [only] = index.frontends() else { return None };
-        let owner = self.inputs.services.with_prefix(&names::prefix_in(&only.name)?);
-        let is_done_with_it = |owner: &ServiceRecord| {
-            owner.parsed.is_deleting() && !traceability::must_outlast_entries(self.inputs, &owner.parsed, only)
-        };
-        let is_abandoned = owner.is_none_or(is_done_with_it)
-            && !index.is_frontend_used(&only.name)
-            && self.inputs.azure.private_link_on(&index.frontend_id(&only.name)).is_none()
-            && self.desired.model()?.frontends.iter().all(|frontend| frontend.name != only.name);
-        is_abandoned.then(|| only.name.clone())
-    }
-
-    /// Adds to a change whatever the Service has on a load balancer and does not want.
-    fn release(
-        &self,
-        index: &LoadBalancerIndex,
-        change: &mut LoadBalancerChange,
-        wanted_rules: &HashSet<Name>,
-        wanted: &PartNames,
-    ) {
-        let record = self.desired.record;
-        let prefix = &record.parsed.name_prefix;
-        let mut rules: Vec<&Rule> = index.rules_of(prefix).collect();
-        let mut probes: Vec<Name> = index.probes_of(prefix).map(|probe| probe.name.clone()).collect();
-        for predecessor in self.desired.predecessors(self.inputs) {
-            let is_taken_over = |rule: &&Rule| match self.desired.model() {
-                Some(model) => frontends_of(rule)
-                    .any(|name| wanted.frontends.contains(&name) || has_address_of(index, &name, model)),
-                None => true,
-            };
-            rules.extend(index.rules_of(&predecessor).filter(is_taken_over));
-            probes.extend(index.probes_of(&predecessor).map(|probe| probe.name.clone()));
-        }
-        change.dropped_rules = rules.iter().map(|rule| rule.name.clone()).collect();
-        change.dropped_rules.retain(|name| !wanted_rules.contains(name));
-
-        let used_probes = rules.iter().filter_map(|rule| rule.properties.probe.as_ref().map(name_of));
-        probes.extend(used_probes.filter(|name| *name == names::SHARED_PROBE));
-        change.released.probes = probes.into_iter().filter(|name| !wanted.probes.contains(name)).collect();
-
-        let mut frontends: Vec<Name> = rules.iter().flat_map(|rule| frontends_of(rule)).collect();
-        frontends.extend(index.frontends_named_after(prefix).map(|frontend| frontend.name.clone()));
-        frontends.extend(self.unused_frontends_tied_by_address(index));
-        frontends.retain(|name| {
-            names::prefix_in(name).is_some() && !wanted.frontends.contains(name) && !self.is_kept_by_others(index, name)
-        });
-        // An open Service's old entries go only once its new rules are in place.
-        let is_on_its_way =
-            self.desired.model().is_some_and(|model| !are_rules_in_place(self.inputs, &record.parsed, model));
-        let is_getting_entries = self.is_nsg_pending
-            && index.lb.internal
-            && self.desired.model().is_some_and(|model| model.nsg_rules.denies_others);
-        let outlasts_entries = |name: &Name| {
-            let has_entries_to_remove = self.is_nsg_pending || is_on_its_way || index.is_frontend_used(name);
-            let is_shared = index.is_used_by_others(name, prefix);
-            // An address that moves to another load balancer keeps its entries, and cannot move until this frontend is gone.
-            let ip = index.frontend(name).and_then(FrontendIp::of);
-            let mut wanted_frontends = self.desired.model().into_iter().flat_map(|model| &model.frontends);
-            let moves_along = wanted_frontends
-                .any(|wanted| ip.is_some() && wanted.ip() == ip && traceability::is_traceable(&record.parsed, wanted));
-            has_entries_to_remove
-                && !is_shared
-                && !moves_along
-                && (is_getting_entries
-                    || index.frontend(name).is_some_and(|frontend| {
-                        traceability::must_outlast_entries(self.inputs, &record.parsed, frontend)
-                    }))
-        };
-        change.released.frontends.extend(frontends.into_iter().filter(|name| !outlasts_entries(name)));
-
-        let may_have_own_pool = self.inputs.settings.is_multiple()
-            || rules
-                .iter()
-                .flat_map(|rule| pools_of(rule))
-                .any(|pool| self.inputs.settings.cluster_pool_family(&pool).is_none());
-        if may_have_own_pool {
-            let is_released = |name: &Name| {
-                !wanted.pools.contains(name)
-                    && model::is_local_pool_of(self.inputs, record, index, name)
-                    && !self
-                        .others()
-                        .filter_map(Desired::model)
-                        .flat_map(ServiceModel::pools)
-                        .any(|pool| pool.name == *name)
-            };
-            change.released.pools = record.parsed.local_pool_names().filter(is_released).collect();
-        }
-    }
-
-    /// Once a Service has no rule on a frontend that it shared, only its pin, its status or its history ties it to that.
-    fn unused_frontends_tied_by_address(&self, index: &LoadBalancerIndex) -> Vec<Name> {
-        let parsed = self.desired.parsed();
-        let pins = &parsed.refs.pins;
-        let mut addresses = parsed.service.published.clone();
-        addresses.retain(|address| !parsed.refs.additional_addresses.contains(address));
-        addresses.extend(pins.addresses.iter().chain(&self.desired.record.history.recent.frontend_addresses));
-        let by_address = addresses.into_iter().filter_map(|address| self.inputs.azure.frontend_with_address(address));
-        let mut frontends: Vec<_> =
-            by_address.filter(|(on, _)| on.lb == index.lb).map(|(_, frontend)| frontend).collect();
-        frontends
-            .extend(pins.public_ips.iter().filter_map(|id| index.frontend_with_ip(&FrontendIp::Public(id.clone()))));
-        if matches!(self.desired.state, DesiredState::Removed) {
-            let predecessors = self.desired.predecessors(self.inputs);
-            frontends.extend(predecessors.iter().flat_map(|prefix| index.frontends_named_after(prefix)));
-        }
-        let names = frontends.into_iter().map(|frontend| frontend.name.clone());
-        names.filter(|name| !index.is_frontend_used(name)).collect()
-    }
-
     fn others(&self) -> impl Iterator<Item = &Desired<'_>> {
         self.group.iter().filter(|other| other.uid() != self.desired.uid())
-    }
-
-    fn is_kept_by_others(&self, index: &LoadBalancerIndex, name: &Name) -> bool {
-        self.others().any(|other| self.is_kept_by(other, index, name))
-    }
-
-    /// A frontend that another Service merely pins stays only if the same write gives it that Service's rules: if the pin went
-    /// first, nothing would tie the frontend to any Service. The connections of a private link service are worth that risk, and
-    /// so are the NSG entries that a restricted Service gets before its rules, and the address of one that wants no rules.
-    fn is_kept_by(&self, other: &Desired<'_>, index: &LoadBalancerIndex, name: &Name) -> bool {
-        let is_owner = other.parsed().is_owner_of(name);
-        match &other.state {
-            DesiredState::Unchanged(_) => is_owner && !other.parsed().is_deleting(),
-            DesiredState::Model(model)
-                if model.lb == index.lb && model.frontends.iter().any(|wanted| wanted.name == *name) =>
-            {
-                let has_link = || self.inputs.azure.private_link_on(&index.frontend_id(name)).is_some();
-                let wants_no_rules = model.frontends.iter().all(|wanted| wanted.rules.is_empty());
-                is_owner || model.nsg_rules.is_restricted || wants_no_rules || has_link()
-            }
-            // The Service that a frontend is named after removes it, once the NSG entries that it ties to that Service are gone.
-            DesiredState::Model(_) | DesiredState::Removed => {
-                let ties_entries = |frontend| traceability::must_outlast_entries(self.inputs, other.parsed(), frontend);
-                let takes_address = self.desired.model().is_some_and(|model| has_address_of(index, name, model));
-                is_owner && !takes_address && index.frontend(name).is_some_and(ties_entries)
-            }
-        }
     }
 }
 
