@@ -6,7 +6,7 @@
 mod pools;
 mod scaling;
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{collections::BTreeSet, net::IpAddr, sync::Arc};
 
 use async_trait::async_trait;
 use azure_ccm_arm::{
@@ -113,6 +113,10 @@ impl VmSet for Flex {
         Some(self)
     }
 
+    async fn private_addresses(&self, id: &ProviderId, read: Read) -> Result<Vec<IpAddr>> {
+        toolkit::private_addresses(&self.inventory, id, read).await
+    }
+
     async fn claims(&self, id: &ProviderId, read: Read) -> Result<bool> {
         Ok(id.vm().kind() == Some(Kind::VirtualMachine) && self.set_of(id.vm(), read).await?.is_some())
     }
@@ -144,7 +148,7 @@ impl VmSet for Flex {
         let lists = toolkit::grouped(vms.into_iter().filter_map(|vm| Some((listing_of(vm)?, vm))));
         let is_enough = toolkit::enough_for(detail);
         buffered(lists.iter().map(|(listing, vms)| self.inventory.screen(listing, vms, read, is_enough))).await;
-        if detail == Detail::Machine {
+        if detail.needs_nics() {
             self.inventory.screen_nics(&lists.into_values().flatten().collect::<Vec<_>>(), read).await;
         }
     }

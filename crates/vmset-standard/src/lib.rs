@@ -6,7 +6,7 @@
 mod agent_pools;
 mod template;
 
-use std::sync::Arc;
+use std::{net::IpAddr, sync::Arc};
 
 use async_trait::async_trait;
 use azure_ccm_arm::{
@@ -67,6 +67,10 @@ impl VmSet for Standard {
         Some(self)
     }
 
+    async fn private_addresses(&self, id: &ProviderId, read: Read) -> Result<Vec<IpAddr>> {
+        toolkit::private_addresses(&self.inventory, id, read).await
+    }
+
     async fn claims(&self, id: &ProviderId, _: Read) -> Result<bool> {
         Ok(id.vm().kind() == Some(Kind::VirtualMachine))
     }
@@ -122,7 +126,7 @@ impl VmSet for Standard {
         for (listing, vms) in lists {
             self.inventory.screen(&listing, &vms, read, toolkit::enough_for(detail)).await;
         }
-        if detail == Detail::Machine {
+        if detail.needs_nics() {
             self.inventory.screen_nics(&vms, read).await;
         }
     }

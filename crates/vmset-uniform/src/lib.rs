@@ -8,7 +8,7 @@ mod names;
 mod pools;
 mod scaling;
 
-use std::sync::Arc;
+use std::{net::IpAddr, sync::Arc};
 
 use async_trait::async_trait;
 use azure_ccm_arm::{GroupId, Kind, Name, ResourceId, compute::OrchestrationMode};
@@ -87,6 +87,10 @@ impl VmSet for Uniform {
         Some(self)
     }
 
+    async fn private_addresses(&self, id: &ProviderId, read: Read) -> Result<Vec<IpAddr>> {
+        toolkit::private_addresses(&self.inventory, id, read).await
+    }
+
     async fn claims(&self, id: &ProviderId, _: Read) -> Result<bool> {
         Ok(set_of(id.vm()).is_some())
     }
@@ -117,7 +121,7 @@ impl VmSet for Uniform {
         }
         let vms: Vec<_> = ids.iter().map(ProviderId::vm).filter(|vm| set_of(vm).is_some()).collect();
         self.prefetch_instances(&vms, detail, read).await;
-        if detail == Detail::Machine {
+        if detail.needs_nics() {
             self.inventory.screen_nics(&vms, read).await;
         }
     }

@@ -13,7 +13,7 @@ mod registry;
 pub mod scaling;
 pub mod toolkit;
 
-use std::sync::Arc;
+use std::{net::IpAddr, sync::Arc};
 
 use async_trait::async_trait;
 use azure_ccm_arm::{Call, GroupId, Name, Operation, ResourceId, compute::VirtualMachine};
@@ -57,6 +57,12 @@ pub trait VmSet: Send + Sync {
     /// The machine's size, place, addresses and pools.
     async fn machine(&self, id: &ProviderId, read: Read) -> Result<Arc<Machine>> {
         toolkit::machine(self.inventory().ok_or(NO_INVENTORY)?, id, read).await.map(Arc::new)
+    }
+
+    /// The private addresses of the machine's primary NIC. A kind that can tell them for less than a whole
+    /// [`machine`](Self::machine) costs implements this method too.
+    async fn private_addresses(&self, id: &ProviderId, read: Read) -> Result<Vec<IpAddr>> {
+        Ok(self.machine(id, read).await?.addresses.iter().map(|address| address.private).collect())
     }
 
     /// Whether the machine is of this kind. Together with its existence, power status and provisioning state, this must

@@ -41,8 +41,17 @@ pub enum Detail {
     Kind,
     /// Their existence, power status and provisioning state.
     State,
+    /// Their private addresses.
+    Addresses,
     /// Their [`Machine`].
     Machine,
+}
+
+impl Detail {
+    /// Whether the machines' NICs are going to be read.
+    pub fn needs_nics(self) -> bool {
+        matches!(self, Self::Addresses | Self::Machine)
+    }
 }
 
 /// How hard to look for a host name.

@@ -1,6 +1,6 @@
 //! Picks the kind of each machine at run time, so that one cluster can mix them all.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, net::IpAddr, sync::Arc};
 
 use azure_ccm_arm::{GroupId, Kind, Name, ResourceId};
 use azure_ccm_inventory::{Inventory, Listing, Vm, buffered};
@@ -94,6 +94,11 @@ impl Registry {
     /// A machine's size, place, addresses and pools.
     pub async fn machine(&self, id: &ProviderId, read: Read) -> Result<Arc<Machine>> {
         self.kind_of(id, read).await?.machine(id, read).await
+    }
+
+    /// The private addresses of a machine's primary NIC.
+    pub async fn private_addresses(&self, id: &ProviderId, read: Read) -> Result<Vec<IpAddr>> {
+        self.kind_of(id, read).await?.private_addresses(id, read).await
     }
 
     /// The set that a machine belongs to.

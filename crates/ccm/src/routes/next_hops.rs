@@ -75,7 +75,7 @@ impl NextHops {
         let read = Read::new(Freshness::Since(now), Priority::Normal);
         let searchable: Vec<_> = due.iter().map(without_foreign_provider_id).collect();
         let ids =
-            machines.identify(&searchable.iter().map(Arc::as_ref).collect::<Vec<_>>(), Detail::Machine, read).await;
+            machines.identify(&searchable.iter().map(Arc::as_ref).collect::<Vec<_>>(), Detail::Addresses, read).await;
         let look_up = |(node, id)| async move { (node, read_addresses(machines, id, read).await) };
         let lookups = stream::iter(due.into_iter().zip(ids)).map(look_up).buffer_unordered(MAX_CONCURRENT_LOOKUPS);
         let answers: Vec<_> = lookups.take_until(sleep(UPDATE_TIMEOUT)).collect().await;
@@ -139,8 +139,7 @@ async fn read_addresses(
     id: Result<ProviderId, Unidentified>,
     read: Read,
 ) -> Result<Vec<IpAddr>, Unidentified> {
-    let machine = machines.registry.machine(&id?, read).await?;
-    Ok(machine.addresses.iter().map(|address| address.private).collect())
+    Ok(machines.registry.private_addresses(&id?, read).await?)
 }
 
 /// Whether every `InternalIP` of the Node is among the addresses that Azure gave.

@@ -76,3 +76,21 @@ fn a_vm_in_no_zone_may_have_a_null_one() {
     assert!(vm.zones.is_empty());
     assert_eq!(serde_json::to_string(&vm).unwrap(), stub);
 }
+
+#[tokio::test(start_paused = true)]
+async fn lists_give_the_addresses_of_vms_that_show_no_zone_or_fault_domain() {
+    let sim = Sim::new();
+    sim.configure(|knobs| {
+        knobs.vm_zones = false;
+        knobs.flexible_vm_has_fault_domain = false;
+    });
+    let vms = sim.grow(&sim.add_scale_set("set", Mode::Flexible), 5);
+    let ids: Vec<_> = vms.iter().map(|vm| vm.provider_id().parse().unwrap()).collect();
+    let flex = build(conformance::inventory(&sim));
+    let read = Read::new(Freshness::Ttl, Priority::Normal);
+    flex.prefetch(&ids, Detail::Addresses, read).await;
+    for (vm, id) in vms.iter().zip(&ids) {
+        assert_eq!(flex.private_addresses(id, read).await.unwrap(), vm.addresses);
+    }
+    assert!(sim.calls().iter().all(|call| !call.shape.ends_with('*')), "lists should have answered");
+}

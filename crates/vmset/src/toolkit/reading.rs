@@ -1,16 +1,16 @@
 //! Answers that come from the inventory in the same way for every kind.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, net::IpAddr, sync::Arc};
 
 use azure_ccm_arm::{Kind, Name, ResourceId};
-use azure_ccm_inventory::{Inventory, Listing, Vm, buffered};
+use azure_ccm_inventory::{Inventory, Listing, Nic, Vm, buffered};
 
 use crate::{Detail, Error, Freshness, Machine, ProviderId, Read, Result};
 
 /// The test of whether a VM's record from a list has all of `detail`, and so spares a GET.
 pub fn enough_for(detail: Detail) -> fn(&Vm) -> bool {
     match detail {
-        Detail::Kind => |_| true,
+        Detail::Kind | Detail::Addresses => |_| true,
         Detail::State => Vm::tells_state,
         Detail::Machine => Vm::tells_place,
     }
@@ -27,15 +27,11 @@ pub fn grouped<K: Ord, T>(items: impl IntoIterator<Item = (K, T)>) -> BTreeMap<K
 
 /// A machine, from its VM and its primary NIC.
 pub async fn machine(inventory: &Inventory, id: &ProviderId, read: Read) -> Result<Machine> {
-    let incomplete = |what| Error::Incomplete { id: id.vm().clone(), what };
     let vm = inventory.vm(id.vm(), read, Vm::tells_place).await?;
     if vm.location == "" {
-        return Err(incomplete("location"));
+        return Err(incomplete(id, "location"));
     }
-    let nic = inventory.nic(vm.nic.as_ref().ok_or_else(|| incomplete("NIC"))?, read).await?;
-    if nic.addresses.is_empty() {
-        return Err(incomplete("address"));
-    }
+    let nic = primary_nic(inventory, id, &vm, read).await?;
     // Azure shows no fault domain for most standalone VMs, and may show none for the VMs of a Flexible set.
     let fault_domain = if vm.zone.is_none() { Some(vm.fault_domain.unwrap_or(0)) } else { vm.fault_domain };
     Ok(Machine {
@@ -46,6 +42,25 @@ pub async fn machine(inventory: &Inventory, id: &ProviderId, read: Read) -> Resu
         addresses: inventory.addresses(&nic, read).await?,
         pools: nic.pools.clone(),
     })
+}
+
+/// A machine's private addresses. Unlike [`machine`], this needs no public IP, and no GET of a VM that a list has shown.
+pub async fn private_addresses(inventory: &Inventory, id: &ProviderId, read: Read) -> Result<Vec<IpAddr>> {
+    let vm = inventory.vm(id.vm(), read, |_| true).await?;
+    let nic = primary_nic(inventory, id, &vm, read).await?;
+    Ok(nic.addresses.iter().map(|address| address.private).collect())
+}
+
+async fn primary_nic(inventory: &Inventory, id: &ProviderId, vm: &Vm, read: Read) -> Result<Arc<Nic>> {
+    let nic = inventory.nic(vm.nic.as_ref().ok_or_else(|| incomplete(id, "NIC"))?, read).await?;
+    if nic.addresses.is_empty() {
+        return Err(incomplete(id, "address"));
+    }
+    Ok(nic)
+}
+
+fn incomplete(id: &ProviderId, what: &'static str) -> Error {
+    Error::Incomplete { id: id.vm().clone(), what }
 }
 
 /// The provider ID for a new Node of a VM.
