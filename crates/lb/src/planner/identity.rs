@@ -46,15 +46,18 @@ pub(crate) enum Identity {
 pub(super) fn check(inputs: &Inputs<'_>, unverified: &mut BTreeSet<Uid>) -> Identity {
     let mut unread = None;
     let mut mismatch = None;
-    unverified.retain(|uid| match inputs.services.get(uid).map(|record| check_service(inputs, record)) {
-        None | Some(Identity::Matches) => false,
-        Some(Identity::Unread(query)) => {
-            unread.get_or_insert(query);
-            true
-        }
-        Some(Identity::Mismatch(found)) => {
-            mismatch.get_or_insert(found);
-            true
+    unverified.retain(|uid| {
+        let Some(record) = inputs.services.get(uid) else { return false };
+        match check_service(inputs, record) {
+            Identity::Matches => unread_public_ips(inputs, record).is_some(),
+            Identity::Unread(query) => {
+                unread.get_or_insert(query);
+                true
+            }
+            Identity::Mismatch(found) => {
+                mismatch.get_or_insert(found);
+                true
+            }
         }
     });
     let of_services = mismatch.map(Identity::Mismatch).or(unread.map(Identity::Unread));
@@ -69,10 +72,6 @@ fn check_service(inputs: &Inputs<'_>, record: &ServiceRecord) -> Identity {
         let ours = settings.cluster.as_str().into();
         Identity::Mismatch(IdentityMismatch::OtherName { service: parsed.key.clone(), what, other, ours })
     };
-    let group = &parsed.refs.public_ip_group;
-    if azure.public_ips.collection().listing(group).is_none() && parsed.spec.is_ok() {
-        return Identity::Unread(Query::PublicIps(group.clone()));
-    }
     let with_rules = azure.load_balancers().iter().find(|index| index.has_rules_of(&parsed.name_prefix));
 
     // An address that a Service pins may well be another cluster's, as when a cluster replaces an older one.
@@ -99,8 +98,9 @@ fn check_service(inputs: &Inputs<'_>, record: &ServiceRecord) -> Identity {
     let mut serving = others.iter().filter(|other| other.name_prefixes.contains(&parsed.name_prefix));
     let has_cluster_pool = |other: &&OtherLoadBalancer| other.pools.iter().any(|pool| is_cluster_pool(settings, pool));
     let Some(other) = serving.find(|other| !has_cluster_pool(other)) else {
-        return match azure.uncertain_load_balancer() {
-            Some(lb) if parsed.is_published() => Identity::Unread(Query::LoadBalancer(lb)),
+        let unread = azure.uncertain_load_balancer().map(Query::LoadBalancer).or(unread_public_ips(inputs, record));
+        return match unread {
+            Some(query) if parsed.is_published() => Identity::Unread(query),
             _ => Identity::Matches,
         };
     };
@@ -121,6 +121,14 @@ fn check_service(inputs: &Inputs<'_>, record: &ServiceRecord) -> Identity {
             ours: settings.cluster.as_str().into(),
         }),
     }
+}
+
+/// The list of the resource group that a Service names, if that is still to be read. The Service itself waits for it, while
+/// the others need not: its rules show the cluster's name as well.
+fn unread_public_ips(inputs: &Inputs<'_>, record: &ServiceRecord) -> Option<Query> {
+    let group = &record.parsed.refs.public_ip_group;
+    let is_unread = inputs.azure.public_ips.collection().listing(group).is_none() && record.parsed.spec.is_ok();
+    is_unread.then(|| Query::PublicIps(group.clone()))
 }
 
 fn is_cluster_pool(settings: &Settings, pool: &Name) -> bool {

@@ -1,6 +1,6 @@
 //! The cluster's name is checked against Azure before the first write.
 
-use azure_ccm_arm_sim::{Mode, Sim, network_id};
+use azure_ccm_arm_sim::{Fault, Mode, SUBSCRIPTION, Sim, network_id};
 use serde_json::json;
 
 use crate::{
@@ -119,4 +119,22 @@ async fn a_cluster_of_the_same_name_is_noticed_although_its_scale_sets_may_not_b
     second.settle().await;
     second.assert_fails("shop", "this cluster does not know");
     assert_eq!(second.writes(), [""; 0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_resource_group_that_cannot_be_listed_holds_up_only_the_services_that_name_it() {
+    const FAR: (&str, &str) = ("azure-load-balancer-resource-group", "far");
+    let mut world = World::new(by_ip());
+    world.sim.add_group(SUBSCRIPTION, "far");
+    world.add(service("served", &[80], &[FAR]));
+    world.settle().await;
+    world.sim.inject(|call| call.path.contains("/far/").then(|| Fault::code(400, "BadRequest")));
+    world.add(service("waiting", &[80], &[FAR]));
+    world.run(10).await;
+    world.restart();
+    world.add(service("web", &[80], &[]));
+    world.run(60).await;
+    world.assert_served(&["web"]);
+    world.assert_fails("waiting", "BadRequest");
+    assert!(world.is_reachable("served"));
 }
