@@ -65,9 +65,13 @@ fn current_frontend<'a>(
     let internal = inputs.azure.load_balancers().iter().filter(|index| index.lb.internal);
     let named =
         internal.flat_map(|index| index.frontends_named_after(&parsed.name_prefix).map(move |own| (index, own)));
-    let own = named.filter(|(_, frontend)| {
+    let own = named.filter(|(index, frontend)| {
         let is_placed = is_in_subnet(frontend) || (!source.is_subnet_annotated && frontend.name == spec.frontend_name);
-        is_of_family(frontend) && is_placed
+        // A frontend keeps its name when its Service leaves it to others. The address is then theirs.
+        let is_left_to_others = index.is_frontend_used(&frontend.name)
+            && !index.is_used_by(&frontend.name, &parsed.name_prefix)
+            && !parsed.has_published(private_address(frontend));
+        is_of_family(frontend) && is_placed && !is_left_to_others
     });
 
     // The published address may be on a frontend under another Service's name: one that the Service shared, or a

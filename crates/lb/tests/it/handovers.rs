@@ -9,7 +9,7 @@ use serde_json::json;
 use crate::{
     azure::{address_id, admits, nsg_id, owners_address},
     security::{DENY, RANGE},
-    services::{annotate, name_prefix, service},
+    services::{INTERNAL, annotate, name_prefix, service},
     world::World,
 };
 
@@ -163,7 +163,6 @@ async fn a_frontend_outlasts_the_entries_of_two_services_that_leave_it_together(
 
 #[tokio::test(start_paused = true)]
 async fn a_frontend_outlasts_the_entries_of_a_service_that_never_got_its_rules_there() {
-    const INTERNAL: (&str, &str) = ("azure-load-balancer-internal", "true");
     let mut world = World::new(json!({}));
     world.add(service("keeper", &[82], &[INTERNAL]));
     world.add(service("first", &[80], &[INTERNAL]));
@@ -199,4 +198,22 @@ async fn a_public_ip_goes_although_a_frozen_service_still_publishes_it_as_an_add
     world.delete("web");
     world.run(120).await;
     assert!(world.sim.get(&address_id("web")).is_null(), "{}", world.state());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_turns_internal_again_leaves_its_old_address_to_the_one_that_has_it_now() {
+    let mut world = World::new(json!({}));
+    world.add(service("web", &[80], &[INTERNAL]));
+    world.settle().await;
+    let address = world.address("web");
+    world.add(service("heir", &[81], &[INTERNAL, ("azure-load-balancer-ipv4", &address.to_string())]));
+    world.settle().await;
+    annotate(world.get("web"), INTERNAL.0, "false");
+    world.get("heir").ports[0].port = 80;
+    world.settle().await;
+    annotate(world.get("web"), INTERNAL.0, "true");
+    world.settle().await;
+    world.assert_served(&["web", "heir"]);
+    assert_eq!([world.address("web") == address, world.address("heir") == address], [false, true]);
+    world.assert_clears().await;
 }
