@@ -86,8 +86,8 @@ pub(crate) struct NodeGroup {
     members: Option<HashMap<ProviderId, Member>>,
     /// How many of our operations Azure has accepted and not finished.
     operations: u32,
-    /// How many machines those operations delete.
-    deleting: u32,
+    /// The machines that those operations delete.
+    deleting: BTreeSet<ProviderId>,
     /// The last write, if Azure did not answer it and has not shown its effect yet. While an operation runs, the capacity
     /// is not taken for the target, so the effect has to be looked for.
     unanswered: Option<Resize>,
@@ -120,7 +120,7 @@ impl NodeGroup {
             promised: None,
             members: None,
             operations: 0,
-            deleting: 0,
+            deleting: BTreeSet::new(),
             unanswered: None,
             changed_at: read_at,
             is_capacity_stale: false,
@@ -143,7 +143,7 @@ impl NodeGroup {
             // Someone else may grow the group while an operation of ours runs.
             let members = self.members.iter().flat_map(HashMap::values);
             let also_going = members.filter(|member| member.is_going() && !member.is_deleted_by_us).count() as u32;
-            self.target = self.target.max(group.capacity.saturating_sub(self.deleting + also_going));
+            self.target = self.target.max(group.capacity.saturating_sub(self.deleting.len() as u32 + also_going));
         }
         self.confirm_unanswered(
             |action| matches!(action, Action::RaiseCapacityTo(written) if group.capacity >= *written),
@@ -292,12 +292,16 @@ impl NodeGroup {
 
     /// How much of a capacity that Azure shows is going to stay. Azure may still count machines that we are deleting.
     pub(crate) fn staying_of(&self, capacity: u32) -> u32 {
-        capacity - self.deleting.min(capacity.saturating_sub(self.target))
+        capacity - (self.deleting.len() as u32).min(capacity.saturating_sub(self.target))
     }
 
     /// Whether a capacity above the target may count either machines that we are deleting, or ones that someone else has added.
     pub(crate) fn is_ambiguous(&self, capacity: u32) -> bool {
-        self.deleting > 0 && capacity > self.target
+        !self.deleting.is_empty() && capacity > self.target
+    }
+
+    pub(crate) fn deleting(&self) -> &BTreeSet<ProviderId> {
+        &self.deleting
     }
 
     pub(crate) fn set_target(&mut self, target: u32) {
@@ -348,7 +352,7 @@ impl NodeGroup {
         self.target = resize.target;
         self.unanswered = None;
         self.operations += 1;
-        self.deleting += deleted.len() as u32;
+        self.deleting.extend(deleted.iter().cloned());
         self.lower_promise(deleted.len() as u32);
         for machine in deleted {
             if let Some(member) = self.members.as_mut().and_then(|members| members.get_mut(machine)) {
@@ -359,7 +363,7 @@ impl NodeGroup {
 
     pub(crate) fn end_operation(&mut self, deleted: &[ProviderId]) {
         self.operations = self.operations.saturating_sub(1);
-        self.deleting = self.deleting.saturating_sub(deleted.len() as u32);
+        self.deleting.retain(|machine| !deleted.contains(machine));
         self.listed_at = None;
         self.mark_changed();
     }

@@ -6,10 +6,11 @@
 
 use std::time::Duration;
 
-use azure_ccm_arm::{Error as AzureError, Name};
+use azure_ccm_arm::{Error as AzureError, Name, Priority};
 use azure_ccm_backoff::Backoff;
+use azure_ccm_inventory::buffered;
 use azure_ccm_vmset::{
-    Error,
+    Error, Freshness, Read,
     scaling::{Group, MemberWritePause},
 };
 use tokio::time::{Instant, sleep, timeout};
@@ -97,13 +98,24 @@ impl Autoscaler {
     /// How much of the capacity that has just been read is going to stay.
     async fn staying_size(&self, current: &GroupRef) -> Result<u32, Refusal> {
         let Group { name, capacity, .. } = &current.group;
-        let is_ambiguous = self.with_group(name, |group| Ok(group.is_ambiguous(*capacity)))?;
-        let is_listed =
-            is_ambiguous && self.list_members(current.clone(), ListReason::Changing, Instant::now()).await.is_ok();
-        self.with_group(name, |group| {
-            let listed = if is_listed { group.staying_members() as u32 } else { 0 };
-            Ok(group.staying_of(*capacity).max(listed.min(*capacity)))
-        })
+        let (staying, is_ambiguous) =
+            self.with_group(name, |group| Ok((group.staying_of(*capacity), group.is_ambiguous(*capacity))))?;
+        if !is_ambiguous {
+            return Ok(staying);
+        }
+        let is_listed = self.list_members(current.clone(), ListReason::Changing, Instant::now()).await.is_ok();
+        let (listed, deleting) =
+            self.with_group(name, |group| Ok((group.staying_members(), group.deleting().clone())))?;
+        if is_listed && listed as u32 >= *capacity {
+            return Ok(*capacity);
+        }
+        // The list may be too old to show a VM that someone else has added, but a VM that is gone counts for no capacity.
+        let read = Read::new(Freshness::Since(Instant::now()), Priority::Normal);
+        let inventory = self.0.registry.inventory();
+        let answers = buffered(deleting.iter().map(|machine| inventory.find_vm(machine.vm(), read, |_| true))).await;
+        let not_gone = answers.iter().filter(|answer| !matches!(answer, Ok(None))).count();
+        let shown_to_stay = if is_listed { listed as u32 } else { 0 };
+        Ok(staying.max(shown_to_stay).max(capacity.saturating_sub(not_gone as u32)))
     }
 
     async fn pause_member_writes(&self, name: &Name) -> Option<MemberWritePause> {
