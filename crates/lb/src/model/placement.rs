@@ -69,7 +69,16 @@ fn current_configurations(
     let with_frontend = addresses.iter().filter_map(|address| Some(address.existing.as_ref()?.0));
     // A Service that has rules on two load balancers stays on the one that has its address.
     let serving = with_frontend.clone().filter(|lb| with_rules(spec.internal).any(|other| other == *lb));
-    let in_azure = serving.chain(with_rules(spec.internal)).chain(with_frontend).chain(with_rules(!spec.internal));
+    // A predecessor's rules still serve the address that a restored Service takes over, and a move would interrupt that.
+    let inherited = addresses.iter().filter_map(|address| {
+        let (lb, frontend) = address.existing.as_ref()?;
+        inputs.azure.load_balancer(*lb).is_frontend_used(frontend).then_some(*lb)
+    });
+    let in_azure = serving
+        .chain(inherited)
+        .chain(with_rules(spec.internal))
+        .chain(with_frontend)
+        .chain(with_rules(!spec.internal));
     in_azure.map(|lb| lb.configuration).chain(record.history.configuration).collect()
 }
 

@@ -352,3 +352,22 @@ async fn an_orphaned_public_ip_that_has_failed_does_not_hold_up_its_load_balance
     world.settle().await;
     world.assert_served(&["web"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_restored_service_that_drops_a_pin_returns_to_its_address_where_that_is() {
+    const ON: &str = "azure-load-balancer-configurations";
+    let mut world = with_two_load_balancers();
+    owners_address(&world.sim, &azure_ccm_arm_sim::network_id("publicIPAddresses", "owner"), "192.0.2.7");
+    world.add(service("keeper", &[82], &[(ON, "kubernetes"), ("azure-pip-name", "owner")]));
+    world.add(service("web", &[80], &[(ON, "blue")]));
+    world.settle().await;
+    let address = world.address("web");
+    world.restore("web").annotations = service("web", &[80], &[("azure-pip-name", "owner")]).annotations;
+    world.restart();
+    world.settle().await;
+    world.get("web").annotations.clear();
+    world.settle().await;
+    world.assert_served(&["web"]);
+    assert_eq!(world.address("web"), address);
+    assert!(has(&world, "balancer blue rule"), "{}", world.state());
+}
