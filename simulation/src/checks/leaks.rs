@@ -22,6 +22,8 @@ use crate::{
 #[derive(Debug, Default)]
 pub(crate) struct Orphans {
     pub(crate) prefixes: BTreeSet<String>,
+    /// The pools of their own that they had.
+    pools: BTreeSet<String>,
     pub(crate) addresses: BTreeSet<IpAddr>,
     /// Whether one of them had NSG entries for Nodes, or rules that forward to node ports.
     has_node_ports: bool,
@@ -60,7 +62,19 @@ impl Orphans {
             network.load_balancers.iter().flat_map(|load_balancer| children(load_balancer, "loadBalancingRules"));
         let mut own_rules = rules.filter(|rule| text(&rule["name"]).starts_with(&prefix));
         self.has_node_ports |= own_rules.any(|rule| is_node_port(&rule["properties"]["backendPort"].to_string()));
+        let own_pool = format!("{NAMESPACE}-{}", name(service));
+        let pools =
+            network.load_balancers.iter().flat_map(|load_balancer| children(load_balancer, "backendAddressPools"));
+        let names = pools.map(|pool| text(&pool["name"]));
+        self.pools
+            .extend(names.filter(|name| name.to_lowercase().trim_end_matches("-ipv6") == own_pool).map(String::from));
         self.prefixes.insert(prefix);
+    }
+
+    /// A load balancer with another's pool, or an orphan's, has to stay, and Azure refuses to take its last frontend.
+    fn has_to_stay(&self, load_balancer: &Value) -> bool {
+        let is_orphan = |pool: &Value| self.pools.contains(text(&pool["name"]));
+        children(load_balancer, "backendAddressPools").iter().any(|pool| is_foreign(pool) || is_orphan(pool))
     }
 
     fn explain_name(&self, part: &Value) -> bool {
@@ -79,6 +93,10 @@ fn is_node_port(port: &str) -> bool {
 /// The names, without the namespace, of the Services in a public IP's tag.
 fn tagged_services(public_ip: &Value) -> impl Iterator<Item = &str> {
     text(&public_ip["tags"]["k8s-azure-service"]).split(',').filter_map(|key| key.split('/').nth(1))
+}
+
+fn is_local_pool(pool: &Value) -> bool {
+    text(&pool["name"]).starts_with(NAMESPACE)
 }
 
 fn is_foreign(part: &Value) -> bool {
@@ -128,7 +146,11 @@ impl World {
                     || (published(service).contains(&at) && !is_additional)
             };
             let has_rules = network.listeners().any(|listener| listener.address == at);
-            if !has_rules && !self.kubernetes.all(Kind::Services).any(is_tied) {
+            // A Service that has turned into a ClusterIP Service, and has been let go, is as good as deleted.
+            let is_managed = |service: &&Value| {
+                self.specs.contains_key(name(service)) || !items(&service["metadata"]["finalizers"]).is_empty()
+            };
+            if !has_rules && !self.kubernetes.all(Kind::Services).filter(is_managed).any(is_tied) {
                 self.checks.orphans.addresses.insert(at);
             }
         }
@@ -154,7 +176,7 @@ impl World {
         let network = Network::read(&self.azure);
         for load_balancer in &network.load_balancers {
             let [frontend] = children(load_balancer, "frontendIPConfigurations") else { continue };
-            let must_stay = children(load_balancer, "backendAddressPools").iter().any(is_foreign);
+            let must_stay = self.checks.orphans.has_to_stay(load_balancer);
             if must_stay && children(load_balancer, "loadBalancingRules").is_empty() {
                 let name = network.public_ip_of(frontend).map(|public_ip| text(&public_ip["name"]).to_owned());
                 self.checks.orphans.on_last_frontends.extend(name);
@@ -191,15 +213,13 @@ impl World {
         let is_orphan = |frontend: &Value| {
             orphans.explain_name(frontend) || orphans.explain_address(network.frontend_address(frontend))
         };
-        let is_local_pool = |pool: &&Value| text(&pool["name"]).starts_with(NAMESPACE);
-        // Azure refuses to take the last frontend from a load balancer, and one with another's pool has to stay.
-        let keeps_last_frontend = frontends.len() == 1 && pools.iter().any(is_foreign);
+        let keeps_last_frontend = frontends.len() == 1 && orphans.has_to_stay(load_balancer);
         for frontend in frontends {
             let is_needed = self.is_published(network.frontend_address(frontend));
             require!(is_needed || keeps_last_frontend || is_orphan(frontend), "{} is left", frontend["id"])?;
         }
         require!(!frontends.is_empty() || pools.iter().any(is_foreign), "{} is left", load_balancer["id"])?;
-        for pool in pools.iter().filter(is_local_pool) {
+        for pool in pools.iter().filter(|pool| is_local_pool(pool)) {
             let is_used =
                 rules.iter().any(|rule| pool["name"] == linked_name(&rule["properties"]["backendAddressPool"]));
             require!(is_used || !orphans.prefixes.is_empty(), "{} is left", pool["id"])?;
