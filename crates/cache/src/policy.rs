@@ -53,6 +53,15 @@ impl Policy {
         self.enabled || matches!(freshness, Freshness::Since(_))
     }
 
+    /// The freshness for fetching many values ahead of their reads. A value that is about to expire counts as expired, since
+    /// it would do so before it is read, and then cost a fetch of its own.
+    pub fn for_prefetch(&self, freshness: Freshness) -> Freshness {
+        match (freshness, Instant::now().checked_sub(self.ttl - self.ttl / 4)) {
+            (Freshness::Ttl, Some(since)) => Freshness::Since(since),
+            _ => freshness,
+        }
+    }
+
     pub(crate) fn absence_ttl(&self) -> Duration {
         self.ttl.min(Self::ABSENCE_TTL)
     }

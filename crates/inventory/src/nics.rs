@@ -138,6 +138,7 @@ impl Inventory {
         if !cache.policy().retains_for(read.freshness) {
             return;
         }
+        let read = read.with(cache.policy().for_prefetch(read.freshness));
         let uncached = ids.iter().filter(|id| cache.peek(id, read.freshness).is_none());
         let mut wanted = BTreeMap::<ResourceId, usize>::new();
         for collection in uncached.filter_map(|id| collection_of(id, kind)) {

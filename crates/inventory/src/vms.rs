@@ -56,6 +56,7 @@ impl Inventory {
         if !self.vms.policy().retains_for(read.freshness) {
             return;
         }
+        let read = read.with(self.vms.policy().for_prefetch(read.freshness));
         let is_cached = |id: &ResourceId| {
             self.vms.peek(id, read.freshness).is_some_and(|cached| cached.value.is_none_or(|vm| is_enough(&vm)))
         };

@@ -6,7 +6,7 @@ use std::{collections::HashMap, net::IpAddr};
 use azure_ccm_arm::{GroupId, Name};
 use azure_ccm_component::node::{Address, AddressKind, Identity, NodeView};
 use azure_ccm_imds::Instance;
-use azure_ccm_vmset::{InvalidProviderId, Machine, ProviderId, Read, Registry, toolkit};
+use azure_ccm_vmset::{Address as MachineAddress, InvalidProviderId, Machine, ProviderId, Read, Registry, toolkit};
 use futures::future::join_all;
 
 /// Why a Node's machine is not known.
@@ -76,17 +76,21 @@ fn host_name(node: &NodeView) -> Address {
 /// A Node's identity from what ARM says.
 pub fn from_machine(node: &NodeView, id: &ProviderId, machine: &Machine) -> Identity {
     let region = machine.location.as_str().to_lowercase().replace(' ', "");
-    let mut addresses: Vec<_> =
-        machine.addresses.iter().flat_map(|address| ip_addresses(address.private, address.public)).collect();
-    addresses.insert(addresses.len().min(1), host_name(node));
     Identity {
         provider_id: id.to_string(),
         instance_type: machine.size.to_string(),
         zone: zone(&region, machine.zone.as_deref(), machine.fault_domain),
         region,
-        labels: Vec::new(),
-        addresses,
+        ..from_addresses(node, &machine.addresses)
     }
+}
+
+/// That part of a Node's identity which can change: its addresses, from those that ARM shows.
+pub fn from_addresses(node: &NodeView, of_machine: &[MachineAddress]) -> Identity {
+    let mut addresses: Vec<_> =
+        of_machine.iter().flat_map(|address| ip_addresses(address.private, address.public)).collect();
+    addresses.insert(addresses.len().min(1), host_name(node));
+    Identity { addresses, ..Identity::default() }
 }
 
 /// A Node's identity from what its own machine's metadata says.

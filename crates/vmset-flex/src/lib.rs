@@ -6,7 +6,7 @@
 mod pools;
 mod scaling;
 
-use std::{collections::BTreeSet, net::IpAddr, sync::Arc};
+use std::{collections::BTreeSet, sync::Arc};
 
 use async_trait::async_trait;
 use azure_ccm_arm::{
@@ -15,8 +15,8 @@ use azure_ccm_arm::{
 };
 use azure_ccm_inventory::{Inventory, ListRequest, Listing, Policy, ScaleSet, buffered};
 use azure_ccm_vmset::{
-    DataDisks, Detail, Freshness, ParentSet, PoolChange, PoolOutcome, PoolOutcomes, ProviderId, Read, Result, Search,
-    VmSet, Write,
+    Address, AddressScope, DataDisks, Detail, Freshness, ParentSet, PoolChange, PoolOutcome, PoolOutcomes, ProviderId,
+    Read, Result, Search, VmSet, Write,
     scaling::Scaling,
     toolkit::{self, ModelWriter, scale_sets},
 };
@@ -113,8 +113,8 @@ impl VmSet for Flex {
         Some(self)
     }
 
-    async fn private_addresses(&self, id: &ProviderId, read: Read) -> Result<Vec<IpAddr>> {
-        toolkit::private_addresses(&self.inventory, id, read).await
+    async fn addresses(&self, id: &ProviderId, scope: AddressScope, read: Read) -> Result<Vec<Address>> {
+        toolkit::addresses(&self.inventory, id, scope, read).await
     }
 
     async fn claims(&self, id: &ProviderId, read: Read) -> Result<bool> {

@@ -6,7 +6,7 @@
 mod agent_pools;
 mod template;
 
-use std::{net::IpAddr, sync::Arc};
+use std::sync::Arc;
 
 use async_trait::async_trait;
 use azure_ccm_arm::{
@@ -16,8 +16,8 @@ use azure_ccm_arm::{
 use azure_ccm_cache::{Cache, Policy};
 use azure_ccm_inventory::{Inventory, Listing, buffered};
 use azure_ccm_vmset::{
-    DataDisks, Detail, Error, Freshness, ParentSet, PoolChange, PoolOutcome, PoolOutcomes, ProviderId, Read, Result,
-    Search, VmSet, Write, scaling::Scaling, toolkit,
+    Address, AddressScope, DataDisks, Detail, Error, Freshness, ParentSet, PoolChange, PoolOutcome, PoolOutcomes,
+    ProviderId, Read, Result, Search, VmSet, Write, scaling::Scaling, toolkit,
 };
 
 pub use crate::agent_pools::Deployment;
@@ -67,8 +67,8 @@ impl VmSet for Standard {
         Some(self)
     }
 
-    async fn private_addresses(&self, id: &ProviderId, read: Read) -> Result<Vec<IpAddr>> {
-        toolkit::private_addresses(&self.inventory, id, read).await
+    async fn addresses(&self, id: &ProviderId, scope: AddressScope, read: Read) -> Result<Vec<Address>> {
+        toolkit::addresses(&self.inventory, id, scope, read).await
     }
 
     async fn claims(&self, id: &ProviderId, _: Read) -> Result<bool> {

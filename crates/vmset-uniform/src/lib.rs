@@ -8,14 +8,14 @@ mod names;
 mod pools;
 mod scaling;
 
-use std::{net::IpAddr, sync::Arc};
+use std::sync::Arc;
 
 use async_trait::async_trait;
 use azure_ccm_arm::{GroupId, Kind, Name, ResourceId, compute::OrchestrationMode};
 use azure_ccm_inventory::{Inventory, ListRequest, Listing, ScaleSet, buffered};
 use azure_ccm_vmset::{
-    DataDisks, Detail, ParentSet, PoolChange, PoolOutcome, PoolOutcomes, ProviderId, Read, Result, Search, VmSet,
-    Write,
+    Address, AddressScope, DataDisks, Detail, ParentSet, PoolChange, PoolOutcome, PoolOutcomes, ProviderId, Read,
+    Result, Search, VmSet, Write,
     scaling::Scaling,
     toolkit::{self, scale_sets},
 };
@@ -87,8 +87,8 @@ impl VmSet for Uniform {
         Some(self)
     }
 
-    async fn private_addresses(&self, id: &ProviderId, read: Read) -> Result<Vec<IpAddr>> {
-        toolkit::private_addresses(&self.inventory, id, read).await
+    async fn addresses(&self, id: &ProviderId, scope: AddressScope, read: Read) -> Result<Vec<Address>> {
+        toolkit::addresses(&self.inventory, id, scope, read).await
     }
 
     async fn claims(&self, id: &ProviderId, _: Read) -> Result<bool> {

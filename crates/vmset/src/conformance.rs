@@ -14,8 +14,8 @@ use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
-    Condition, Detail, Freshness, Pace, Pool, PoolChange, PoolOutcome, PoolTarget, PowerStatus, ProviderId, Read,
-    Registry, Result, VmSet, Write, toolkit,
+    AddressScope, Condition, Detail, Freshness, Pace, Pool, PoolChange, PoolOutcome, PoolTarget, PowerStatus,
+    ProviderId, Read, Registry, Result, VmSet, Write, toolkit,
 };
 
 /// The implementation under test.
@@ -94,7 +94,7 @@ async fn finds_and_describes_its_machines(Fixture { registry, vms, ids, .. }: Fi
 
     let machine = registry.machine(&ids[1], now()).await.unwrap();
     assert_eq!(machine.addresses.iter().map(|address| address.private).collect::<Vec<_>>(), vms[1].addresses);
-    assert_eq!(registry.private_addresses(&ids[1], now()).await.unwrap(), vms[1].addresses);
+    assert_eq!(registry.addresses(&ids[1], AddressScope::All, now()).await.unwrap(), machine.addresses);
     assert_eq!(machine.zone, vms[1].zone.map(|zone| zone.to_string().into()));
     assert!(machine.size == "Standard_D4s_v5" && (machine.zone.is_some() || machine.fault_domain == Some(1)));
 }

@@ -13,7 +13,7 @@ mod registry;
 pub mod scaling;
 pub mod toolkit;
 
-use std::{net::IpAddr, sync::Arc};
+use std::sync::Arc;
 
 use async_trait::async_trait;
 use azure_ccm_arm::{Call, GroupId, Name, Operation, ResourceId, compute::VirtualMachine};
@@ -24,7 +24,7 @@ use azure_ccm_inventory::{Inventory, Listing, Vm};
 use futures::{StreamExt, stream::FuturesUnordered};
 
 pub use crate::{
-    machine::{Detail, Machine, ParentSet, Search},
+    machine::{AddressScope, Detail, Machine, ParentSet, Search},
     pace::{Pace, Pause},
     pool_change::{Pool, PoolChange, PoolOutcome, PoolOutcomes, PoolTarget, Skip, Write},
     provider_id::{InvalidProviderId, ProviderId},
@@ -59,10 +59,10 @@ pub trait VmSet: Send + Sync {
         toolkit::machine(self.inventory().ok_or(NO_INVENTORY)?, id, read).await.map(Arc::new)
     }
 
-    /// The private addresses of the machine's primary NIC. A kind that can tell them for less than a whole
+    /// The addresses of the machine's primary NIC. A kind that can tell them for less than a whole
     /// [`machine`](Self::machine) costs implements this method too.
-    async fn private_addresses(&self, id: &ProviderId, read: Read) -> Result<Vec<IpAddr>> {
-        Ok(self.machine(id, read).await?.addresses.iter().map(|address| address.private).collect())
+    async fn addresses(&self, id: &ProviderId, _scope: AddressScope, read: Read) -> Result<Vec<Address>> {
+        Ok(self.machine(id, read).await?.addresses.clone())
     }
 
     /// Whether the machine is of this kind. Together with its existence, power status and provisioning state, this must

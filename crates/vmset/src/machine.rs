@@ -41,7 +41,7 @@ pub enum Detail {
     Kind,
     /// Their existence, power status and provisioning state.
     State,
-    /// Their private addresses.
+    /// Their addresses.
     Addresses,
     /// Their [`Machine`].
     Machine,
@@ -52,6 +52,15 @@ impl Detail {
     pub fn needs_nics(self) -> bool {
         matches!(self, Self::Addresses | Self::Machine)
     }
+}
+
+/// Which of a machine's addresses are asked for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AddressScope {
+    /// Public addresses may be left out, which spares reading them and the right to do so.
+    Private,
+    /// Each private address with its public one, if it has one.
+    All,
 }
 
 /// How hard to look for a host name.

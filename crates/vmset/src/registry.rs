@@ -1,6 +1,6 @@
 //! Picks the kind of each machine at run time, so that one cluster can mix them all.
 
-use std::{collections::BTreeMap, net::IpAddr, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc};
 
 use azure_ccm_arm::{GroupId, Kind, Name, ResourceId};
 use azure_ccm_inventory::{Inventory, Listing, Vm, buffered};
@@ -14,8 +14,9 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use crate::{
-    Detail, Error, Existence, Freshness, Machine, ParentSet, PoolChange, PoolOutcomes, PoolTarget, PowerStatus, Proof,
-    ProviderId, ProvisioningState, Read, Result, Search, VmAddress, VmSet, Write, toolkit,
+    Address, AddressScope, Detail, Error, Existence, Freshness, Machine, ParentSet, PoolChange, PoolOutcomes,
+    PoolTarget, PowerStatus, Proof, ProviderId, ProvisioningState, Read, Result, Search, VmAddress, VmSet, Write,
+    toolkit,
 };
 
 /// How many targets' kinds are looked up at once. Most are answered by the cache.
@@ -96,9 +97,9 @@ impl Registry {
         self.kind_of(id, read).await?.machine(id, read).await
     }
 
-    /// The private addresses of a machine's primary NIC.
-    pub async fn private_addresses(&self, id: &ProviderId, read: Read) -> Result<Vec<IpAddr>> {
-        self.kind_of(id, read).await?.private_addresses(id, read).await
+    /// The addresses of a machine's primary NIC.
+    pub async fn addresses(&self, id: &ProviderId, scope: AddressScope, read: Read) -> Result<Vec<Address>> {
+        self.kind_of(id, read).await?.addresses(id, scope, read).await
     }
 
     /// The set that a machine belongs to.

@@ -13,7 +13,7 @@ use azure_ccm_component::{
     watch::{Entry, Index},
 };
 use azure_ccm_node_identity::{self as identity, Unidentified};
-use azure_ccm_vmset::{Detail, Freshness, ProviderId, Read};
+use azure_ccm_vmset::{AddressScope, Detail, Freshness, ProviderId, Read};
 use futures::{FutureExt, StreamExt, stream};
 use tokio::time::Instant;
 
@@ -113,7 +113,10 @@ impl NodeReconciler for Initialiser {
         let since = new_nodes.iter().map(|job| if job.attempts == 0 { job.queued_at } else { job.started_at }).max();
         let fresh = Read::new(since.map_or(Freshness::Ttl, Freshness::Since), Priority::Normal);
         let cached = Read::new(Freshness::Ttl, Priority::Background);
-        tokio::join!(self.run_jobs(new_nodes, fresh), self.run_jobs(others, cached));
+        tokio::join!(
+            self.run_jobs(new_nodes, Detail::Machine, fresh),
+            self.run_jobs(others, Detail::Addresses, cached)
+        );
     }
 }
 
@@ -139,13 +142,13 @@ impl Initialiser {
     }
 
     /// Jobs that need nothing from ARM do not wait for its lists.
-    async fn run_jobs(&self, jobs: Vec<Job<Work>>, read: Read) {
+    async fn run_jobs(&self, jobs: Vec<Job<Work>>, detail: Detail, read: Read) {
         let (with_arm, without_arm): (Vec<_>, Vec<_>) = jobs.into_iter().partition(|job| self.needs_arm(job));
         let without_arm =
             stream::iter(without_arm).for_each_concurrent(MAX_CONCURRENT_NODES, |job| self.run_job(job, None, read));
         let with_arm = async {
             let nodes: Vec<_> = with_arm.iter().map(|job| &*job.node).collect();
-            let ids = self.machines.identify(&nodes, Detail::Machine, read).await;
+            let ids = self.machines.identify(&nodes, detail, read).await;
             stream::iter(with_arm.into_iter().zip(ids))
                 .for_each_concurrent(MAX_CONCURRENT_NODES, |(job, id)| self.run_job(job, Some(id), read))
                 .await;
@@ -189,9 +192,9 @@ impl Initialiser {
         if job.work == Work::SyncLabels {
             return Ok(self.nodes.copy_topology_labels(&self.current(job)?, TopologyLabels::Beta).await?);
         }
-        let mut identity = self.read_identity(&job.node, id, read).await?;
+        let mut identity = self.read_identity(job, id, read).await?;
         if may_be_outdated(&identity, job, &self.current(job)?.view) {
-            identity = self.read_identity(&job.node, id, read.with(Freshness::Since(Instant::now()))).await?;
+            identity = self.read_identity(job, id, read.with(Freshness::Since(Instant::now()))).await?;
         }
         let node = self.current(job)?;
         identity.drop_addresses_not_provided(&node.view).map_err(NodeError::from)?;
@@ -208,9 +211,15 @@ impl Initialiser {
         self.index.entry(&job.node.name).filter(|entry| is_same(&entry.view)).ok_or(NodeError::Outdated)
     }
 
-    async fn read_identity(&self, node: &NodeView, id: Option<&ProviderId>, read: Read) -> Result<Identity, SyncError> {
+    async fn read_identity(&self, job: &Job<Work>, id: Option<&ProviderId>, read: Read) -> Result<Identity, SyncError> {
+        let node = &*job.node;
         if let Some(id) = id {
-            let machine = self.machines.registry.machine(id, read).await.map_err(Unidentified::from)?;
+            let registry = &self.machines.registry;
+            if job.work == Work::RefreshAddresses {
+                let addresses = registry.addresses(id, AddressScope::All, read).await.map_err(Unidentified::from)?;
+                return Ok(identity::from_addresses(node, &addresses));
+            }
+            let machine = registry.machine(id, read).await.map_err(Unidentified::from)?;
             return Ok(identity::from_machine(node, id, &machine));
         }
         let Some(metadata) = self.metadata_for(node) else { return Ok(Identity::default()) };

@@ -9,7 +9,7 @@ use azure_ccm_arm::Priority;
 use azure_ccm_backoff::Backoff;
 use azure_ccm_component::{node::NodeView, watch::ObjectKey};
 use azure_ccm_node_identity::Unidentified;
-use azure_ccm_vmset::{Detail, Freshness, ProviderId, Read};
+use azure_ccm_vmset::{AddressScope, Detail, Freshness, ProviderId, Read};
 use futures::{StreamExt, stream};
 use tokio::time::{Instant, sleep};
 
@@ -139,7 +139,8 @@ async fn read_addresses(
     id: Result<ProviderId, Unidentified>,
     read: Read,
 ) -> Result<Vec<IpAddr>, Unidentified> {
-    Ok(machines.registry.private_addresses(&id?, read).await?)
+    let addresses = machines.registry.addresses(&id?, AddressScope::Private, read).await?;
+    Ok(addresses.iter().map(|address| address.private).collect())
 }
 
 /// Whether every `InternalIP` of the Node is among the addresses that Azure gave.

@@ -16,8 +16,7 @@ pub use self::{
     nics::{change_interface_pools, set_interface_pools},
     pool_write::{Attempt, Sent, outcomes_in_order, write_pools},
     reading::{
-        by_computer_name, enough_for, find_in_lists, grouped, machine, prefetch_groups, private_addresses,
-        provider_id_of,
+        addresses, by_computer_name, enough_for, find_in_lists, grouped, machine, prefetch_groups, provider_id_of,
     },
     send_queue::SendQueue,
 };

@@ -1,11 +1,11 @@
 //! Answers that come from the inventory in the same way for every kind.
 
-use std::{collections::BTreeMap, net::IpAddr, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc};
 
 use azure_ccm_arm::{Kind, Name, ResourceId};
 use azure_ccm_inventory::{Inventory, Listing, Nic, Vm, buffered};
 
-use crate::{Detail, Error, Freshness, Machine, ProviderId, Read, Result};
+use crate::{Address, AddressScope, Detail, Error, Freshness, Machine, ProviderId, Read, Result};
 
 /// The test of whether a VM's record from a list has all of `detail`, and so spares a GET.
 pub fn enough_for(detail: Detail) -> fn(&Vm) -> bool {
@@ -44,11 +44,21 @@ pub async fn machine(inventory: &Inventory, id: &ProviderId, read: Read) -> Resu
     })
 }
 
-/// A machine's private addresses. Unlike [`machine`], this needs no public IP, and no GET of a VM that a list has shown.
-pub async fn private_addresses(inventory: &Inventory, id: &ProviderId, read: Read) -> Result<Vec<IpAddr>> {
+/// A machine's addresses. Unlike [`machine`], this needs no GET of a VM that a list has shown.
+pub async fn addresses(
+    inventory: &Inventory,
+    id: &ProviderId,
+    scope: AddressScope,
+    read: Read,
+) -> Result<Vec<Address>> {
     let vm = inventory.vm(id.vm(), read, |_| true).await?;
     let nic = primary_nic(inventory, id, &vm, read).await?;
-    Ok(nic.addresses.iter().map(|address| address.private).collect())
+    match scope {
+        AddressScope::Private => {
+            Ok(nic.addresses.iter().map(|address| Address { private: address.private, public: None }).collect())
+        }
+        AddressScope::All => inventory.addresses(&nic, read).await,
+    }
 }
 
 async fn primary_nic(inventory: &Inventory, id: &ProviderId, vm: &Vm, read: Read) -> Result<Arc<Nic>> {
