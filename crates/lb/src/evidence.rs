@@ -125,6 +125,12 @@ impl NsgTie {
         Self { destinations: vacant.copied().collect(), ports: Some(Arc::clone(ports)) }
     }
 
+    /// `idle_ports`, to which no traffic is sent, on those `candidates` that this cluster's Nodes had until a list lacked them.
+    pub(crate) fn to_unlisted(nodes: &Nodes, candidates: &BTreeSet<IpAddr>, idle_ports: BTreeSet<u16>) -> Self {
+        let destinations = nodes.unlisted().filter(|address| candidates.contains(address)).collect();
+        Self { destinations, ports: Some(Arc::new(idle_ports)) }
+    }
+
     pub(crate) fn destinations(&self) -> &Arc<[IpAddr]> {
         &self.destinations
     }

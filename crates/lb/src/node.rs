@@ -180,6 +180,8 @@ pub(crate) struct Nodes {
     by_address: HashMap<IpAddr, Vec<Arc<str>>>,
     /// Addresses that a Node was seen to give up, by being deleted or by getting another.
     given_up: HashSet<IpAddr>,
+    /// Addresses of Nodes that a new list lacked, without their deletion having been seen. Their VMs may still serve traffic.
+    unlisted: HashSet<IpAddr>,
     member_count: usize,
 }
 
@@ -198,6 +200,7 @@ impl Nodes {
         }
         for address in &node.addresses {
             self.given_up.remove(address);
+            self.unlisted.remove(address);
             let holders = self.by_address.entry(*address).or_default();
             holders.reserve_exact(1);
             holders.push(Arc::clone(&node.name));
@@ -207,8 +210,7 @@ impl Nodes {
         before
     }
 
-    /// Forgets a Node without concluding anything about its addresses.
-    pub(crate) fn remove(&mut self, name: &str) -> Option<Arc<Node>> {
+    fn remove(&mut self, name: &str) -> Option<Arc<Node>> {
         let node = self.by_name.remove(name)?;
         self.member_count -= usize::from(node.is_member());
         for address in &node.addresses {
@@ -225,6 +227,13 @@ impl Nodes {
     pub(crate) fn delete(&mut self, name: &str) -> Option<Arc<Node>> {
         let node = self.remove(name)?;
         self.given_up.extend(&node.addresses);
+        Some(node)
+    }
+
+    /// Removes a Node that is no longer listed, which is no evidence that it has given up its addresses.
+    pub(crate) fn forget(&mut self, name: &str) -> Option<Arc<Node>> {
+        let node = self.remove(name)?;
+        self.unlisted.extend(&node.addresses);
         Some(node)
     }
 
@@ -261,8 +270,13 @@ impl Nodes {
         self.given_up.iter().copied().filter(|address| !self.has_address(*address))
     }
 
-    /// Forgets the given-up addresses that no pool or NSG rule has any more.
-    pub(crate) fn retain_given_up(&mut self, is_needed: impl Fn(&IpAddr) -> bool) {
-        self.given_up.retain(is_needed);
+    pub(crate) fn unlisted(&self) -> impl Iterator<Item = IpAddr> {
+        self.unlisted.iter().copied().filter(|address| !self.has_address(*address))
+    }
+
+    /// Forgets those former addresses of Nodes that no pool or NSG rule has any more.
+    pub(crate) fn retain_former_addresses(&mut self, is_needed: impl Fn(&IpAddr) -> bool) {
+        self.given_up.retain(&is_needed);
+        self.unlisted.retain(is_needed);
     }
 }

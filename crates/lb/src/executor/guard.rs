@@ -166,6 +166,7 @@ fn evidence(inputs: &Inputs<'_>) -> traffic::Evidence {
     let vacant = inputs.azure.address_use.iter().filter(|(_, state)| **state == AddressUse::Vacant);
     let mut evidence = traffic::Evidence::default();
     evidence.departed_addresses.extend(vacant.map(|(address, _)| *address).chain(inputs.nodes.given_up()));
+    evidence.unlisted_addresses.extend(inputs.nodes.unlisted());
     if inputs.settings.has_nic_based_pools() {
         evidence
             .excluded_vms

@@ -146,7 +146,7 @@ impl Planner {
     /// `was_deleted` says that the deletion was seen, which is evidence that the Node's addresses may leave the pools.
     pub(crate) fn remove_node(&mut self, name: &str, was_deleted: bool) -> Option<Arc<Node>> {
         self.outdated.nodes = true;
-        if was_deleted { self.state.nodes.delete(name) } else { self.state.nodes.remove(name) }
+        if was_deleted { self.state.nodes.delete(name) } else { self.state.nodes.forget(name) }
     }
 
     pub(crate) fn set_endpoints(&mut self, service: Name, nodes: BTreeSet<Arc<str>>) {
@@ -280,6 +280,6 @@ impl Planner {
         let pools = azure.load_balancers().iter().flat_map(|index| index.pools());
         let mut addresses: HashSet<_> = pools.flat_map(ip_members).map(|(address, _)| address).collect();
         addresses.extend(azure.nsg().iter().flat_map(|nsg| nsg.destinations()));
-        self.state.nodes.retain_given_up(|address| addresses.contains(address));
+        self.state.nodes.retain_former_addresses(|address| addresses.contains(address));
     }
 }

@@ -58,3 +58,19 @@ async fn the_deny_rule_guards_the_frontend_of_ha_ports_as_well_as_the_node_ports
     world.assert_quiet().await;
     world.assert_clears().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_vm_whose_node_went_unseen_keeps_only_the_entries_of_ports_that_are_in_use() {
+    for config in [json!({}), by_ip()] {
+        let mut world = World::new(config);
+        world.add(service("going", &[80], &[ON_NODES]));
+        world.add(service("staying", &[81], &[ON_NODES]));
+        world.settle().await;
+        let ports = ["going", "staying"].map(|name| world.services[name].ports[0].node_port.unwrap());
+        let address = world.lose_node(0).addresses[0];
+        world.settle().await;
+        world.delete("going");
+        world.settle().await;
+        assert_eq!(ports.map(|port| admits(&world.sim, "203.0.113.9", address, port)), [false, true]);
+    }
+}

@@ -290,6 +290,14 @@ impl World {
         service
     }
 
+    /// Takes a Node out as a new list does that lacks it: its deletion is not seen, and its VM lives on.
+    pub fn lose_node(&mut self, machine: usize) -> Vm {
+        let vm = self.machines.remove(machine).vm;
+        self.given_nodes.remove(&vm.node_name);
+        self.engine.forget_node(&vm.node_name);
+        vm
+    }
+
     /// Has a Service come back from a backup, with a new UID and no status.
     pub fn restore(&mut self, name: &str) -> &mut Service {
         let mut restored = self.lose(name);

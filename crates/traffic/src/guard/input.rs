@@ -64,6 +64,8 @@ pub struct Node {
 pub struct Evidence {
     /// Addresses whose Node was seen to go or to drop them, or that no VM has any more.
     pub departed_addresses: HashSet<IpAddr>,
+    /// Addresses of Nodes that are no longer listed, and whose VMs may still be in the pools.
+    pub unlisted_addresses: HashSet<IpAddr>,
     /// VMs whose Nodes exist and are excluded, and scale sets all of whose Nodes are.
     pub excluded_vms: HashSet<ResourceId>,
     /// Orphans that `prune` was told to delete. A load balancer or a frontend stands for the orphans in or on it.

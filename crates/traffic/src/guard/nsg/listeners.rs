@@ -144,13 +144,17 @@ impl<'g, 'a> Directory<'g, 'a> {
         let is_leaving = node.map_or(has_departed, |node| !node.is_member);
         let is_first_address = node
             .is_some_and(|node| node.addresses.iter().find(|other| Family::of(**other) == family) == Some(&address));
+        let is_unlisted = node.is_none()
+            && self.guard.evidence.unlisted_addresses.contains(&address)
+            && self.guard.public_ip_at(address).is_none();
         let has_member = |index: &usize| match &self.pools[*index].members {
             Some(members) => members.contains(&address),
-            None => is_first_address,
+            None => is_first_address || is_unlisted,
         };
         let pools: Vec<_> = (0..self.pools.len()).filter(has_member).collect();
         let is_claimed = || !self.guard.claimants(Some(address), None).is_empty();
-        if node.is_none() && !self.members.contains(&address) && pools.is_empty() && (!has_departed || is_claimed()) {
+        let was_node = has_departed || is_unlisted;
+        if node.is_none() && !self.members.contains(&address) && pools.is_empty() && (!was_node || is_claimed()) {
             return Destination::Other(address);
         }
         Destination::Node(family, if is_leaving { Vec::new() } else { pools })

@@ -6,7 +6,10 @@ use super::{Claim, ClaimsBuilder};
 use crate::{
     Pending,
     actual::{AddressUse, Query, address_of},
-    diff::{Finding, nsg::forwarding::rule_ports},
+    diff::{
+        Desired, Finding,
+        nsg::forwarding::{port_number, rule_ports},
+    },
     evidence::{self, NsgTie, StaleNamedRule},
     inputs::Inputs,
     spec::{self, NsgPort, SecurityRuleSpec},
@@ -117,6 +120,7 @@ impl ClaimsBuilder<'_> {
                 && !self.desired.record.history.recent.additional_addresses.contains(address)
         };
         let unknown: BTreeSet<_> = rules.flat_map(|rule| &rule.destinations).copied().filter(is_unknown).collect();
+        self.release_unlisted_nodes(&unknown, &node_ports);
         let unknown: Vec<_> = unknown.into_iter().collect();
         let is_undecided =
             |address: &IpAddr| matches!(azure.address_use.get(address), None | Some(AddressUse::SeemsVacant));
@@ -133,6 +137,21 @@ impl ClaimsBuilder<'_> {
             self.claims.push(Claim::Keep { destinations, ports, keeps_deny_all: false });
         }
         self.claims.push(Claim::Release(NsgTie::to_vacant(azure, &unknown, &Arc::new(node_ports))));
+    }
+
+    /// The VM of a Node that was deleted unseen may live on, or be slow to go. It keeps the entries of the ports that are in use.
+    fn release_unlisted_nodes(&mut self, unknown: &BTreeSet<IpAddr>, node_ports: &BTreeSet<u16>) {
+        let Inputs { azure, nodes, writes, .. } = self.inputs;
+        let may_be_getting_rules = self.group.iter().any(|member| writes.is_writing_rules_for(member.uid()));
+        if nodes.unlisted().next().is_none() || may_be_getting_rules {
+            return;
+        }
+        let rules = azure.load_balancers().iter().flat_map(|index| index.all_rules());
+        let mut in_use: BTreeSet<u16> = rules.filter_map(|rule| port_number(rule.properties.backend_port)).collect();
+        let staying = self.group.iter().map(Desired::parsed).filter(|parsed| !parsed.is_deleting());
+        in_use.extend(staying.flat_map(|parsed| parsed.port_numbers()));
+        let idle_ports = node_ports.difference(&in_use).copied().collect();
+        self.claims.push(Claim::Release(NsgTie::to_unlisted(nodes, unknown, idle_ports)));
     }
 
     /// A release that waits for a read holds up the finalizer, and no address.
