@@ -80,6 +80,10 @@ pub(crate) enum Problem {
     )]
     BoundTo(Name),
     #[error(
+        "its address is on load balancer {0}, which may not take it, and cannot move because of rule {1}, whose Service is gone; remove that with `cloud-controller-manager prune`"
+    )]
+    BoundByOrphan(Name, Name),
+    #[error(
         "its rules are on load balancer {0}, which the cloud config does not name; name it there again, or delete the rules"
     )]
     OnUnconfiguredLoadBalancer(Name),

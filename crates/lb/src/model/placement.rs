@@ -14,6 +14,7 @@ use crate::{
     limits::{
         MAX_BACKENDS, MAX_BACKENDS_PER_FRONTEND, MAX_FRONTENDS, MAX_POOL_MEMBERS, MAX_PRIVATE_LINKS, MAX_RULES_PER_NIC,
     },
+    names,
     problem::Problem,
     settings::{ConfigurationId, LbId},
     spec::ServiceSpec,
@@ -37,7 +38,7 @@ pub(super) fn choose(
     bound.dedup();
     match bound[..] {
         [lb] if candidates.contains(&lb.configuration) && lb.internal == spec.internal => return Ok(lb),
-        [.., lb] => return Err(Problem::BoundTo(azure.load_balancer(lb).name())),
+        [.., lb] => return Err(why_bound(inputs, lb, addresses, predecessors)),
         [] => {}
     }
     if let Some(configuration) = current.iter().find(|configuration| candidates.contains(configuration)) {
@@ -104,6 +105,21 @@ fn bound_to(
         || index.frontends().iter().all(|other| other.name == *frontend || parsed.is_owner_of(&other.name));
     let is_stuck = || has_last_frontend() && index.must_stay(inputs.settings, &parsed.local_pool_names().collect());
     (address.spec.ip_source.is_pinned() || is_shared || is_stuck()).then_some(*lb)
+}
+
+/// An orphaned rule on the address is named as the cause, since no Service shows it.
+fn why_bound(inputs: &Inputs<'_>, lb: LbId, addresses: &[ResolvedAddress<'_>], predecessors: &[Name]) -> Problem {
+    let index = inputs.azure.load_balancer(lb);
+    let unpinned = addresses.iter().filter(|address| !address.spec.ip_source.is_pinned());
+    let frontends = unpinned.filter_map(|address| address.existing.as_ref()).filter(|(on, _)| *on == lb);
+    let is_orphan = |rule: &&Rule| {
+        names::prefix_in(&rule.name)
+            .is_some_and(|prefix| inputs.services.with_prefix(&prefix).is_none() && !predecessors.contains(&prefix))
+    };
+    match frontends.flat_map(|(_, frontend)| index.rules_on(frontend)).find(is_orphan) {
+        Some(rule) => Problem::BoundByOrphan(index.name(), rule.name.clone()),
+        None => Problem::BoundTo(index.name()),
+    }
 }
 
 /// The load balancers that a Service's annotation and their selectors allow it to stay on.

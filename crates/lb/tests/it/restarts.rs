@@ -371,3 +371,25 @@ async fn a_restored_service_that_drops_a_pin_returns_to_its_address_where_that_i
     assert_eq!(world.address("web"), address);
     assert!(has(&world, "balancer blue rule"), "{}", world.state());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_an_orphaned_rule_keeps_from_moving_is_told_of_prune() {
+    const ON: &str = "azure-load-balancer-configurations";
+    let mut world = with_two_load_balancers();
+    world.add(service("web", &[80], &[(ON, "kubernetes")]));
+    world.settle().await;
+    let address = world.address("web");
+    world.add(service("guest", &[81], &[("azure-load-balancer-ipv4", &address.to_string())]));
+    world.settle().await;
+    world.lose("guest");
+    world.restart();
+    annotate(world.get("web"), ON, "blue");
+    world.run(60).await;
+    world.assert_fails("web", "prune");
+
+    let found = world.survey().await.unwrap();
+    world.prune(&found, |_| {}).await;
+    world.run(400).await;
+    world.assert_served(&["web"]);
+    assert!(world.address("web") == address && has(&world, "balancer blue rule"), "{}", world.state());
+}
