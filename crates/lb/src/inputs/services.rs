@@ -12,6 +12,7 @@ use crate::{
     actual::{AzureState, FrontendIp, address_of},
     history::{History, ServiceRecord},
     multimap::MultiMap,
+    names,
     spec::ParsedService,
 };
 
@@ -50,6 +51,11 @@ impl ServiceIndex {
 
     pub(crate) fn with_prefix(&self, prefix: &Name) -> Option<&ServiceRecord> {
         self.get(self.by_prefix.get(prefix)?)
+    }
+
+    /// Whether a rule or a frontend is named after a Service that does not exist.
+    pub(crate) fn is_of_gone_service(&self, name: &Name) -> bool {
+        names::prefix_in(name).is_some_and(|prefix| self.with_prefix(&prefix).is_none())
     }
 
     /// A long name of a public IP has room for only the start of its Service's prefix.

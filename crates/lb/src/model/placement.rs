@@ -14,7 +14,6 @@ use crate::{
     limits::{
         MAX_BACKENDS, MAX_BACKENDS_PER_FRONTEND, MAX_FRONTENDS, MAX_POOL_MEMBERS, MAX_PRIVATE_LINKS, MAX_RULES_PER_NIC,
     },
-    names,
     problem::Problem,
     settings::{ConfigurationId, LbId},
     spec::ServiceSpec,
@@ -113,8 +112,8 @@ fn why_bound(inputs: &Inputs<'_>, lb: LbId, addresses: &[ResolvedAddress<'_>], p
     let unpinned = addresses.iter().filter(|address| !address.spec.ip_source.is_pinned());
     let frontends = unpinned.filter_map(|address| address.existing.as_ref()).filter(|(on, _)| *on == lb);
     let is_orphan = |rule: &&Rule| {
-        names::prefix_in(&rule.name)
-            .is_some_and(|prefix| inputs.services.with_prefix(&prefix).is_none() && !predecessors.contains(&prefix))
+        let is_of_predecessor = predecessors.iter().any(|prefix| rule.name.starts_with(prefix.as_str()));
+        inputs.services.is_of_gone_service(&rule.name) && !is_of_predecessor
     };
     match frontends.flat_map(|(_, frontend)| index.rules_on(frontend)).find(is_orphan) {
         Some(rule) => Problem::BoundByOrphan(index.name(), rule.name.clone()),

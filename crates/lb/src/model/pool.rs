@@ -73,8 +73,7 @@ pub(crate) fn is_local_pool_of(
     if index.rules_of(&record.parsed.name_prefix).any(|rule| uses_it(&rule)) {
         return true;
     }
-    let is_of_predecessor =
-        |rule: &Rule| names::prefix_in(&rule.name).is_some_and(|prefix| inputs.services.with_prefix(&prefix).is_none());
+    let is_of_predecessor = |rule: &Rule| inputs.services.is_of_gone_service(&rule.name);
     if !inputs.settings.is_multiple() {
         return false;
     }

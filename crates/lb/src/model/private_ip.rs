@@ -13,7 +13,6 @@ use crate::{
     actual::{FrontendIp, LoadBalancerIndex, Query, private_address},
     history::ServiceRecord,
     inputs::Inputs,
-    names,
     problem::Problem,
     spec::{FamilySpec, PrivateIpSource},
 };
@@ -83,8 +82,7 @@ fn current_frontend<'a>(
     };
     let kept = published.filter(|ip| !history.recent.pinned.contains(ip) || !is_shared(ip));
     let shared = kept.filter_map(|ip| inputs.azure.frontend_with_ip(&ip)).filter(|(index, frontend)| {
-        let is_gone =
-            |name| names::prefix_in(name).is_some_and(|prefix| inputs.services.with_prefix(&prefix).is_none());
+        let is_gone = |name| inputs.services.is_of_gone_service(name);
         let is_inherited = is_gone(&frontend.name) && index.rules_on(&frontend.name).all(|rule| is_gone(&rule.name));
         !parsed.is_owner_of(&frontend.name)
             && is_of_family(frontend)

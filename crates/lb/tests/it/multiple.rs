@@ -11,7 +11,7 @@ use crate::{
     world::World,
 };
 
-const ON: &str = "azure-load-balancer-configurations";
+pub const ON: &str = "azure-load-balancer-configurations";
 
 pub fn config(entries: Value) -> Value {
     json!({"loadBalancerBackendPoolConfigurationType": "nodeIP", "multipleStandardLoadBalancerConfigurations": entries})

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use crate::{
     azure::{address_id, admits, nsg_id, owners_address},
-    multiple,
+    multiple::{self, ON},
     security::{DENY, RANGE},
     services::{INTERNAL, annotate, name_prefix, service},
     world::{World, by_ip},
@@ -139,7 +139,6 @@ async fn a_public_ip_outlasts_an_entry_that_is_still_being_written() {
 
 #[tokio::test(start_paused = true)]
 async fn an_address_with_nsg_entries_moves_to_another_load_balancer() {
-    const ON: &str = "azure-load-balancer-configurations";
     for is_published in [true, false] {
         let mut world = with_two_load_balancers();
         world.add(service("web", &[80], &[INTERNAL, RANGE, DENY, (ON, "kubernetes")]));
@@ -355,7 +354,6 @@ async fn an_orphaned_public_ip_that_has_failed_does_not_hold_up_its_load_balance
 
 #[tokio::test(start_paused = true)]
 async fn a_restored_service_that_drops_a_pin_returns_to_its_address_where_that_is() {
-    const ON: &str = "azure-load-balancer-configurations";
     let mut world = with_two_load_balancers();
     owners_address(&world.sim, &azure_ccm_arm_sim::network_id("publicIPAddresses", "owner"), "192.0.2.7");
     world.add(service("keeper", &[82], &[(ON, "kubernetes"), ("azure-pip-name", "owner")]));
@@ -374,7 +372,6 @@ async fn a_restored_service_that_drops_a_pin_returns_to_its_address_where_that_i
 
 #[tokio::test(start_paused = true)]
 async fn a_service_that_an_orphaned_rule_keeps_from_moving_is_told_of_prune() {
-    const ON: &str = "azure-load-balancer-configurations";
     let mut world = with_two_load_balancers();
     world.add(service("web", &[80], &[(ON, "kubernetes")]));
     world.settle().await;

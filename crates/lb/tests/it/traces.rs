@@ -4,6 +4,7 @@ use azure_ccm_arm_sim::{Fault, network_id};
 
 use crate::{
     azure::{nsg_id, owners_address},
+    multiple::ON,
     restarts::with_two_load_balancers,
     security::{DENY, RANGE},
     services::{INTERNAL, annotate, name_prefix, service},
