@@ -16,8 +16,13 @@ use crate::{
 
 /// Whether entries may be written for a frontend's address.
 pub(crate) fn is_traceable(parsed: &ParsedService, frontend: &FrontendModel) -> bool {
+    frontend.exists || is_tied_without_frontend(parsed, frontend)
+}
+
+/// Whether a managed public IP or the Service's status ties a frontend's address to the Service.
+pub(crate) fn is_tied_without_frontend(parsed: &ParsedService, frontend: &FrontendModel) -> bool {
     let is_managed = !frontend.is_pinned && matches!(frontend.source, FrontendAddress::Public(_));
-    frontend.exists || is_managed || parsed.has_published(frontend.address)
+    is_managed || parsed.has_published(frontend.address)
 }
 
 /// Whether a frontend is all that ties some entries to a Service.

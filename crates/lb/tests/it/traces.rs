@@ -12,7 +12,6 @@ use crate::{
 };
 
 const ADDRESS: &str = "203.0.113.7";
-const ON: &str = "azure-load-balancer-configurations";
 const PIN: (&str, &str) = ("azure-pip-name", "owner");
 
 fn with_owners_address() -> World {
@@ -140,4 +139,46 @@ async fn a_service_returns_to_its_address_while_the_one_that_borrowed_it_leaves(
     world.assert_served(&["web", "guest"]);
     assert_ne!(world.address("web"), world.address("guest"));
     world.assert_clears().await;
+}
+
+/// The next write of the load balancer `name` takes effect, and every read of it then fails.
+fn fail_reads_after_a_write(world: &World, name: &'static str) {
+    let mut is_written = false;
+    world.sim.inject(move |call| {
+        let is_of_it = call.path.to_lowercase().ends_with(&format!("/loadbalancers/{name}"));
+        is_written |= is_of_it && call.is_write();
+        (is_of_it && is_written && !call.is_write()).then(|| Fault::code(500, "InternalServerError"))
+    });
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_frontend_outlasts_the_entries_that_are_kept_for_an_unread_write_of_another_load_balancer() {
+    let mut world = World::new(by_ip());
+    fail_reads_after_a_write(&world, "kubernetes");
+    world.add(service("web", &[80], &[RANGE, DENY]));
+    world.settle().await;
+    annotate(world.get("web"), INTERNAL.0, INTERNAL.1);
+    world.run_to(|world| world.state().contains("kubernetes-internal rule")).await;
+    world.delete("web");
+    world.settle().await;
+    world.restart();
+    world.sim.heal();
+    world.assert_clears().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn no_entry_is_made_for_a_frontend_that_an_unread_write_has_removed() {
+    let mut world = with_owners_address();
+    world.add(service("keeper", &[82], &[]));
+    world.add(service("going", &[81], &[PIN]));
+    world.settle().await;
+    fail_reads_after_a_write(&world, "kubernetes");
+    world.delete("going");
+    world.settle().await;
+    world.add(service("web", &[80], &[PIN, RANGE, DENY]));
+    world.settle().await;
+    assert!(!has_entries(&world), "{}", world.state());
+    world.sim.heal();
+    world.run(400).await;
+    world.assert_served(&["web"]);
 }

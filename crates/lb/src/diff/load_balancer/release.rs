@@ -61,7 +61,7 @@ impl ServiceDiff<'_> {
         probes.extend(used_probes.filter(|name| *name == names::SHARED_PROBE));
         change.released.probes = probes.into_iter().filter(|name| !wanted.probes.contains(name)).collect();
 
-        let mut frontends: Vec<Name> = rules.iter().flat_map(|rule| frontends_of(rule)).collect();
+        let mut frontends: HashSet<Name> = rules.iter().flat_map(|rule| frontends_of(rule)).collect();
         frontends.extend(index.frontends_named_after(prefix).map(|frontend| frontend.name.clone()));
         frontends.extend(self.unused_frontends_tied_by_address(index));
         frontends.retain(|name| {
@@ -96,7 +96,10 @@ impl ServiceDiff<'_> {
         let is_nsg_pending = self.nsg_pending.contains(desired.uid());
         // An open Service's old entries go only once its new rules are in place.
         let is_on_its_way = desired.model().is_some_and(|model| !are_rules_in_place(self.inputs, parsed, model));
-        let has_entries_to_remove = is_nsg_pending || is_on_its_way || index.is_frontend_used(name);
+        // Entries are kept while a write may have made rules for them, on any load balancer.
+        let may_be_getting_rules = self.inputs.writes.is_writing_rules_for(desired.uid());
+        let has_entries_to_remove =
+            is_nsg_pending || is_on_its_way || may_be_getting_rules || index.is_frontend_used(name);
         // A rule that is of no Service here keeps its entries, so those would never go.
         let is_of_group = |rule: &Rule| self.group.iter().any(|member| member.parsed().is_owner_of(&rule.name));
         let has_other_rules = !index.rules_on(name).all(is_of_group);

@@ -7,7 +7,7 @@ use azure_ccm_arm::network::{Access, Family, Rule, SecurityRuleProtocol, Transpo
 use super::{Claim, ClaimsBuilder, DestinationKind};
 use crate::{
     Pending,
-    actual::{ip_members, is_forwarded_port, pools_of, protocols_overlap},
+    actual::{Query, ip_members, is_forwarded_port, pools_of, protocols_overlap},
     diff::{
         Desired, Finding,
         nsg::forwarding::{LivePorts, Target, in_rule},
@@ -18,6 +18,7 @@ use crate::{
     model::{FrontendAddress, FrontendModel, ServiceModel},
     node::Membership,
     spec::{NsgPort, NsgSource, SourceRules},
+    traceability,
 };
 
 impl ClaimsBuilder<'_> {
@@ -27,6 +28,17 @@ impl ClaimsBuilder<'_> {
             FrontendAddress::Public(model) => public_ip::is_usable(self.inputs, &model.id),
             FrontendAddress::Private(_) => true,
         }
+    }
+
+    /// Whether the Service's first entries for an address would rest on a frontend that a write under way may be removing.
+    pub(super) fn may_lose_frontend(&self, model: &ServiceModel, frontend: &FrontendModel, address: IpAddr) -> bool {
+        let Inputs { azure, writes, .. } = self.inputs;
+        let parsed = self.desired.parsed();
+        let mut group_writes = self.group.iter().flat_map(|member| writes.of(member.uid()));
+        !traceability::is_tied_without_frontend(parsed, frontend)
+            && group_writes.any(|write| write.resource == Query::LoadBalancer(model.lb))
+            && !azure.load_balancer(model.lb).is_used_by(&frontend.name, &parsed.name_prefix)
+            && !self.has_entry_for(address, &model.nsg_rules.ports)
     }
 
     /// The rules that a Service needs on the Nodes' addresses of one family.

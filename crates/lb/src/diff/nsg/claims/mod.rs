@@ -211,6 +211,7 @@ impl ClaimsBuilder<'_> {
                 && let Some(address) = frontend.address
                 && traceability::is_traceable(self.desired.parsed(), frontend)
                 && self.is_address_certain(frontend)
+                && !self.may_lose_frontend(model, frontend, address)
             {
                 admitted.insert(Target::Frontend(address), rules);
                 self.admit_on_address(model, address, DestinationKind::Exclusive);
