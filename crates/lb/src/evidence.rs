@@ -85,6 +85,14 @@ pub(crate) fn is_given_up(public_ip: &PublicIp, record: &ServiceRecord) -> bool 
         || parsed.managed_ids().any(|(_, ids)| ids.alternate == public_ip.id)
 }
 
+/// The addresses of this cluster's VMs whose Nodes have gone unseen: those that a new list of Nodes lacked, and those that are
+/// in the cluster's backend pools without a Node.
+pub(crate) fn former_nodes(azure: &AzureState, nodes: &Nodes) -> BTreeSet<IpAddr> {
+    let of_members = azure.address_use.iter().filter(|(_, state)| **state == AddressUse::OfMember);
+    let of_members = of_members.map(|(address, _)| *address).filter(|address| !nodes.has_address(*address));
+    nodes.unlisted().chain(of_members).collect()
+}
+
 /// Destinations and ports of NSG entries that are tied to a Service of this cluster.
 #[derive(Clone, Debug)]
 pub(crate) struct NsgTie {
@@ -125,9 +133,14 @@ impl NsgTie {
         Self { destinations: vacant.copied().collect(), ports: Some(Arc::clone(ports)) }
     }
 
-    /// `idle_ports`, to which no traffic is sent, on those `candidates` that this cluster's Nodes had until a list lacked them.
-    pub(crate) fn to_unlisted(nodes: &Nodes, candidates: &BTreeSet<IpAddr>, idle_ports: BTreeSet<u16>) -> Self {
-        let destinations = nodes.unlisted().filter(|address| candidates.contains(address)).collect();
+    /// `idle_ports`, to which no traffic is sent, on those `candidates` that are [`former_nodes`].
+    pub(crate) fn to_former_nodes(
+        azure: &AzureState,
+        nodes: &Nodes,
+        candidates: &BTreeSet<IpAddr>,
+        idle_ports: BTreeSet<u16>,
+    ) -> Self {
+        let destinations = candidates.intersection(&former_nodes(azure, nodes)).copied().collect();
         Self { destinations, ports: Some(Arc::new(idle_ports)) }
     }
 
@@ -198,7 +211,7 @@ impl DepartedMember {
             (Some(node), _) if node.addresses.is_empty() => MemberVerdict::Stays,
             // The entry's Node has another address by now.
             (Some(_), _) | (None, Some(AddressUse::Vacant)) => departed,
-            (None, Some(AddressUse::InUse)) => MemberVerdict::Stays,
+            (None, Some(AddressUse::InUse | AddressUse::OfMember)) => MemberVerdict::Stays,
             (None, Some(AddressUse::SeemsVacant) | None) => MemberVerdict::Unknown,
         }
     }

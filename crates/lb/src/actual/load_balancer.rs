@@ -120,6 +120,25 @@ pub(crate) fn service_pools<'a>(settings: &Settings, document: &'a LoadBalancer)
     document.properties.pools.iter().filter(serves).collect()
 }
 
+/// The members of some pools, of either type.
+pub(crate) struct PoolMembers {
+    addresses: HashSet<IpAddr>,
+    pub(crate) nics: HashSet<ResourceId>,
+}
+
+impl PoolMembers {
+    pub(crate) fn of(pools: &[&Pool]) -> Self {
+        let addresses = pools.iter().flat_map(|pool| ip_members(pool)).map(|(address, _)| address).collect();
+        let configurations = pools.iter().flat_map(|pool| &pool.properties.ip_configurations);
+        Self { addresses, nics: configurations.filter_map(|configuration| configuration.id.parent()).collect() }
+    }
+
+    /// Whether an address is a member, itself or by the NIC that has it.
+    pub(crate) fn has(&self, address: IpAddr, nic: Option<&ResourceId>) -> bool {
+        self.addresses.contains(&address) || nic.is_some_and(|nic| self.nics.contains(nic))
+    }
+}
+
 impl LoadBalancerIndex {
     pub(super) fn new(
         settings: &Settings,

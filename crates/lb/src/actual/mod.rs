@@ -20,8 +20,8 @@ use azure_ccm_vmset::PoolTarget;
 pub(crate) use self::{
     collection::{Collection, Listing},
     load_balancer::{
-        FrontendIp, LoadBalancerIndex, frontends_of, ip_members, is_forwarded_port, name_of, non_balancing_rules,
-        pools_of, private_address, protocols_overlap, service_pools,
+        FrontendIp, LoadBalancerIndex, PoolMembers, frontends_of, ip_members, is_forwarded_port, name_of,
+        non_balancing_rules, pools_of, private_address, protocols_overlap, service_pools,
     },
     nsg::{NsgIndex, NsgRule, is_in_our_priorities},
     public_ips::{PublicIps, address_of, dns_label_of, ip_tags_of},
@@ -93,6 +93,8 @@ pub(crate) struct OtherLoadBalancer {
 pub(crate) enum AddressUse {
     /// A VM has the address, or the lists could not be trusted.
     InUse,
+    /// A VM has the address, and has been seen in one of this cluster's backend pools.
+    OfMember,
     /// The address was missing from one list of the VMs' addresses.
     SeemsVacant,
     /// The address was missing from two lists in a row.

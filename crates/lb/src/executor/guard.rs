@@ -11,7 +11,7 @@ use azure_ccm_vmset::PoolChange;
 use crate::{
     Failure, FailureKind, Orphan, Settings, Uid,
     actual::{AddressUse, address_of},
-    evidence::ExcludedMember,
+    evidence::{ExcludedMember, former_nodes},
     history::ServiceRecord,
     inputs::Inputs,
     model,
@@ -166,7 +166,7 @@ fn evidence(inputs: &Inputs<'_>) -> traffic::Evidence {
     let vacant = inputs.azure.address_use.iter().filter(|(_, state)| **state == AddressUse::Vacant);
     let mut evidence = traffic::Evidence::default();
     evidence.departed_addresses.extend(vacant.map(|(address, _)| *address).chain(inputs.nodes.given_up()));
-    evidence.unlisted_addresses.extend(inputs.nodes.unlisted());
+    evidence.unlisted_addresses.extend(former_nodes(inputs.azure, inputs.nodes));
     if inputs.settings.has_nic_based_pools() {
         evidence
             .excluded_vms

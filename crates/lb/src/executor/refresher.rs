@@ -15,7 +15,7 @@ use super::{
     azure::Reading,
 };
 use crate::{
-    actual::{AddressUse, Collection, Listing, Observation, Presence, Query, ip_members},
+    actual::{AddressUse, Collection, Listing, Observation, PoolMembers, Presence, Query, ip_members, service_pools},
     history::ServiceRecord,
     inputs::Inputs,
 };
@@ -202,9 +202,9 @@ impl Refresher {
             (_, Reading::OtherLoadBalancers(others)) => Observation::OtherLoadBalancers(Some(others)),
             (_, Reading::Nsg(nsg)) => Observation::Nsg(nsg),
             (_, Reading::Zones(zones)) => Observation::Zones(zones),
-            (_, Reading::VmAddresses(in_use)) => {
+            (_, Reading::VmAddresses(nics)) => {
                 absence.look_again_after(query, VACANCY_INTERVAL);
-                Observation::AddressUse(address_use(inputs, &in_use))
+                Observation::AddressUse(address_use(inputs, &nics))
             }
             // A query is answered by a reading of its own kind.
             _ => return Vec::new(),
@@ -303,19 +303,24 @@ fn periodic_queries<'a>(inputs: &Inputs<'a>) -> impl Iterator<Item = Query> + us
 /// Says for each address in a pool or the NSG that no Node shows whether a VM has it.
 ///
 /// Azure can leave many VMs out of its lists at once. The Nodes are the witness: lists that lack most of them prove nothing.
-fn address_use(inputs: &Inputs<'_>, in_use: &HashSet<IpAddr>) -> HashMap<IpAddr, AddressUse> {
-    let Inputs { azure, nodes, .. } = inputs;
+fn address_use(inputs: &Inputs<'_>, nics: &HashMap<IpAddr, ResourceId>) -> HashMap<IpAddr, AddressUse> {
+    let Inputs { settings, azure, nodes, .. } = inputs;
     let of_nodes: Vec<_> = nodes.members().filter_map(|node| node.addresses.first()).collect();
-    let shown = of_nodes.iter().filter(|address| in_use.contains(address)).count();
-    let is_trusted = !in_use.is_empty() && 2 * shown >= of_nodes.len();
+    let shown = of_nodes.iter().filter(|address| nics.contains_key(address)).count();
+    let is_trusted = !nics.is_empty() && 2 * shown >= of_nodes.len();
+    let is_in_use = |address: &IpAddr| nics.contains_key(address) || !is_trusted;
 
+    let ours = azure.load_balancers().iter().flat_map(|index| service_pools(settings, index.document()));
+    let ours = PoolMembers::of(&ours.collect::<Vec<_>>());
     let pools = azure.load_balancers().iter().flat_map(|index| index.pools());
     let members = pools.flat_map(ip_members).map(|(address, _)| address);
     let unknown = members.chain(azure.nsg().into_iter().flat_map(|nsg| nsg.destinations()));
     let verdict = |address: IpAddr| match azure.address_use.get(&address) {
-        _ if in_use.contains(&address) || !is_trusted => AddressUse::InUse,
+        _ if ours.has(address, nics.get(&address)) && is_in_use(&address) => AddressUse::OfMember,
+        Some(AddressUse::OfMember) if is_in_use(&address) => AddressUse::OfMember,
+        _ if is_in_use(&address) => AddressUse::InUse,
         Some(AddressUse::SeemsVacant | AddressUse::Vacant) => AddressUse::Vacant,
-        Some(AddressUse::InUse) | None => AddressUse::SeemsVacant,
+        Some(AddressUse::InUse | AddressUse::OfMember) | None => AddressUse::SeemsVacant,
     };
     unknown.filter(|address| !nodes.has_address(*address)).map(|address| (address, verdict(address))).collect()
 }

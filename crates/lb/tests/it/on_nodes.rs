@@ -61,13 +61,16 @@ async fn the_deny_rule_guards_the_frontend_of_ha_ports_as_well_as_the_node_ports
 
 #[tokio::test(start_paused = true)]
 async fn a_vm_whose_node_went_unseen_keeps_only_the_entries_of_ports_that_are_in_use() {
-    for config in [json!({}), by_ip()] {
+    for (config, is_restarted) in [(json!({}), false), (json!({}), true), (by_ip(), false), (by_ip(), true)] {
         let mut world = World::new(config);
         world.add(service("going", &[80], &[ON_NODES]));
         world.add(service("staying", &[81], &[ON_NODES]));
         world.settle().await;
         let ports = ["going", "staying"].map(|name| world.services[name].ports[0].node_port.unwrap());
         let address = world.lose_node(0).addresses[0];
+        if is_restarted {
+            world.restart();
+        }
         world.settle().await;
         world.delete("going");
         world.settle().await;

@@ -1,7 +1,7 @@
 //! Carries out one query.
 
 use std::{
-    collections::{BTreeSet, HashSet},
+    collections::{BTreeSet, HashMap},
     net::IpAddr,
     sync::Arc,
     time::Duration,
@@ -40,7 +40,7 @@ pub(in crate::executor) enum Reading {
     PrivateLinks(Listing, Vec<PrivateLinkService>),
     Zones(Vec<String>),
     PoolReferences(Vec<PoolTarget>),
-    VmAddresses(HashSet<IpAddr>),
+    VmAddresses(HashMap<IpAddr, ResourceId>),
     MemberVms(MemberVms),
 }
 

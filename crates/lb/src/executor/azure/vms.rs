@@ -1,7 +1,7 @@
 //! The queries about VMs and scale sets, which may be in several resource groups.
 
 use std::{
-    collections::{BTreeSet, HashSet},
+    collections::{BTreeSet, HashMap},
     net::IpAddr,
 };
 
@@ -10,7 +10,7 @@ use azure_ccm_vmset::{self as vmset, Condition, Detail, PoolTarget, PowerStatus,
 use serde::Deserialize;
 
 use super::{Azure, ReadOptions};
-use crate::actual::{MemberVms, ip_members, service_pools};
+use crate::actual::{MemberVms, PoolMembers, service_pools};
 
 /// How many of a load balancer's VMs are asked whether they run.
 const MAX_EXAMINED: usize = 20;
@@ -94,14 +94,14 @@ impl Azure {
         Ok(references)
     }
 
-    /// The private addresses of VMs. After a restore of etcd, no Node may be left to show the resource group of a VM that
-    /// runs, so the groups of all NICs in the cluster's subnet are searched too.
+    /// The private addresses of VMs, each with its NIC. After a restore of etcd, no Node may be left to show the resource group of
+    /// a VM that runs, so the groups of all NICs in the cluster's subnet are searched too.
     pub(super) async fn addresses_in_use(
         &self,
         options: ReadOptions,
         read: Read,
         call: &Call,
-    ) -> Result<HashSet<IpAddr>, Error> {
+    ) -> Result<HashMap<IpAddr, ResourceId>, Error> {
         let mut other_groups = options.other_groups;
         if let Some((network, subnet)) = self.settings.virtual_network.as_ref().zip(self.settings.subnet.as_ref()) {
             let subnet: SubnetUsers = or_nothing(self.client.get(network.child("subnets", subnet), call).await)?;
@@ -110,7 +110,7 @@ impl Azure {
             other_groups.extend(of_nics.filter_map(|user| user.id.group()));
         }
         let all = self.vm_addresses(&options.vm_groups, &other_groups, read).await?;
-        Ok(all.into_iter().map(|found| found.address).collect())
+        Ok(all.into_iter().map(|found| (found.address, found.nic)).collect())
     }
 
     async fn vm_addresses(
@@ -131,23 +131,19 @@ impl Azure {
 
     pub(super) async fn member_vms(&self, options: ReadOptions, read: Read) -> Result<MemberVms, Error> {
         let pools = options.load_balancer.iter().flat_map(|document| service_pools(&self.settings, document));
-        let pools: Vec<_> = pools.collect();
-        let addresses: HashSet<_> =
-            pools.iter().flat_map(|pool| ip_members(pool)).map(|(address, _)| address).collect();
-        let configurations = pools.iter().flat_map(|pool| &pool.properties.ip_configurations);
-        let nics: HashSet<_> = configurations.filter_map(|configuration| configuration.id.parent()).collect();
+        let members = PoolMembers::of(&pools.collect::<Vec<_>>());
         let mut groups = options.vm_groups;
-        groups.extend(nics.iter().filter_map(ResourceId::group));
+        groups.extend(members.nics.iter().filter_map(ResourceId::group));
 
         let mut vms = MemberVms::default();
         for found in self.vm_addresses(&groups, &BTreeSet::new(), read).await? {
-            if addresses.contains(&found.address) || nics.contains(&found.nic) {
+            if members.has(found.address, Some(&found.nic)) {
                 vms.addresses.insert(found.address);
                 vms.ids.insert(found.vm);
             }
         }
         // The id of an instance's NIC names the instance, which counts even if its scale set may not be listed.
-        vms.ids.extend(nics.iter().filter_map(ResourceId::parent));
+        vms.ids.extend(members.nics.iter().filter_map(ResourceId::parent));
         let ids: BTreeSet<_> = vms.ids.iter().filter_map(|id| ProviderId::of(id).ok()).collect();
         let sample: Vec<_> = ids.into_iter().take(MAX_EXAMINED).collect();
         self.registry.prefetch(&sample, Detail::State, read).await;

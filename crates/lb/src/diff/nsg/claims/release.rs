@@ -120,7 +120,7 @@ impl ClaimsBuilder<'_> {
                 && !self.desired.record.history.recent.additional_addresses.contains(address)
         };
         let unknown: BTreeSet<_> = rules.flat_map(|rule| &rule.destinations).copied().filter(is_unknown).collect();
-        self.release_unlisted_nodes(&unknown, &node_ports);
+        self.release_idle_ports(&unknown, &node_ports);
         let unknown: Vec<_> = unknown.into_iter().collect();
         let is_undecided =
             |address: &IpAddr| matches!(azure.address_use.get(address), None | Some(AddressUse::SeemsVacant));
@@ -140,10 +140,10 @@ impl ClaimsBuilder<'_> {
     }
 
     /// The VM of a Node that was deleted unseen may live on, or be slow to go. It keeps the entries of the ports that are in use.
-    fn release_unlisted_nodes(&mut self, unknown: &BTreeSet<IpAddr>, node_ports: &BTreeSet<u16>) {
+    fn release_idle_ports(&mut self, unknown: &BTreeSet<IpAddr>, node_ports: &BTreeSet<u16>) {
         let Inputs { azure, nodes, writes, .. } = self.inputs;
         let may_be_getting_rules = self.group.iter().any(|member| writes.is_writing_rules_for(member.uid()));
-        if nodes.unlisted().next().is_none() || may_be_getting_rules {
+        if unknown.is_empty() || may_be_getting_rules {
             return;
         }
         let rules = azure.load_balancers().iter().flat_map(|index| index.all_rules());
@@ -151,7 +151,7 @@ impl ClaimsBuilder<'_> {
         let staying = self.group.iter().map(Desired::parsed).filter(|parsed| !parsed.is_deleting());
         in_use.extend(staying.flat_map(|parsed| parsed.port_numbers()));
         let idle_ports = node_ports.difference(&in_use).copied().collect();
-        self.claims.push(Claim::Release(NsgTie::to_unlisted(nodes, unknown, idle_ports)));
+        self.claims.push(Claim::Release(NsgTie::to_former_nodes(azure, nodes, unknown, idle_ports)));
     }
 
     /// A release that waits for a read holds up the finalizer, and no address.
