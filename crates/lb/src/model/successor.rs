@@ -1,6 +1,8 @@
 //! A Service that is made anew under its namespace and name, as by a restore from a backup, has a new UID. It takes over
 //! what its predecessor left, so that it keeps its address.
 
+use std::cmp::Reverse;
+
 use azure_ccm_arm::{
     Name,
     network::{Family, PublicIp},
@@ -51,11 +53,18 @@ pub(super) fn inherited_public_ip<'a>(
             && public_ip.properties.prefix.as_ref().map(|prefix| &prefix.id) == ip_prefix.as_ref()
             && inputs.azure.outside_user(public_ip).is_none()
     };
-    // An earlier predecessor may have left one too, so the one that is most in use comes first.
+    let served_by = |public_ip: &PublicIp| {
+        let (index, frontend) = inputs.azure.frontend_with_public_ip(&public_ip.id)?;
+        index.is_frontend_used(&frontend.name).then_some(index.lb)
+    };
+    // An earlier predecessor may have left one too, so the one that is most in use comes first. One that was moving may have
+    // been served by two load balancers, and the addresses of both families must then come from the same.
     let disuse = |public_ip: &&PublicIp| {
-        let frontend = inputs.azure.frontend_with_public_ip(&public_ip.id);
-        let has_rules = frontend.is_some_and(|(index, frontend)| index.is_frontend_used(&frontend.name));
-        (!parsed.has_published(address_of(public_ip)), !has_rules, frontend.is_none())
+        let lb = served_by(public_ip);
+        let is_beside_it = |other: &&PublicIp| lb.is_some() && served_by(other) == lb;
+        let served_there = inputs.azure.public_ips.tagged_with(&parsed.key).filter(is_beside_it).count();
+        let is_attached = inputs.azure.frontend_with_public_ip(&public_ip.id).is_some();
+        (!parsed.has_published(address_of(public_ip)), Reverse(served_there), lb, !is_attached)
     };
     inputs.azure.public_ips.tagged_with(&parsed.key).filter(is_inherited).min_by_key(disuse)
 }

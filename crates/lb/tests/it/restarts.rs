@@ -7,7 +7,7 @@ use azure_ccm_arm_sim::{Fault, Mode, ParentPut};
 use serde_json::json;
 
 use crate::{
-    azure::{address_id, admits, nsg_id, owners_address},
+    azure::{address_id, admits, load_balancer_id, nsg_id, owners_address},
     multiple::{self, ON},
     security::{DENY, RANGE},
     services::{INTERNAL, annotate, name_prefix, service},
@@ -389,4 +389,31 @@ async fn a_service_that_an_orphaned_rule_keeps_from_moving_is_told_of_prune() {
     world.run(400).await;
     world.assert_served(&["web"]);
     assert!(world.address("web") == address && has(&world, "balancer blue rule"), "{}", world.state());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_is_restored_while_two_load_balancers_serve_it_inherits_both_addresses_of_one() {
+    let entries = json!([{"name": "kubernetes", "primaryVMSet": "one"}, {"name": "blue", "primaryVMSet": "two"}]);
+    let mut world = World::empty(multiple::config(entries));
+    world.sim.configure(|knobs| knobs.dual_stack = true);
+    world.add_set("one", Mode::Uniform, 1);
+    world.add_set("two", Mode::Uniform, 1);
+    world.add(service("web", &[80], &[(ON, "blue")]));
+    world.get("web").families = vec![Family::V4, Family::V6];
+    world.settle().await;
+    world.sim.refuse_updates(&load_balancer_id("blue"), 400, "BadRequest");
+    annotate(world.get("web"), ON, "kubernetes");
+    annotate(world.get("web"), "azure-pip-ip-tags", "RoutingPreference=Internet");
+    world.run_to(|world| has(world, "balancer kubernetes rule")).await;
+    assert!(has(&world, "balancer blue rule"), "{}", world.state());
+
+    world.restore("web").annotations.clear();
+    world.restart();
+    world.sim.restore_updates(&load_balancer_id("blue"));
+    world.settle().await;
+    world.assert_served(&["web"]);
+    // The other pair is left to `prune`, and has been neither moved nor deleted.
+    let state = world.state();
+    assert_eq!(state.lines().filter(|line| line.contains(" rule ")).count(), 4, "{state}");
+    assert_eq!(world.sim.all("publicIPAddresses").len(), 4, "{state}");
 }
