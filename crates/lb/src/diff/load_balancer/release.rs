@@ -23,13 +23,17 @@ impl ServiceDiff<'_> {
     pub(super) fn abandoned_last_frontend(&self, index: &LoadBalancerIndex) -> Option<Name> {
         let [only] = index.frontends() else { return None };
         let owner = self.inputs.services.with_prefix(&names::prefix_in(&only.name)?);
-        let is_done_with_it = |owner: &ServiceRecord| {
-            owner.parsed.is_deleting() && !traceability::must_outlast_entries(self.inputs, &owner.parsed, only)
+        let address = self.inputs.azure.frontend_address(only);
+        let has_entries_on_it = |record: &ServiceRecord| {
+            let has_been_on_it = record.parsed.is_owner_of(&only.name)
+                || address.is_some_and(|address| record.history.recent.frontend_addresses.contains(&address));
+            has_been_on_it && traceability::must_outlast_entries(self.inputs, &record.parsed, only)
         };
-        let is_abandoned = owner.is_none_or(is_done_with_it)
+        let is_abandoned = owner.is_none_or(|owner| owner.parsed.is_deleting())
             && !index.is_frontend_used(&only.name)
             && self.inputs.azure.private_link_on(&index.frontend_id(&only.name)).is_none()
-            && self.desired.model()?.frontends.iter().all(|frontend| frontend.name != only.name);
+            && self.desired.model()?.frontends.iter().all(|frontend| frontend.name != only.name)
+            && !self.inputs.services.all().any(has_entries_on_it);
         is_abandoned.then(|| only.name.clone())
     }
 
