@@ -203,6 +203,7 @@ impl Cluster {
         command
             .current_dir(self.folder())
             .env_clear()
+            .envs([xtask::products::ALLOCATOR_VARIABLE])
             .env("SSL_CERT_FILE", self.folder().join("azure.crt"))
             .env("IDENTITY_ENDPOINT", format!("{}/msi/token", self.azure.url))
             .env("IDENTITY_HEADER", "identity-header")

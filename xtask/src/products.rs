@@ -28,6 +28,10 @@ pub const PRODUCTS: &[Product] = &[
     Product { name: "acr-credential-provider", package: "azure-ccm-acr-credential-provider", runs_in: RunsIn::Host },
 ];
 
+/// A variable that the image sets. Without it, glibc comes to put the large bodies of requests and answers among small blocks,
+/// and cannot give their memory back.
+pub const ALLOCATOR_VARIABLE: (&str, &str) = ("GLIBC_TUNABLES", "glibc.malloc.mmap_threshold=65536");
+
 /// Cargo's arguments that select the packages of [`PRODUCTS`].
 pub fn package_arguments() -> Vec<String> {
     PRODUCTS.iter().map(|product| format!("--package={}", product.package)).collect()

@@ -13,6 +13,7 @@ use oci_spec::image::{
 use super::{Executable, VERSION, layout::Layout};
 use crate::{
     archive::{Archive, gzip, sha256},
+    products::ALLOCATOR_VARIABLE,
     root,
 };
 
@@ -30,7 +31,7 @@ pub fn image_archive(executables: &[Executable], architecture: &str, compression
     // The image names no user, as upstream's does not: manifests written for that read a config file that only root can.
     let process = ConfigBuilder::default()
         .entrypoint(["/usr/local/bin/cloud-controller-manager".to_owned()])
-        .env(["PATH=/usr/local/bin:/bin".to_owned()])
+        .env([("PATH", "/usr/local/bin:/bin"), ALLOCATOR_VARIABLE].map(|(name, value)| format!("{name}={value}")))
         .labels(HashMap::from(labels.map(|(key, value)| (key.to_owned(), value.to_owned()))))
         .build()?;
     let configuration = ImageConfigurationBuilder::default()
