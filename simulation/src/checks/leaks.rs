@@ -71,6 +71,22 @@ impl Orphans {
         self.prefixes.insert(prefix);
     }
 
+    /// A pool that a successor's rules use is that Service's from then on.
+    pub(super) fn note_adopted_pools(&mut self, network: &Network) {
+        let rules =
+            network.load_balancers.iter().flat_map(|load_balancer| children(load_balancer, "loadBalancingRules"));
+        let (of_orphans, of_services): (Vec<_>, Vec<_>) = rules.partition(|rule| self.explain_name(rule));
+        let uses = |rules: &[&Value], pool: &str| {
+            rules.iter().any(|rule| linked_name(&rule["properties"]["backendAddressPool"]) == pool)
+        };
+        let count = |pool: &str| {
+            let pools =
+                network.load_balancers.iter().flat_map(|load_balancer| children(load_balancer, "backendAddressPools"));
+            pools.filter(|other| other["name"] == pool).count()
+        };
+        self.pools.retain(|pool| count(pool) > 1 || uses(&of_orphans, pool) || !uses(&of_services, pool));
+    }
+
     /// A load balancer with another's pool, or an orphan's, has to stay, and Azure refuses to take its last frontend.
     fn has_to_stay(&self, load_balancer: &Value) -> bool {
         let is_orphan = |pool: &Value| self.pools.contains(text(&pool["name"]));

@@ -228,6 +228,7 @@ impl World {
         self.check_nothing_is_opened(call, &before.exposures, &after.exposures);
         self.check_nothing_is_lost(call, &after.network);
         self.hold_served_addresses(&after.network);
+        self.checks.orphans.note_adopted_pools(&after.network);
         self.check_foreign_parts(call, &write);
         self.check_a_member_stays_up(&write, &before.network, &after.network);
     }
