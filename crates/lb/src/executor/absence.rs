@@ -5,7 +5,8 @@
 //! - Any resource needs two 404s, some seconds apart. One that we expect gets both within one read, so that we keep its document
 //!   meanwhile. Any other is [`Presence::SeemsAbsent`] until a second read.
 //! - Where much depends on it, the list of its group has to agree.
-//! - Lists lag, so no 404 counts for a resource that was made within [`LIST_LAG`].
+//! - Lists lag, so no 404 counts for a resource that may have been made within [`LIST_LAG`]: one that we made, and a load
+//!   balancer or an NSG that we first saw, so lately.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -32,7 +33,7 @@ pub(super) struct Absence {
     second_looks: HashMap<Query, Instant>,
     /// Resources that a write may have changed since they were last read.
     written: HashSet<Query>,
-    /// Resources that a write may have made lately, with the time from which lists show them.
+    /// Resources that may have been made lately, with the time from which lists show them.
     unlisted: HashMap<Query, Instant>,
 }
 
@@ -133,6 +134,7 @@ pub(super) fn is_known(inputs: &Inputs<'_>, query: &Query) -> bool {
     let azure = inputs.azure;
     match query {
         Query::LoadBalancer(lb) => azure.load_balancer(*lb).exists(),
+        Query::Nsg => azure.nsg().is_some(),
         Query::PublicIp(id) => azure.public_ips.get(id).is_some() || is_attached(inputs, query),
         Query::PrivateLink(id) => azure.private_links.get(id).is_some(),
         Query::Subnet(id) => azure.subnets.get(id).is_some_and(Option::is_some),

@@ -11,7 +11,7 @@ use azure_ccm_arm::{GroupId, Kind, Resource, ResourceId};
 use tokio::time::Instant;
 
 use super::{
-    absence::{Absence, LIST_LAG},
+    absence::{self, Absence, LIST_LAG},
     azure::Reading,
 };
 use crate::{
@@ -159,6 +159,10 @@ impl Refresher {
         self.read_at.insert(query.clone(), began);
         let azure = inputs.azure;
         let is_written = absence.take_written(query);
+        let is_found = matches!(reading, Reading::LoadBalancer(Presence::Present(_)) | Reading::Nsg(Some(_)));
+        if is_found && !absence::is_known(inputs, query) {
+            absence.may_be_made(query);
+        }
         let observation = match (query.clone(), reading) {
             (Query::LoadBalancer(lb), Reading::LoadBalancer(presence)) => {
                 let before = if is_written { None } else { azure.load_balancer(lb).presence() };

@@ -10,7 +10,7 @@ use crate::{
     azure::{address_id, admits, load_balancer_id, members, nsg_id, owners_address, push},
     multiple,
     services::{INTERNAL, annotate, name_prefix, service},
-    world::{EXCLUDED, World},
+    world::{EXCLUDED, World, by_ip},
 };
 
 /// For four seconds, the GETs of one shape answer 404.
@@ -263,4 +263,28 @@ async fn an_address_is_not_published_on_entries_that_a_write_under_way_removes()
     world.add(service("new", &[80], &[("azure-pip-name", "owner")]));
     world.run_while(|world| world.services["new"].published.is_empty() || world.is_reachable("new")).await;
     world.assert_served(&["new"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_false_404_for_a_resource_that_may_be_too_new_for_the_list_lets_no_service_go() {
+    let resources = [("loadbalancers/*", load_balancer_id("kubernetes")), ("networksecuritygroups/*", nsg_id())];
+    for (shape, id) in resources {
+        let mut world = World::new(by_ip());
+        world.add(service("web", &[80], &[]));
+        world.settle().await;
+        world.sim.hide_from_lists(&id, true);
+        world.restart();
+        world.run(2).await;
+        deny_for(&world, shape, Duration::from_secs(100));
+        // The read that follows a write is the first to meet the 404.
+        world.get("web").ports[0].port = 81;
+        world.run(20).await;
+        world.delete("web");
+        world.run(5).await;
+        world.sim.hide_from_lists(&id, false);
+        world.run(60).await;
+        assert!(world.services.contains_key("web"), "{shape}");
+        world.run(200).await;
+        world.assert_clears().await;
+    }
 }

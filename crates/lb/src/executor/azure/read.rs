@@ -108,7 +108,8 @@ impl Azure {
             }
             Query::OtherLoadBalancers => Reading::OtherLoadBalancers(self.other_load_balancers(path, &call).await?),
             Query::Nsg => {
-                Reading::Nsg(self.checked_resource(path, true, On404::CheckList, &call).await?.document().cloned())
+                let on_404 = if matches!(on_404, On404::Fail) { On404::Fail } else { On404::CheckList };
+                Reading::Nsg(self.checked_resource(path, true, on_404, &call).await?.document().cloned())
             }
             Query::Subnet(_) => Reading::Subnet(self.presence(path, is_expected, &call).await?.document().cloned()),
             Query::PublicIp(_) => Reading::PublicIp(self.checked_resource(path, is_expected, on_404, &call).await?),
