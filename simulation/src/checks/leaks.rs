@@ -36,6 +36,9 @@ pub(crate) struct Orphans {
     stranded: BTreeSet<String>,
     /// Addresses that only a status tied to their Service, until the API server wiped that.
     wiped: BTreeSet<IpAddr>,
+    /// NSG rules for node ports whose Service had given up the ports, and whose Nodes had all gone, when a process started.
+    /// Nothing tells them from the rules of another cluster.
+    untied_rules: BTreeSet<String>,
     /// By name prefix: every address that a Service has had in its status.
     pub(super) once_published: BTreeMap<String, BTreeSet<IpAddr>>,
 }
@@ -185,6 +188,23 @@ impl World {
         orphans.stranded.append(&mut orphans.on_last_frontends);
         orphans.wiped.retain(|address| nsg.contains(&format!("\"{address}\"")));
         orphans.addresses.extend(&orphans.wiped);
+        self.record_untied_rules(&network);
+    }
+
+    fn record_untied_rules(&mut self, network: &Network) {
+        let of_services = self.kubernetes.all(Kind::Services).flat_map(|service| items(&service["spec"]["ports"]));
+        let mut ports: BTreeSet<_> = of_services.map(|port| port["nodePort"].to_string()).collect();
+        ports.extend(network.listeners().map(|listener| listener.port("backendPort").to_string()));
+        let of_nodes = self.kubernetes.all(Kind::Nodes).flat_map(|node| items(&node["status"]["addresses"]));
+        let nodes: BTreeSet<_> = of_nodes.map(|entry| text(&entry["address"])).collect();
+        let is_untied = |rule: &&Value| {
+            either(rule, "destinationPortRange", "destinationPortRanges")
+                .all(|port| is_node_port(port) && !ports.contains(port))
+                && either(rule, "destinationAddressPrefix", "destinationAddressPrefixes")
+                    .all(|destination| !nodes.contains(destination))
+        };
+        let untied = children(&network.nsg, "securityRules").iter().filter(is_untied);
+        self.checks.orphans.untied_rules.extend(untied.map(|rule| text(&rule["name"]).to_owned()));
     }
 
     /// A Service is let go although its frontend has to stay, and only the running process then knows whose the public IP was.
@@ -273,6 +293,7 @@ impl World {
                 let address = destination.parse().ok();
                 let is_explained = address.is_some_and(|address| self.other_cluster_addresses.contains(&address))
                     || orphans.explain_address(address)
+                    || orphans.untied_rules.contains(text(&rule["name"]))
                     || (is_for_nodes && orphans.has_node_ports);
                 require!(is_explained, "{} is left for {destination}", rule["name"])?;
             }

@@ -70,7 +70,8 @@ impl World {
         after: &BTreeSet<Exposure>,
     ) {
         let writes_nsg = call.shape.starts_with("networksecuritygroups");
-        let writes_pool = call.shape.contains("backendaddresspools");
+        let writes_pool =
+            ["backendaddresspools", "networkinterfaces", "virtualmachine"].iter().any(|kind| call.shape.contains(kind));
         let may_lack_deny_rule = !writes_nsg && self.checks.damaged_at.is_some_and(|at| at.elapsed() < MAX_DRIFT);
         let is_unasked = |exposure: &&Exposure| {
             let mut specs = self.checks.history.recent_specs(&exposure.rule);
