@@ -289,14 +289,24 @@ impl PublicIpDiff<'_> {
         let has_left = |key: &&Name| leaving.iter().any(|left| left.parsed().key == **key);
         let mut remaining: Vec<Name> = tagged.iter().filter(|key| !has_left(key)).cloned().collect();
         let mut coming: Vec<&Name> = self.users.iter().map(User::key).collect();
-        // A Service that pins the address, or had no room in the tag, keeps the address while it is frozen.
+        // A Service keeps the address while it is frozen if it pins it, had no room in the tag, or has moved off its own
+        // address and still has that in its status or on its frontend.
         if remaining.is_empty() && coming.is_empty() {
             let has_rules = |desired: &Desired<'_>| {
                 let prefix = &desired.parsed().name_prefix;
                 self.attachment().is_some_and(|(index, frontend)| index.is_used_by(frontend, prefix))
             };
+            let still_has_it = |desired: &Desired<'_>| {
+                let parsed = desired.parsed();
+                let is_published = parsed.has_published(address_of(actual))
+                    && evidence::is_named_after(self.inputs.settings, &actual.name, &parsed.name_prefix);
+                let is_on_its_frontend = self.attachment().is_some_and(|(_, frontend)| parsed.is_owner_of(frontend));
+                desired.is_unchanged() && (is_published || is_on_its_frontend)
+            };
             let pinning: HashSet<_> = self.inputs.services.pinning(actual).map(|record| record.parsed.uid()).collect();
-            let others = self.group.iter().filter(|desired| pinning.contains(desired.uid()) || has_rules(desired));
+            let keeps_it =
+                |desired: &&Desired<'_>| pinning.contains(desired.uid()) || has_rules(desired) || still_has_it(desired);
+            let others = self.group.iter().filter(keeps_it);
             coming.extend(others.map(|desired| &desired.parsed().key));
         }
         for key in coming {

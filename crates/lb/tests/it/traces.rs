@@ -182,3 +182,30 @@ async fn no_entry_is_made_for_a_frontend_that_an_unread_write_has_removed() {
     world.run(400).await;
     world.assert_served(&["web"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_frozen_service_gets_its_old_address_back_when_the_last_service_on_it_goes() {
+    for has_published_the_new_one in [false, true] {
+        let mut world = World::new(by_ip());
+        world.add(service("web", &[80], &[]));
+        world.settle().await;
+        let address = world.address("web");
+        world.add(service("guest", &[81], &[("azure-load-balancer-ipv4", &address.to_string())]));
+        world.settle().await;
+        make_internal(&mut world, "web");
+        world.settle().await;
+        if !has_published_the_new_one {
+            world.get("web").published = vec![address];
+        }
+        annotate(world.get("web"), INTERNAL.0, "mistyped");
+        world.restart();
+        world.delete("guest");
+        world.settle().await;
+        assert!(!world.services.contains_key("guest"), "{:?}", world.failure("guest"));
+        assert!(world.state().contains("k8s-azure-service=default/web"), "{}", world.state());
+
+        make_internal(&mut world, "web");
+        world.settle().await;
+        world.assert_clears().await;
+    }
+}
