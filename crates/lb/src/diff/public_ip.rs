@@ -183,6 +183,15 @@ impl PublicIpDiff<'_> {
         }
         let mut requesters: Vec<_> =
             cleaning_up.iter().map(|left| Requester::new(left.uid(), Pending::Cleanup)).collect();
+        // A Service that the tag is to name must not be let go before that write has been read back.
+        if !requesters.is_empty() {
+            let is_named_in = |tag: &Option<Vec<Name>>, key: &Name| tag.iter().flatten().any(|named| named == key);
+            let is_newly_named = |desired: &&Desired<'_>| {
+                is_named_in(&services, &desired.parsed().key) && !is_named_in(&tagged, &desired.parsed().key)
+            };
+            let newly_named = self.group.iter().filter(is_newly_named);
+            requesters.extend(newly_named.map(|desired| Requester::new(desired.uid(), Pending::Settings)));
+        }
         if let Some(holder) = self.must_give_up_dns_label(actual, &leaving) {
             remove_dns_label(&mut body);
             if services.is_some() {
@@ -301,7 +310,7 @@ impl PublicIpDiff<'_> {
                 let is_published = parsed.has_published(address_of(actual))
                     && evidence::is_named_after(self.inputs.settings, &actual.name, &parsed.name_prefix);
                 let is_on_its_frontend = self.attachment().is_some_and(|(_, frontend)| parsed.is_owner_of(frontend));
-                desired.is_unchanged() && (is_published || is_on_its_frontend)
+                desired.is_unchanged() && !parsed.is_deleting() && (is_published || is_on_its_frontend)
             };
             let pinning: HashSet<_> = self.inputs.services.pinning(actual).map(|record| record.parsed.uid()).collect();
             let keeps_it =

@@ -209,3 +209,28 @@ async fn a_frozen_service_gets_its_old_address_back_when_the_last_service_on_it_
         world.assert_clears().await;
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_service_is_not_let_go_while_an_unread_write_may_have_put_it_in_a_tag() {
+    let mut world = World::new(by_ip());
+    world.add(service("keeper", &[82], &[]));
+    world.add(service("web", &[80], &[]));
+    world.settle().await;
+    let pin = world.address("web").to_string();
+    let typo = ("azure-disable-load-balancer-floating-ip", "mistyped");
+    world.add(service("guest", &[81], &[("azure-load-balancer-ipv4", &pin), typo]));
+    world.settle().await;
+    let mut is_written = false;
+    world.sim.inject(move |call| {
+        let is_of_public_ip = call.shape.starts_with("publicipaddresses");
+        is_written |= is_of_public_ip && call.is_write();
+        (is_of_public_ip && is_written && !call.is_write()).then(|| Fault::code(500, "InternalServerError"))
+    });
+    world.delete("web");
+    world.run_to(|world| world.state().contains("k8s-azure-service=default/guest")).await;
+    world.delete("guest");
+    world.settle().await;
+    world.sim.heal();
+    world.run(400).await;
+    world.assert_clears().await;
+}
