@@ -93,13 +93,14 @@ impl History {
     }
 
     /// A Service whose rules are moved to another address or load balancer is seen to give up the old one, published or not.
-    /// Rules of a family that it has dropped are no evidence against a public IP: upstream leaves those behind.
+    /// Rules of a family that it has dropped are no evidence against a public IP, since upstream leaves those behind,
+    /// unless the Service has no address at all: its status was wiped when it stopped being a load balancer.
     pub(crate) fn note_former_addresses(&mut self, azure: &AzureState, parsed: &ParsedService, model: &ServiceModel) {
         for index in azure.load_balancers() {
             for frontend in index.frontends_used_by(&parsed.name_prefix) {
                 let address = azure.frontend_address(frontend);
                 let has_family = model.frontends.iter().any(|wanted| Some(wanted.family) == address.map(Family::of));
-                if index.lb.internal || index.lb != model.lb || has_family {
+                if index.lb.internal || index.lb != model.lb || has_family || !parsed.is_published() {
                     self.recent
                         .public_ips
                         .extend(frontend.properties.public_ip.as_ref().map(|public_ip| public_ip.id.clone()));

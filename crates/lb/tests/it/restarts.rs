@@ -417,3 +417,19 @@ async fn a_service_that_is_restored_while_two_load_balancers_serve_it_inherits_b
     assert_eq!(state.lines().filter(|line| line.contains(" rule ")).count(), 4, "{state}");
     assert_eq!(world.sim.all("publicIPAddresses").len(), 4, "{state}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_public_ip_of_a_dropped_family_goes_if_the_status_was_wiped_while_no_process_ran() {
+    let mut world = World::empty(by_ip());
+    world.sim.configure(|knobs| knobs.dual_stack = true);
+    world.add_set("set", Mode::Uniform, 1);
+    world.add(service("web", &[80], &[]));
+    world.get("web").families = vec![Family::V4, Family::V6];
+    world.settle().await;
+    world.get("web").families = vec![Family::V4];
+    world.get("web").published.clear();
+    world.restart();
+    world.settle().await;
+    world.assert_served(&["web"]);
+    assert_eq!(world.sim.all("publicIPAddresses").len(), 1, "{}", world.state());
+}
