@@ -1,6 +1,7 @@
 //! Addresses that a Service had in passing, and their NSG entries, are neither left behind nor in its way.
 
 use azure_ccm_arm_sim::{Fault, network_id};
+use azure_ccm_lb::Stage;
 
 use crate::{
     azure::{nsg_id, owners_address},
@@ -233,4 +234,26 @@ async fn a_service_is_not_let_go_while_an_unread_write_may_have_put_it_in_a_tag(
     world.sim.heal();
     world.run(400).await;
     world.assert_clears().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn no_entry_is_made_for_a_frontend_that_the_services_own_unread_write_has_removed() {
+    let mut world = with_owners_address();
+    world.add(service("keeper", &[82], &[]));
+    world.add(service("web", &[80], &[PIN]));
+    world.settle().await;
+    fail_reads_after_a_write(&world, "kubernetes");
+    world.delete("web");
+    world.settle().await;
+    assert!(!has_entries(&world), "{}", world.state());
+
+    // It had turned into a ClusterIP Service, which wiped its status, and now turns back.
+    let web = world.get("web");
+    web.stage = Stage::Active;
+    web.published.clear();
+    world.settle().await;
+    assert!(!has_entries(&world), "{}", world.state());
+    world.sim.heal();
+    world.run(400).await;
+    world.assert_served(&["web"]);
 }

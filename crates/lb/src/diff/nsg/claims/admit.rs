@@ -34,10 +34,15 @@ impl ClaimsBuilder<'_> {
     pub(super) fn may_lose_frontend(&self, model: &ServiceModel, frontend: &FrontendModel, address: IpAddr) -> bool {
         let Inputs { azure, writes, .. } = self.inputs;
         let parsed = self.desired.parsed();
-        let mut group_writes = self.group.iter().flat_map(|member| writes.of(member.uid()));
-        !traceability::is_tied_without_frontend(parsed, frontend)
-            && group_writes.any(|write| write.resource == Query::LoadBalancer(model.lb))
-            && !azure.load_balancer(model.lb).is_used_by(&frontend.name, &parsed.name_prefix)
+        let resource = Query::LoadBalancer(model.lb);
+        let is_being_changed_for =
+            |uid| writes.of(uid).any(|write| write.resource == resource && write.pending != Pending::Settings);
+        // A neighbour's write removes no frontend that has a rule of this Service.
+        let has_rule_on_it = azure.load_balancer(model.lb).is_used_by(&frontend.name, &parsed.name_prefix);
+        let may_be_removed = is_being_changed_for(parsed.uid())
+            || (!has_rule_on_it && self.group.iter().any(|member| is_being_changed_for(member.uid())));
+        may_be_removed
+            && !traceability::is_tied_without_frontend(parsed, frontend)
             && !self.has_entry_for(address, &model.nsg_rules.ports)
     }
 

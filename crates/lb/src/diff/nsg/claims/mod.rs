@@ -20,9 +20,9 @@ use azure_ccm_arm::{
 
 use super::forwarding::{LivePorts, Target, live_ports, port_number, rule_ports};
 use crate::{
-    Stage, Uid,
+    Pending, Stage, Uid,
     actual::{LoadBalancerIndex, NsgIndex},
-    diff::{Desired, DesiredState, Findings, load_balancer::are_rules_in_place},
+    diff::{Desired, DesiredState, Finding, Findings, load_balancer::are_rules_in_place},
     evidence::{NsgTie, StaleNamedRule},
     inputs::Inputs,
     model::{Blocked, FrontendAddress, ServiceModel},
@@ -211,8 +211,13 @@ impl ClaimsBuilder<'_> {
                 && let Some(address) = frontend.address
                 && traceability::is_traceable(self.desired.parsed(), frontend)
                 && self.is_address_certain(frontend)
-                && !self.may_lose_frontend(model, frontend, address)
             {
+                if self.may_lose_frontend(model, frontend, address) {
+                    if rules.needs_nsg() {
+                        self.findings.push((self.desired.uid().clone(), Finding::Waits(Pending::NsgRules)));
+                    }
+                    continue;
+                }
                 admitted.insert(Target::Frontend(address), rules);
                 self.admit_on_address(model, address, DestinationKind::Exclusive);
             }
