@@ -217,3 +217,22 @@ async fn a_service_that_turns_internal_again_leaves_its_old_address_to_the_one_t
     assert_eq!([world.address("web") == address, world.address("heir") == address], [false, true]);
     world.assert_clears().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn two_services_that_have_pinned_each_others_addresses_return_to_their_own() {
+    let mut world = World::new(json!({}));
+    world.add(service("one", &[80], &[]));
+    world.add(service("two", &[81], &[]));
+    world.settle().await;
+    let addresses = ["one", "two"].map(|name| world.address(name));
+    annotate(world.get("one"), "azure-load-balancer-ipv4", &addresses[1].to_string());
+    annotate(world.get("two"), "azure-load-balancer-ipv4", &addresses[0].to_string());
+    world.settle().await;
+    assert_eq!(["two", "one"].map(|name| world.address(name)), addresses);
+
+    world.services.values_mut().for_each(|service| service.annotations.clear());
+    world.settle().await;
+    world.assert_served(&["one", "two"]);
+    assert_eq!(["one", "two"].map(|name| world.address(name)), addresses);
+    world.assert_clears().await;
+}

@@ -133,7 +133,7 @@ impl<'a> Guard<'a> {
         let is_replacement = |other: &&PublicIp| {
             other.id != public_ip.id
                 && family_of(other) == family
-                && is_tagged_for(other, cluster, service)
+                && (is_tagged_for(other, cluster, service) || was_made_for(other, cluster, service))
                 && address_of(other).is_some()
                 && has_settings_of(other, service)
         };
