@@ -5,7 +5,7 @@ use std::{
     ops::Range,
 };
 
-use azure_ccm_arm_sim::json::{children, merge, retain, text};
+use azure_ccm_arm_sim::json::{children, linked_name, merge, retain, text};
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
@@ -159,7 +159,7 @@ impl World {
         }
     }
 
-    /// The operator removes the orphaned rules, but only once an event has said that one is in a Service's way.
+    /// The operator removes the orphaned rules and their own pools, but only once an event has said that a rule is in a Service's way.
     pub(crate) fn prune_if_advised(&mut self) {
         if !std::mem::take(&mut self.checks.is_prune_advised) {
             return;
@@ -169,7 +169,15 @@ impl World {
         for load_balancer in self.azure.all("loadBalancers") {
             if children(&load_balancer, "loadBalancingRules").iter().any(is_orphan) {
                 tracing::info!("CHANGE orphaned rules pruned: {}", load_balancer["name"]);
+                let rules = children(&load_balancer, "loadBalancingRules");
+                let is_orphans_pool = |pool: &Value| {
+                    let uses_it =
+                        |rule: &&Value| pool["name"] == linked_name(&rule["properties"]["backendAddressPool"]);
+                    let users: Vec<_> = rules.iter().filter(uses_it).collect();
+                    text(&pool["name"]).starts_with(NAMESPACE) && !users.is_empty() && users.into_iter().all(is_orphan)
+                };
                 self.azure.edit(text(&load_balancer["id"]), |document| {
+                    retain(&mut document["properties"]["backendAddressPools"], |pool| !is_orphans_pool(pool));
                     retain(&mut document["properties"]["loadBalancingRules"], |rule| !is_orphan(rule));
                 });
             }

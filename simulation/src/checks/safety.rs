@@ -17,7 +17,7 @@ use crate::{
 
 const KUBELET_PORT: u16 = 10250;
 /// The controllers may not know of another client's edit until they have checked for drift.
-const MAX_DRIFT: Duration = Duration::from_mins(6);
+pub(super) const MAX_DRIFT: Duration = Duration::from_mins(6);
 
 /// Someone whom no Service lists gets through a load-balancing rule and the NSG.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -13,7 +13,7 @@ use super::{
     STEADY,
     network::{Network, published},
     require,
-    safety::Exposure,
+    safety::{Exposure, MAX_DRIFT},
 };
 use crate::{
     actors::{EXCLUDED, ForeignPart, Machine, Power, Typo},
@@ -134,7 +134,12 @@ impl World {
         if !spec.is_unchanged || spec.typo.is_some() || published(before) == published(after) {
             return;
         }
-        let is_intact = self.checks.damaged_at.is_none_or(|damaged_at| damaged_at < spec.changed_at);
+        // What a Service takes over from an orphan may have been broken before the Service came.
+        let takes_over = published(after).iter().any(|address| self.checks.orphans.addresses.contains(address));
+        let is_intact = self
+            .checks
+            .damaged_at
+            .is_none_or(|damaged_at| damaged_at < spec.changed_at && !(takes_over && damaged_at.elapsed() < MAX_DRIFT));
         let verdict = if is_intact { Network::read(&self.azure).serves(after, spec) } else { Ok(()) };
         self.check("an address is published once it works", verdict.map_err(|why| format!("{service}: {why}")));
     }
