@@ -4,7 +4,7 @@ use azure_ccm_arm_sim::{Fault, network_id};
 use azure_ccm_lb::Stage;
 
 use crate::{
-    azure::{nsg_id, owners_address},
+    azure::{admits, nsg_id, owners_address},
     multiple::ON,
     restarts::with_two_load_balancers,
     security::{DENY, RANGE},
@@ -256,4 +256,16 @@ async fn no_entry_is_made_for_a_frontend_that_the_services_own_unread_write_has_
     world.sim.heal();
     world.run(400).await;
     world.assert_served(&["web"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_unpublished_service_that_admits_nobody_keeps_its_deny_rule_while_its_write_is_unread() {
+    let mut world = World::new(by_ip());
+    world.add(service("web", &[80], &[INTERNAL, ("azure-allowed-ip-ranges", "mistyped"), DENY]));
+    world.settle().await;
+    let address = world.address("web");
+    world.get("web").published.clear();
+    world.get("web").ports[0].port = 81;
+    fail_reads_after_a_write(&world, "kubernetes-internal");
+    world.run_while(|world| [80, 81].iter().all(|port| !admits(&world.sim, "10.0.9.9", address, *port))).await;
 }

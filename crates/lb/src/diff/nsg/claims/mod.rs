@@ -213,6 +213,8 @@ impl ClaimsBuilder<'_> {
                 && self.is_address_certain(frontend)
             {
                 if self.may_lose_frontend(model, frontend, address) {
+                    let target = Target::Frontend(address);
+                    live.get(&target).into_iter().for_each(|live| self.keep(target, live));
                     if rules.needs_nsg() {
                         self.findings.push((self.desired.uid().clone(), Finding::Waits(Pending::NsgRules)));
                     }
