@@ -3,7 +3,10 @@
 use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use tokio::time::{Instant, advance, sleep};
+use tokio::{
+    task::yield_now,
+    time::{Instant, advance, sleep},
+};
 
 use crate::{
     HEAP,
@@ -27,6 +30,7 @@ const MAX_IDLE_READS: u32 = 200;
 const MAX_REQUEST_TIME: Duration = Duration::from_secs(15);
 const MAX_RELOAD_TIME: Duration = Duration::from_secs(20);
 const MAX_PAUSE: Duration = Duration::from_secs(30);
+const MAX_TASK_HOPS: usize = 10;
 const LEASE_DURATION: Duration = Duration::from_secs(15);
 const MAX_TAINT_DELAY: Duration = Duration::from_secs(3);
 /// How long controllers run against load balancers that are not theirs.
@@ -221,7 +225,14 @@ impl Scenario {
     async fn pause_processes(&mut self) {
         // A request that has been sent arrives during the pause at the latest, and not after it.
         let deadline = Instant::now() + MAX_REQUEST_TIME;
-        while self.world.lock().requests_on_their_way > 0 {
+        loop {
+            // A write that has been allowed reaches its connection by way of another task, in the same instant.
+            for _ in 0..MAX_TASK_HOPS {
+                yield_now().await;
+            }
+            if self.world.lock().requests_on_their_way == 0 {
+                break;
+            }
             if Instant::now() > deadline {
                 return;
             }
