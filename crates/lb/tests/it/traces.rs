@@ -1,10 +1,11 @@
 //! Addresses that a Service had in passing, and their NSG entries, are neither left behind nor in its way.
 
-use azure_ccm_arm_sim::{Fault, network_id};
+use azure_ccm_arm_sim::{Fault, json::retain, network_id};
 use azure_ccm_lb::Stage;
+use serde_json::json;
 
 use crate::{
-    azure::{admits, nsg_id, owners_address},
+    azure::{admits, load_balancer_id, nsg_id, owners_address, push},
     multiple::ON,
     restarts::with_two_load_balancers,
     security::{DENY, RANGE},
@@ -265,7 +266,38 @@ async fn an_unpublished_service_that_admits_nobody_keeps_its_deny_rule_while_its
     world.settle().await;
     let address = world.address("web");
     world.get("web").published.clear();
-    world.get("web").ports[0].port = 81;
+    // The write that removes this probe leaves the Service's rules in place.
+    let probe =
+        json!({"name": format!("{}-TCP-81", name_prefix("web")), "properties": {"protocol": "Tcp", "port": 81}});
+    push(&world.sim, &load_balancer_id("kubernetes-internal"), "probes", probe);
     fail_reads_after_a_write(&world, "kubernetes-internal");
-    world.run_while(|world| [80, 81].iter().all(|port| !admits(&world.sim, "10.0.9.9", address, *port))).await;
+    world.restart();
+    world.run_while(|world| !admits(&world.sim, "10.0.9.9", address, 80)).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_shared_private_address_stays_for_a_service_that_cannot_get_its_removed_rule_back() {
+    const SHARED: (&str, &str) = ("azure-load-balancer-ipv4", "10.0.100.1");
+    for is_frozen in [false, true] {
+        let mut world = World::new(by_ip());
+        world.add(service("first", &[80], &[INTERNAL, SHARED]));
+        world.settle().await;
+        world.add(service("web", &[81], &[INTERNAL, SHARED]));
+        world.settle().await;
+        if is_frozen {
+            annotate(world.get("web"), "azure-load-balancer-tcp-idle-timeout", "mistyped");
+        }
+        refuse_writes_with(&world, r#""frontendPort":81"#.into());
+        let id = load_balancer_id("kubernetes-internal");
+        world.sim.edit(&id, |document| {
+            retain(&mut document["properties"]["loadBalancingRules"], |rule| rule["properties"]["frontendPort"] != 81);
+        });
+        world.run(400).await;
+        world.delete("first");
+        world.run(120).await;
+        assert!(!world.services.contains_key("first"));
+        assert!(json!(world.sim.all("loadBalancers")).to_string().contains(SHARED.1), "{}", world.state());
+        world.sim.heal();
+        world.assert_clears().await;
+    }
 }

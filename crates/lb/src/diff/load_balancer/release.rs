@@ -9,7 +9,7 @@ use azure_ccm_arm::{
 
 use super::{LoadBalancerChange, PartNames, ServiceDiff, are_rules_in_place};
 use crate::{
-    actual::{FrontendIp, LoadBalancerIndex, frontends_of, name_of, pools_of},
+    actual::{FrontendIp, LoadBalancerIndex, frontends_of, name_of, pools_of, private_address},
     diff::{Desired, DesiredState},
     evidence,
     history::ServiceRecord,
@@ -149,14 +149,15 @@ impl ServiceDiff<'_> {
     /// so are the NSG entries that a restricted Service gets before its rules, and the address of one that wants no rules.
     fn is_kept_by(&self, other: &Desired<'_>, index: &LoadBalancerIndex, name: &Name) -> bool {
         let is_owner = other.parsed().is_owner_of(name);
+        let has_published_it = index.frontend(name).is_some_and(|frontend| has_published_private(other, frontend));
         match &other.state {
-            DesiredState::Unchanged(_) if is_owner && !other.parsed().is_deleting() => true,
+            DesiredState::Unchanged(_) if (is_owner || has_published_it) && !other.parsed().is_deleting() => true,
             DesiredState::Model(model)
                 if model.lb == index.lb && model.frontends.iter().any(|wanted| wanted.name == *name) =>
             {
                 let has_link = || self.inputs.azure.private_link_on(&index.frontend_id(name)).is_some();
                 let wants_no_rules = model.frontends.iter().all(|wanted| wanted.rules.is_empty());
-                is_owner || model.nsg_rules.is_restricted || wants_no_rules || has_link()
+                is_owner || has_published_it || model.nsg_rules.is_restricted || wants_no_rules || has_link()
             }
             DesiredState::Model(_) | DesiredState::Removed | DesiredState::Unchanged(_) => {
                 let takes_address = self.desired.model().is_some_and(|model| has_address_of(index, name, model));
@@ -187,6 +188,14 @@ impl ServiceDiff<'_> {
         has_been_on_it
             && if other.is_unchanged() { has_entries() } else { self.awaits_entries_of(other, index, &frontend.name) }
     }
+}
+
+/// A private address is lost with its frontend, also to a Service whose rules someone has removed.
+fn has_published_private(desired: &Desired<'_>, frontend: &Frontend) -> bool {
+    let parsed = desired.parsed();
+    private_address(frontend).is_some_and(|address| {
+        parsed.has_published(Some(address)) && !parsed.refs.additional_addresses.contains(&address)
+    })
 }
 
 fn has_address_of(index: &LoadBalancerIndex, frontend: &Name, model: &ServiceModel) -> bool {
