@@ -6,7 +6,7 @@
 //!   meanwhile. Any other is [`Presence::SeemsAbsent`] until a second read.
 //! - Where much depends on it, the list of its group has to agree.
 //! - Lists lag, so no 404 counts for a resource that may have been made within [`LIST_LAG`]: one that we made, and a load
-//!   balancer or an NSG that we first saw, so lately.
+//!   balancer or an NSG that we first saw, so lately. Just after a start, the same goes for a load balancer that there are signs of.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -19,6 +19,8 @@ use super::azure::{On404, SECOND_LOOK};
 use crate::{
     actual::{Presence, Query},
     inputs::Inputs,
+    settings::LbId,
+    spec,
 };
 
 /// How far a list may be behind a GET.
@@ -69,6 +71,15 @@ impl Absence {
 
     pub(super) fn may_be_made(&mut self, query: &Query) {
         self.unlisted.insert(query.clone(), Instant::now() + LIST_LAG);
+    }
+
+    /// An earlier process may have made a load balancer just before it ended, too late for the list to show it.
+    pub(super) fn note_signs_of(&mut self, inputs: &Inputs<'_>, lb: LbId) {
+        let listed_at = self.started + LIST_LAG;
+        let is_unseen = matches!(inputs.azure.load_balancer(lb).presence(), Some(Presence::SeemsAbsent));
+        if is_unseen && Instant::now() < listed_at && has_signs_of(inputs, lb) {
+            self.unlisted.entry(Query::LoadBalancer(lb)).or_insert(listed_at);
+        }
     }
 
     pub(super) fn deleted(&mut self, query: &Query) {
@@ -144,6 +155,22 @@ pub(super) fn is_known(inputs: &Inputs<'_>, query: &Query) -> bool {
 
 fn is_attached(inputs: &Inputs<'_>, query: &Query) -> bool {
     matches!(query, Query::PublicIp(id) if inputs.azure.frontend_with_public_ip(id).is_some())
+}
+
+/// Whether a public IP says that it is on a load balancer, or a Service has published a private address that may be on it.
+fn has_signs_of(inputs: &Inputs<'_>, lb: LbId) -> bool {
+    let Inputs { azure, services, .. } = inputs;
+    if !lb.internal {
+        let mut users = azure.public_ips.collection().all().filter_map(|public_ip| public_ip.properties.user.as_ref());
+        return users.any(|user| user.id.is_within(&azure.load_balancer(lb).id));
+    }
+    services.all().map(|record| &record.parsed).any(|parsed| {
+        parsed.service.published.iter().any(|address| {
+            !spec::is_public(*address)
+                && !parsed.refs.additional_addresses.contains(address)
+                && azure.frontend_with_address(*address).is_none()
+        })
+    })
 }
 
 /// Whether a load balancer has answered 404 once, and an earlier process may have put a Service on it.

@@ -166,6 +166,7 @@ impl Refresher {
         let observation = match (query.clone(), reading) {
             (Query::LoadBalancer(lb), Reading::LoadBalancer(presence)) => {
                 let before = if is_written { None } else { azure.load_balancer(lb).presence() };
+                absence.note_signs_of(inputs, lb);
                 let presence = absence.confirm(query, before, presence, began);
                 // A load balancer can be made only once its absence is certain, and a Service should not have to wait for that.
                 if let Some(due) = absence.earliest_read(query) {

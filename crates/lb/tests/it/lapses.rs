@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use azure_ccm_arm_sim::{Fault, Mode, network_id};
+use azure_ccm_arm_sim::{Fault, IfNoneMatch, Mode, network_id};
 use serde_json::json;
 use tokio::time::Instant;
 
@@ -286,5 +286,25 @@ async fn a_false_404_for_a_resource_that_may_be_too_new_for_the_list_lets_no_ser
         assert!(world.services.contains_key("web"), "{shape}");
         world.run(200).await;
         world.assert_clears().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_load_balancer_that_the_last_leader_made_too_late_for_the_list_is_not_made_again() {
+    for (name, annotations) in [("kubernetes", &[][..]), ("kubernetes-internal", &[INTERNAL])] {
+        let mut world = World::new(by_ip());
+        world.sim.configure(|knobs| knobs.if_none_match = IfNoneMatch::Ignored);
+        world.add(service("web", &[80], annotations));
+        world.settle().await;
+        let id = load_balancer_id(name);
+        push(&world.sim, &id, "probes", json!({"name": "theirs", "properties": {"protocol": "Tcp", "port": 22}}));
+        world.sim.hide_from_lists(&id, true);
+        deny_for(&world, "loadbalancers/*", Duration::from_secs(100));
+        world.restart();
+        world.run(20).await;
+        world.sim.hide_from_lists(&id, false);
+        world.run(200).await;
+        world.assert_served(&["web"]);
+        assert!(world.sim.get(&id).to_string().contains("theirs"), "{}", world.state());
     }
 }
