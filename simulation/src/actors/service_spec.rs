@@ -201,9 +201,9 @@ impl ServiceSpec {
         !self.is_internal && !self.is_restricted && !is_in_doubt
     }
 
-    /// Whether only a typo in the internal switch keeps it from asking for the Internet. It keeps what it has.
+    /// Whether it limits no sources, and has a typo elsewhere. It keeps what it has, even if it asks to be internal.
     pub(crate) fn is_open_but_frozen(&self) -> bool {
-        !self.is_internal && !self.is_restricted && self.typo.as_ref().is_some_and(|typo| typo.key == INTERNAL)
+        !self.is_restricted && self.typo.as_ref().is_some_and(|typo| !typo.is_in_sources())
     }
 
     pub(crate) fn admits_the_virtual_network(&self) -> bool {
