@@ -81,12 +81,13 @@ impl Bisect {
     }
 
     /// The next batch of a search, without the Services that no longer want a change. `None` ends the search.
-    pub(super) fn next(&mut self, task: &Task, is_wanting: impl Fn(&Uid) -> bool) -> Option<Vec<Uid>> {
+    /// A write that changes nothing is left out unless the resource still `exists`, since it would make an empty one.
+    pub(super) fn next(&mut self, task: &Task, exists: bool, is_wanting: impl Fn(&Uid) -> bool) -> Option<Vec<Uid>> {
         let search = self.0.get_mut(task)?;
         while let Some(mut batch) = search.batches.pop() {
             let is_no_change = batch.is_empty();
             batch.retain(&is_wanting);
-            if is_no_change || !batch.is_empty() {
+            if (is_no_change && exists) || !batch.is_empty() {
                 return Some(batch);
             }
         }

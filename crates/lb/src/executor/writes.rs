@@ -269,7 +269,8 @@ impl Engine {
         let ReadyServices { mut fresh, repeated, refused_with_others, culprits } = ready;
         if fresh.is_empty() || operation.urgency != Urgency::Urgent {
             let is_wanting = |uid: &Uid| operation.services.iter().any(|service| service.uid == *uid);
-            if let Some(batch) = self.bisect.next(task, is_wanting) {
+            let exists = !matches!(&operation.action, Action::LoadBalancerBatch(batch) if !batch.exists());
+            if let Some(batch) = self.bisect.next(task, exists, is_wanting) {
                 return Some((batch, true));
             }
         }

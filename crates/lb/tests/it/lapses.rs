@@ -308,3 +308,26 @@ async fn a_load_balancer_that_the_last_leader_made_too_late_for_the_list_is_not_
         assert!(world.sim.get(&id).to_string().contains("theirs"), "{}", world.state());
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_search_for_a_refused_change_makes_no_empty_load_balancer() {
+    let mut world = World::new(by_ip());
+    world.add(service("old", &[80], &[INTERNAL]));
+    world.settle().await;
+    // The batch is refused, and the write without a change that follows it tells nothing.
+    let mut faults = vec![Fault::Reset, Fault::code(400, "BadRequest")];
+    world.sim.inject(move |call| match (call.method.as_str(), call.shape.as_str()) {
+        ("PUT", "loadbalancers/*") if call.body.to_string().contains("-TCP-") => {
+            Some(faults.pop().unwrap_or(Fault::Reset))
+        }
+        _ => None,
+    });
+    world.add(service("first", &[81], &[INTERNAL]));
+    world.add(service("second", &[82], &[INTERNAL]));
+    world.run(5).await;
+    world.delete("old");
+    world.run(300).await;
+    world.delete_all();
+    world.run(300).await;
+    assert!(world.sim.all("loadBalancers").is_empty(), "{}", world.state());
+}
