@@ -174,7 +174,14 @@ impl ServiceSpec {
 
     /// Whether it pins this address, which it has seen in another's status.
     pub(crate) fn pins(&self, address: IpAddr) -> bool {
-        self.borrowed == Some(Borrowed::Pinned(address))
+        self.borrowed_pin() == Some(address)
+    }
+
+    pub(crate) fn borrowed_pin(&self) -> Option<IpAddr> {
+        match self.borrowed? {
+            Borrowed::Pinned(address) => Some(address),
+            Borrowed::Additional(_) => None,
+        }
     }
 
     pub(crate) fn additional_address(&self) -> Option<IpAddr> {

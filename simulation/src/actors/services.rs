@@ -135,14 +135,15 @@ impl World {
     }
 
     /// A Service that has been given a port on the address that it borrowed holds that port rightly, and may be in the
-    /// way of the Service that had it. One that was refused stays, and must be in nobody's way.
+    /// way of the Service that had it, also after a change that has frozen it. One that was refused stays, and must be in
+    /// nobody's way.
     pub(crate) fn give_back_borrowed_addresses(&mut self) {
-        let borrowers = self.specs.values().filter_map(|spec| Some((spec.slot, spec.borrowed?)));
-        for (slot, borrowed) in borrowers.collect::<Vec<_>>() {
-            let Borrowed::Pinned(address) = borrowed else { continue };
+        let slots = self.specs.values().filter(|spec| !spec.is_servable()).map(|spec| spec.slot);
+        for slot in slots.collect::<Vec<_>>() {
             let name = service_name(slot);
             let prefix = self.kubernetes.get(Kind::Services, &name).map(name_prefix).unwrap_or_default();
-            if Network::read(&self.azure).has_rule_of(&prefix, address) {
+            let has_rule_on = |address| Network::read(&self.azure).has_rule_of(&prefix, address);
+            if self.checks.history.once_pinned_by(&name).any(has_rule_on) {
                 self.update_service("another's address given back", &name, ServiceSpec::plain(slot));
             }
         }

@@ -29,6 +29,8 @@ struct Record {
     may_retain: bool,
     /// Every address that it has named as an additional one.
     additional: BTreeSet<IpAddr>,
+    /// Every address of another Service that it has pinned.
+    pinned: BTreeSet<IpAddr>,
 }
 
 const MAX_PREFIXES: usize = 50;
@@ -45,6 +47,7 @@ impl History {
         }
         record.may_retain |= spec.typo.as_ref().is_some_and(Typo::is_in_retention);
         record.additional.extend(spec.additional_address());
+        record.pinned.extend(spec.borrowed_pin());
         record.specs.push((Instant::now(), spec.clone()));
         record.specs.drain(..first_recent(&record.specs));
     }
@@ -84,6 +87,10 @@ impl History {
 
     pub(super) fn was_additional_of(&self, name: &str, address: IpAddr) -> bool {
         self.0.get(name).is_some_and(|record| record.additional.contains(&address))
+    }
+
+    pub(crate) fn once_pinned_by(&self, name: &str) -> impl Iterator<Item = IpAddr> {
+        self.0.get(name).into_iter().flat_map(|record| &record.pinned).copied()
     }
 
     pub(super) fn may_retain(&self, name: &str) -> bool {
