@@ -10,7 +10,7 @@ use crate::{
     actual::Query,
     evidence::is_named_after,
     inputs::Inputs,
-    model::{FrontendAddress, FrontendModel},
+    model::{FrontendAddress, FrontendModel, ServiceModel},
     spec::ParsedService,
 };
 
@@ -36,6 +36,23 @@ pub(crate) fn must_outlast_entries(inputs: &Inputs<'_>, parsed: &ParsedService, 
     if parsed.is_deleting() { is_last_trace(inputs, parsed, frontend) } else { ties_entries(inputs, parsed, frontend) }
 }
 
+/// Whether the status has an address that the Service has moved off, and is all that still ties entries for it to the Service.
+pub(crate) fn is_status_last_trace(inputs: &Inputs<'_>, parsed: &ParsedService, model: &ServiceModel) -> bool {
+    let Inputs { settings, azure, .. } = inputs;
+    let wanted = model.ingress().unwrap_or_default();
+    let mut former = parsed.service.published.iter().copied().filter(|address| !wanted.contains(address));
+    former.any(|address| {
+        let mut public_ips = azure.public_ips.with_address(address);
+        has_entries(inputs, address)
+            && azure.frontend_with_address(address).is_none()
+            && !public_ips.any(|public_ip| is_named_after(settings, &public_ip.name, &parsed.name_prefix))
+    })
+}
+
+fn has_entries(inputs: &Inputs<'_>, address: IpAddr) -> bool {
+    inputs.azure.nsg().is_some_and(|nsg| !nsg.positions_for(address).is_empty())
+}
+
 fn ties_entries(inputs: &Inputs<'_>, parsed: &ParsedService, frontend: &Frontend) -> bool {
     let Inputs { settings, azure, writes, .. } = inputs;
     let public_ip = frontend.properties.public_ip.as_ref();
@@ -43,6 +60,5 @@ fn ties_entries(inputs: &Inputs<'_>, parsed: &ParsedService, frontend: &Frontend
         return false;
     }
     let may_be_getting_entries = writes.of(parsed.uid()).any(|write| write.resource == Query::Nsg);
-    let has_entries = |address: IpAddr| azure.nsg().is_some_and(|nsg| !nsg.positions_for(address).is_empty());
-    may_be_getting_entries || azure.frontend_address(frontend).is_some_and(has_entries)
+    may_be_getting_entries || azure.frontend_address(frontend).is_some_and(|address| has_entries(inputs, address))
 }

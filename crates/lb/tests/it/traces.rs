@@ -301,3 +301,19 @@ async fn a_shared_private_address_stays_for_a_service_that_cannot_get_its_remove
         world.assert_clears().await;
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_status_keeps_an_address_whose_entries_nothing_else_ties_to_the_service() {
+    let mut world = World::new(by_ip());
+    world.add(service("web", &[80], &[INTERNAL, RANGE, DENY]));
+    world.settle().await;
+    world.sim.refuse_updates(&nsg_id(), 400, "BadRequest");
+    make_internal(&mut world, "web");
+    annotate(world.get("web"), "azure-load-balancer-ipv4", "10.0.100.1");
+    world.settle().await;
+    world.restart();
+    world.sim.restore_updates(&nsg_id());
+    world.settle().await;
+    assert_eq!(world.address("web").to_string(), "10.0.100.1");
+    world.assert_clears().await;
+}

@@ -34,7 +34,7 @@ use crate::{
     inputs::Inputs,
     operation::{Action, Operation, OperationKind, Request, Requester, Urgency},
     problem::Problem,
-    tags,
+    tags, traceability,
 };
 
 /// What one group of Services wants changed in the NSG.
@@ -117,6 +117,21 @@ fn hold_back_publishing(inputs: &Inputs<'_>, nsg: &NsgIndex, group: &[Desired<'_
             continue;
         }
         if model.frontends.iter().any(|frontend| !desired.parsed().has_published(frontend.address)) {
+            findings.push((desired.uid().clone(), Finding::Waits(Pending::NsgRules)));
+        }
+    }
+}
+
+/// A clean-up that is stuck does not delay a new address, unless the new status would leave entries that nothing ties to the
+/// Service. `pending` are the Services whose entries are still to change.
+pub(super) fn hold_back_last_traces(
+    inputs: &Inputs<'_>,
+    group: &[Desired<'_>],
+    pending: &HashSet<Uid>,
+    findings: &mut Findings,
+) {
+    for desired in group.iter().filter(|desired| pending.contains(desired.uid())) {
+        if desired.model().is_some_and(|model| traceability::is_status_last_trace(inputs, desired.parsed(), model)) {
             findings.push((desired.uid().clone(), Finding::Waits(Pending::NsgRules)));
         }
     }
