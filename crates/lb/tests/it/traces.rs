@@ -317,3 +317,22 @@ async fn a_status_keeps_an_address_whose_entries_nothing_else_ties_to_the_servic
     assert_eq!(world.address("web").to_string(), "10.0.100.1");
     world.assert_clears().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_last_frontend_without_rules_stays_for_a_restored_service_that_pins_its_private_address() {
+    const PINNED: &str = "10.0.100.1";
+    let mut world = World::new(by_ip());
+    world.add(service("web", &[80], &[INTERNAL, ("azure-load-balancer-ipv4", PINNED)]));
+    world.settle().await;
+    world.restore("web");
+    let id = load_balancer_id("kubernetes-internal");
+    world.sim.edit(&id, |document| document["properties"]["loadBalancingRules"] = json!([]));
+    refuse_writes_with(&world, r#""frontendPort":80"#.into());
+    world.restart();
+    world.add(service("other", &[81], &[INTERNAL]));
+    world.run_while(|world| world.sim.get(&id).to_string().contains(PINNED)).await;
+    world.assert_served(&["other"]);
+    world.sim.heal();
+    world.run(400).await;
+    world.assert_served(&["web", "other"]);
+}

@@ -15,7 +15,9 @@ use crate::{
     history::ServiceRecord,
     inputs::Inputs,
     model::{self, ServiceModel},
-    names, traceability,
+    names,
+    spec::ParsedService,
+    traceability,
 };
 
 impl ServiceDiff<'_> {
@@ -29,11 +31,19 @@ impl ServiceDiff<'_> {
                 || address.is_some_and(|address| record.history.recent.frontend_addresses.contains(&address));
             has_been_on_it && traceability::must_outlast_entries(self.inputs, &record.parsed, only)
         };
+        // A private address would be lost to a Service that has yet to put its rules there.
+        let is_awaited_by = |record: &ServiceRecord| {
+            let parsed = &record.parsed;
+            let is_pinned = private_address(only).is_some_and(|address| parsed.refs.pins.addresses.contains(&address));
+            parsed.uid() != self.desired.uid()
+                && !parsed.is_deleting()
+                && ((is_pinned && parsed.spec.is_ok()) || has_published_private(parsed, only))
+        };
         let is_abandoned = owner.is_none_or(|owner| owner.parsed.is_deleting())
             && !index.is_frontend_used(&only.name)
             && self.inputs.azure.private_link_on(&index.frontend_id(&only.name)).is_none()
             && self.desired.model()?.frontends.iter().all(|frontend| frontend.name != only.name)
-            && !self.inputs.services.all().any(has_entries_on_it);
+            && !self.inputs.services.all().any(|record| has_entries_on_it(record) || is_awaited_by(record));
         is_abandoned.then(|| only.name.clone())
     }
 
@@ -149,7 +159,8 @@ impl ServiceDiff<'_> {
     /// so are the NSG entries that a restricted Service gets before its rules, and the address of one that wants no rules.
     fn is_kept_by(&self, other: &Desired<'_>, index: &LoadBalancerIndex, name: &Name) -> bool {
         let is_owner = other.parsed().is_owner_of(name);
-        let has_published_it = index.frontend(name).is_some_and(|frontend| has_published_private(other, frontend));
+        let has_published_it =
+            index.frontend(name).is_some_and(|frontend| has_published_private(other.parsed(), frontend));
         match &other.state {
             DesiredState::Unchanged(_) if (is_owner || has_published_it) && !other.parsed().is_deleting() => true,
             DesiredState::Model(model)
@@ -191,8 +202,7 @@ impl ServiceDiff<'_> {
 }
 
 /// A private address is lost with its frontend, also to a Service whose rules someone has removed.
-fn has_published_private(desired: &Desired<'_>, frontend: &Frontend) -> bool {
-    let parsed = desired.parsed();
+fn has_published_private(parsed: &ParsedService, frontend: &Frontend) -> bool {
     private_address(frontend).is_some_and(|address| {
         parsed.has_published(Some(address)) && !parsed.refs.additional_addresses.contains(&address)
     })
