@@ -123,7 +123,9 @@ impl Listener<'_> {
             let is_on_anothers =
                 self.name().get(..32).is_some_and(|prefix| !text(&self.frontend["name"]).starts_with(prefix));
             let is_in_subnet = linked("subnet") == subnet || (is_on_anothers && !spec.is_on_ingress_subnet);
-            is_in_subnet && (!spec.is_shared || SHARED_PRIVATE_ADDRESS.parse() == Ok(self.address))
+            self.is_internal()
+                && is_in_subnet
+                && (!spec.is_shared || SHARED_PRIVATE_ADDRESS.parse() == Ok(self.address))
         } else {
             !self.is_internal() && (linked("publicIPAddress") == OWNERS_PUBLIC_IP) == spec.is_shared
         };
