@@ -298,6 +298,7 @@ impl Scenario {
             world.give_back_borrowed_addresses();
             world.prune_if_advised();
             world.let_tied_services_stay();
+            world.give_up_refused_links();
             let verdict = world.is_settled();
             if verdict.is_ok() || Instant::now() > deadline {
                 world.check(check, verdict);

@@ -201,6 +201,21 @@ impl World {
         }
     }
 
+    /// A private link service would carry the ports of a neighbour on the same address too. The user stops asking for it, once told.
+    pub(crate) fn give_up_refused_links(&mut self) {
+        for name in std::mem::take(&mut self.checks.refused_links) {
+            let Some((service, spec)) = self.kubernetes.get(Kind::Services, &name).zip(self.specs.get(&name)) else {
+                continue;
+            };
+            let network = Network::read(&self.azure);
+            let has_neighbour = |address| network.has_rule_of_others(&name_prefix(service), address);
+            if spec.has_private_link && published(service).into_iter().any(has_neighbour) {
+                let spec = ServiceSpec { has_private_link: false, changed_at: Instant::now(), ..spec.clone() };
+                self.update_service("private link service given up", &name, spec);
+            }
+        }
+    }
+
     fn turn_into_cluster_ip(&mut self, name: &str) {
         self.record_change("Service turned ClusterIP", name);
         self.record_wiped_status(name);

@@ -43,6 +43,8 @@ pub(crate) struct CheckState {
     pub(crate) is_prune_advised: bool,
     /// The Services that an event has told that their address ties them to another load balancer than they ask for.
     pub(crate) tied_services: BTreeSet<String>,
+    /// The Services that an event has told that their private link service would expose a neighbour.
+    pub(crate) refused_links: BTreeSet<String>,
     /// Until then, the controllers may be starting anew with another config.
     pub(crate) reloading_until: Option<Instant>,
     /// When the last penalty ends that another client has incurred.

@@ -209,6 +209,11 @@ impl Network {
         self.listeners_at(address).any(|listener| listener.name().starts_with(prefix))
     }
 
+    /// Whether a rule of anyone but the Service with this name prefix listens on an address.
+    pub(crate) fn has_rule_of_others(&self, prefix: &str, address: IpAddr) -> bool {
+        self.listeners_at(address).any(|listener| !listener.name().starts_with(prefix))
+    }
+
     /// The NSG's verdict. By default it admits the virtual network and health probes alone.
     pub(super) fn admits(&self, client: Client, destination: IpAddr, protocol: &str, port: u16) -> bool {
         let source = client.address(destination);

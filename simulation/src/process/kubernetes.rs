@@ -125,6 +125,9 @@ impl Process {
         if request.kind.is_none() && text(&request.body["message"]).contains("which may not take it") {
             world.checks.tied_services.insert(text(&request.body["involvedObject"]["name"]).into());
         }
+        if request.kind.is_none() && text(&request.body["message"]).contains("would also expose") {
+            world.checks.refused_links.insert(text(&request.body["involvedObject"]["name"]).into());
+        }
         if let Some(written) = written {
             world.check_kubernetes_write(self.number, &written);
         }
