@@ -208,9 +208,9 @@ impl ServiceSpec {
         !self.is_internal && !self.is_restricted && !is_in_doubt
     }
 
-    /// Whether it limits no sources, and has a typo elsewhere. It keeps what it has, even if it asks to be internal.
-    pub(crate) fn is_open_but_frozen(&self) -> bool {
-        !self.is_restricted && self.typo.as_ref().is_some_and(|typo| !typo.is_in_sources())
+    /// Whether it neither lists sources nor has mistyped some.
+    pub(crate) fn limits_no_sources(&self) -> bool {
+        !self.is_restricted && !self.typo.as_ref().is_some_and(Typo::is_in_sources)
     }
 
     pub(crate) fn admits_the_virtual_network(&self) -> bool {

@@ -77,8 +77,8 @@ impl World {
             let mut specs = self.checks.history.recent_specs(&exposure.rule);
             match exposure.client {
                 Client::Neighbour if may_lack_deny_rule || (exposure.member.is_some() && !writes_nsg) => false,
-                // An orphan's rule admits whom it did, and has traffic again once its pool has members. So does a frozen Service's.
-                Client::Stranger if writes_pool && (self.is_of_orphan(exposure) || self.is_frozen_open(exposure)) => {
+                // An orphan's rule admits whom it did, and has traffic again once its pool has members.
+                Client::Stranger if writes_pool && (self.is_of_orphan(exposure) || self.is_still_open(exposure)) => {
                     false
                 }
                 Client::Neighbour if self.is_taken_over(exposure) => false,
@@ -92,9 +92,10 @@ impl World {
         self.checks.once_exposed.extend(after.difference(before).cloned());
     }
 
-    fn is_frozen_open(&self, exposure: &Exposure) -> bool {
+    /// A public rule stays open until it goes, which a typo or Azure's request limit can put off for any length of time.
+    fn is_still_open(&self, exposure: &Exposure) -> bool {
         let mut specs = self.checks.history.recent_specs(&exposure.rule);
-        self.checks.once_exposed.contains(exposure) && specs.any(ServiceSpec::is_open_but_frozen)
+        self.checks.once_exposed.contains(exposure) && specs.any(ServiceSpec::limits_no_sources)
     }
 
     /// A Service that pins the address of an orphaned rule takes the port over, and decides who is admitted there.
