@@ -63,8 +63,9 @@ pub(super) fn inherited_public_ip<'a>(
         let lb = served_by(public_ip);
         let is_beside_it = |other: &&PublicIp| lb.is_some() && served_by(other) == lb;
         let served_there = inputs.azure.public_ips.tagged_with(&parsed.key).filter(is_beside_it).count();
-        let is_attached = inputs.azure.frontend_with_public_ip(&public_ip.id).is_some();
-        (!parsed.has_published(address_of(public_ip)), Reverse(served_there), lb, !is_attached)
+        let frontend = inputs.azure.frontend_with_public_ip(&public_ip.id);
+        let has_own_rules = frontend.is_some_and(|(index, on)| index.is_used_by(&on.name, &parsed.name_prefix));
+        (!parsed.has_published(address_of(public_ip)), !has_own_rules, Reverse(served_there), lb, frontend.is_none())
     };
     inputs.azure.public_ips.tagged_with(&parsed.key).filter(is_inherited).min_by_key(disuse)
 }

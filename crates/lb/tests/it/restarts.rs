@@ -433,3 +433,27 @@ async fn the_public_ip_of_a_dropped_family_goes_if_the_status_was_wiped_while_no
     world.assert_served(&["web"]);
     assert_eq!(world.sim.all("publicIPAddresses").len(), 1, "{}", world.state());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_restored_service_stays_on_the_inherited_address_that_has_its_rules() {
+    // Either public IP may come first in the order of names.
+    for (name, other) in [("web", "other"), ("other", "web")] {
+        let mut world = World::new(by_ip());
+        world.add(service(name, &[80], &[]));
+        world.add(service(other, &[80], &[]));
+        world.settle().await;
+        let address = world.address(name);
+        world.lose(other);
+        world.restore(name).ports[0].port = 81;
+        world.sim.refuse_updates(&nsg_id(), 400, "BadRequest");
+        world.restart();
+        world.settle().await;
+        // A second public IP that is in use turns out to be a predecessor's too.
+        let tag = json!(format!("default/{name}"));
+        world.sim.edit(&address_id(other), |document| document["tags"]["k8s-azure-service"] = tag);
+        world.restart();
+        world.sim.restore_updates(&nsg_id());
+        world.settle().await;
+        assert_eq!(world.address(name), address);
+    }
+}
