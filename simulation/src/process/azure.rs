@@ -17,7 +17,8 @@ impl Process {
         if self.ended.is_cancelled() {
             return Err(ConnectionLost);
         }
-        if request.method() != Method::GET {
+        // A request for a token is no write.
+        if request.method() != Method::GET && request.uri().path().starts_with("/subscriptions/") {
             self.world.lock().check_leadership(self.number);
         }
         self.world.lock().requests_on_their_way += 1;
