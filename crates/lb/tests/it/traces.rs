@@ -336,3 +336,23 @@ async fn a_last_frontend_without_rules_stays_for_a_restored_service_that_pins_it
     world.run(400).await;
     world.assert_served(&["web", "other"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn new_sources_make_no_first_entry_for_a_public_address_that_an_unread_write_has_left() {
+    let mut world = with_owners_address();
+    world.sim.refuse_updates(&nsg_id(), 400, "BadRequest");
+    world.add(service("web", &[80], &[PIN]));
+    world.settle().await;
+    fail_reads_after_a_write(&world, "kubernetes");
+    world.get("web").annotations.clear();
+    world.settle().await;
+
+    [RANGE, DENY].into_iter().for_each(|(key, value)| annotate(world.get("web"), key, value));
+    world.sim.restore_updates(&nsg_id());
+    world.run(400).await;
+    world.restart();
+    world.sim.heal();
+    world.settle().await;
+    world.assert_served(&["web"]);
+    assert!(!has_entries(&world), "{}", world.state());
+}

@@ -140,9 +140,9 @@ impl ClaimsBuilder<'_> {
             Target::Nodes(_) => DestinationKind::Nodes,
         };
         destinations.retain(|address| self.may_narrow(asked, live, *address));
-        // An entry for a private address matters only under the deny rule, and may outlive a frontend that is being removed.
+        // An entry for a private address matters only under the deny rule. Any entry may outlive a frontend that is being removed.
         let is_being_written = self.inputs.writes.is_writing_a_load_balancer_for(self.desired.uid());
-        if kind == DestinationKind::Exclusive && live.is_internal && (!asked.denies_others || is_being_written) {
+        if kind == DestinationKind::Exclusive && (is_being_written || (live.is_internal && !asked.denies_others)) {
             destinations.retain(|address| !self.nsg.positions_for(*address).is_empty());
         }
         // A Node, or an address that has never been ours to guard, gets no new entry this way.
