@@ -177,7 +177,8 @@ fn has_signs_of(inputs: &Inputs<'_>, lb: LbId) -> bool {
 fn may_hide_services(inputs: &Inputs<'_>, query: &Query) -> bool {
     let Query::LoadBalancer(lb) = query else { return false };
     // Services that are restored from a backup all look new, and only the NSG shows that there were others.
-    let has_nsg_entries = inputs.azure.nsg().is_some_and(|nsg| !nsg.rules().is_empty());
+    let is_nsg_unread = inputs.settings.nsg().is_some() && !inputs.azure.is_nsg_read();
+    let may_have_nsg_entries = is_nsg_unread || inputs.azure.nsg().is_some_and(|nsg| !nsg.rules().is_empty());
     matches!(inputs.azure.load_balancer(*lb).presence(), Some(Presence::SeemsAbsent))
-        && (has_nsg_entries || inputs.services.all().any(|record| !record.history.is_new))
+        && (may_have_nsg_entries || inputs.services.all().any(|record| !record.history.is_new))
 }

@@ -3,12 +3,14 @@
 use std::time::Duration;
 
 use azure_ccm_arm_sim::{Fault, IfNoneMatch, Mode, network_id};
+use azure_ccm_lb::Stage;
 use serde_json::json;
 use tokio::time::Instant;
 
 use crate::{
     azure::{address_id, admits, load_balancer_id, members, nsg_id, owners_address, push},
     multiple,
+    security::{DENY, RANGE},
     services::{INTERNAL, annotate, name_prefix, service},
     world::{EXCLUDED, World, by_ip},
 };
@@ -330,4 +332,25 @@ async fn a_search_for_a_refused_change_makes_no_empty_load_balancer() {
     world.delete_all();
     world.run(300).await;
     assert!(world.sim.all("loadBalancers").is_empty(), "{}", world.state());
+}
+
+#[tokio::test(start_paused = true)]
+async fn false_404s_while_the_nsg_cannot_be_read_do_not_open_a_restored_service() {
+    let mut world = World::new(by_ip());
+    world.add(service("web", &[80], &[INTERNAL, ("azure-load-balancer-ipv4", "10.0.100.1"), RANGE, DENY]));
+    world.settle().await;
+    let address = world.address("web");
+    world.restore("web").stage = Stage::NeedsFinalizer;
+    let began = Instant::now();
+    world.sim.inject(move |call| match (call.shape.as_str(), (call.at - began).as_secs()) {
+        ("loadbalancers/*", ..50) if !call.is_write() => Some(Fault::code(404, "ResourceNotFound")),
+        ("networksecuritygroups/*", ..10) => Some(Fault::code(403, "AuthorizationFailed")),
+        _ => None,
+    });
+    world.restart();
+    world.run(1).await;
+    world.get("web").stage = Stage::Active;
+    world.run_while(|world| !admits(&world.sim, "10.0.9.9", address, 80)).await;
+    world.run(400).await;
+    world.assert_served(&["web"]);
 }
