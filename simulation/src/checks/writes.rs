@@ -29,6 +29,7 @@ const STALENESS: Duration = Duration::from_secs(15);
 /// The truth just before a write arrives.
 pub(crate) struct Before {
     /// Whether the resource was there.
+    /// Whether the resource was there both when the write was sent and when it arrived.
     existed: bool,
     snapshot: Option<Snapshot>,
 }
@@ -158,11 +159,11 @@ impl World {
         members.flat_map(|(machine, _)| machine.vm.addresses.iter().copied()).collect()
     }
 
-    pub(crate) fn snapshot_before(&self, path: &str) -> Before {
+    pub(crate) fn snapshot_before(&self, path: &str, existed_when_sent: bool) -> Before {
         let existed = !self.azure.get(path).is_null();
         // A request for a token is no write, and a new public IP can neither break nor open anything.
         let is_harmless = !path.starts_with("/subscriptions/") || (!existed && path.contains("/publicIPAddresses/"));
-        Before { existed, snapshot: (!is_harmless).then(|| self.snapshot()) }
+        Before { existed: existed && existed_when_sent, snapshot: (!is_harmless).then(|| self.snapshot()) }
     }
 
     fn snapshot(&self) -> Snapshot {

@@ -41,11 +41,13 @@ impl Process {
             let rate = world.fault_rates.azure_errors;
             world.latency(rate)
         });
+        let is_write = request.method() != Method::GET;
+        let existed_when_sent = is_write && !self.world.lock().azure.get(request.uri().path()).is_null();
         sleep(request_time).await;
         let answer = {
             let mut world = self.world.lock();
             world.requests_on_their_way -= 1;
-            let before = (request.method() != Method::GET).then(|| world.snapshot_before(request.uri().path()));
+            let before = is_write.then(|| world.snapshot_before(request.uri().path(), existed_when_sent));
             let (call, answer) = world.azure.clone().answer_now(&request, |call| world.choose_fault(call));
             if let Some(call) = &call {
                 tracing::debug!(
