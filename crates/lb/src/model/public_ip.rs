@@ -257,23 +257,18 @@ impl ManagedChooser<'_> {
         let Some(tagged) = managed_for(self.inputs.settings, public_ip) else { return false };
         // An inherited public IP is taken over first: a replacement made sooner would leave the predecessor's rules on it.
         let is_taken_over = self.ids.all().any(|id| *id == public_ip.id) || parsed.has_published(address_of(public_ip));
-        is_taken_over
-            && tagged.contains(&parsed.key)
-            && !parsed.refs.retains_public_ip
-            && !self.is_shared(public_ip, &tagged)
+        is_taken_over && tagged.contains(&parsed.key) && !parsed.refs.retains_public_ip && !self.is_shared(public_ip)
     }
 
-    /// Neither an orphan's rule nor a Service that was refused the address shares it.
-    fn is_shared(&self, public_ip: &PublicIp, tagged: &[Name]) -> bool {
+    /// Neither an orphan's rule nor a Service that was refused the address shares it. The tag may name one that was refused later.
+    fn is_shared(&self, public_ip: &PublicIp) -> bool {
         let Inputs { azure, services, .. } = self.inputs;
         let is_of_others = |rule: &Rule| match names::prefix_in(&rule.name) {
             Some(prefix) => prefix != self.record.parsed.name_prefix && services.with_prefix(&prefix).is_some(),
             None => true,
         };
         let frontend = azure.frontend_with_public_ip(&public_ip.id);
-        let was_granted = |other: &ServiceRecord| {
-            tagged.contains(&other.parsed.key) || other.parsed.has_published(address_of(public_ip))
-        };
+        let was_granted = |other: &ServiceRecord| other.parsed.has_published(address_of(public_ip));
         frontend.is_some_and(|(index, frontend)| index.rules_on(&frontend.name).any(is_of_others))
             || services.pinning(public_ip).any(was_granted)
     }

@@ -457,3 +457,25 @@ async fn a_restored_service_stays_on_the_inherited_address_that_has_its_rules() 
         assert_eq!(world.address(name), address);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_refused_service_in_the_tag_does_not_keep_an_address_from_getting_its_ip_tags() {
+    let mut world = World::new(by_ip());
+    world.add(service("web", &[80], &[]));
+    world.settle().await;
+    let address = world.address("web").to_string();
+    world.add(service("rival", &[80], &[("azure-load-balancer-ipv4", &address)]));
+    let tag = json!("default/web,default/rival");
+    world.sim.edit(&address_id("web"), |document| document["tags"]["k8s-azure-service"] = tag);
+    world.restart();
+    world.settle().await;
+    world.assert_fails("rival", "port 80");
+
+    annotate(world.get("web"), "azure-pip-ip-tags", "RoutingPreference=Internet");
+    world.run(120).await;
+    world.assert_served(&["web"]);
+    let address = world.address("web").to_string();
+    let public_ips = world.sim.all("publicIPAddresses");
+    let public_ip = public_ips.iter().find(|public_ip| public_ip["properties"]["ipAddress"] == *address).unwrap();
+    assert_eq!(public_ip["properties"]["ipTags"][0]["tag"], "Internet", "{}", world.state());
+}
