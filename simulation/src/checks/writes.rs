@@ -28,7 +28,6 @@ const STALENESS: Duration = Duration::from_secs(15);
 
 /// The truth just before a write arrives.
 pub(crate) struct Before {
-    /// Whether the resource was there.
     /// Whether the resource was there both when the write was sent and when it arrived.
     existed: bool,
     snapshot: Option<Snapshot>,
