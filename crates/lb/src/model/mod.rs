@@ -26,7 +26,7 @@ pub(crate) use self::{
     pool::is_local_pool_of,
     private_ip::subnet,
     private_link::{is_ours as is_our_private_link, unlisted_group as unlisted_private_link_group},
-    successor::predecessors_by_public_ip,
+    successor::{is_first_user, predecessors_by_public_ip},
 };
 pub use crate::spec::{NsgPort, NsgSource, ProbeSpec, RuleSpec, SecurityRuleSpec, SourceRules};
 use crate::{

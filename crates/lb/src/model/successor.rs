@@ -42,7 +42,11 @@ pub(super) fn inherited_public_ip<'a>(
         let is_held_unpinned_by = |key: &Name| {
             let mut others =
                 inputs.services.with_key(key).map(|other| &other.parsed).filter(|other| !other.is_deleting());
-            others.any(|other| other.has_published(address_of(public_ip)) && other.managed_ids().next().is_some())
+            others.any(|other| {
+                // A restored Service has no status yet.
+                let may_have_it = other.has_published(address_of(public_ip)) || !other.is_published();
+                may_have_it && other.managed_ids().next().is_some()
+            })
         };
         let has_best_claim = services.first().is_some_and(|first| {
             *first == parsed.key || (parsed.has_published(address_of(public_ip)) && !is_held_unpinned_by(first))
@@ -70,10 +74,15 @@ pub(super) fn inherited_public_ip<'a>(
     inputs.azure.public_ips.tagged_with(&parsed.key).filter(is_inherited).min_by_key(disuse)
 }
 
+/// Whether a managed public IP's tag names this Service first. The rules that its maker has on it are otherwise another's.
+pub(crate) fn is_first_user(inputs: &Inputs<'_>, record: &ServiceRecord, public_ip: &PublicIp) -> bool {
+    managed_for(inputs.settings, public_ip).is_some_and(|services| services.first() == Some(&record.parsed.key))
+}
+
 /// The name prefixes of the Services that made the public IPs which a Service would inherit.
 pub(crate) fn predecessors_by_public_ip(inputs: &Inputs<'_>, record: &ServiceRecord) -> Vec<Name> {
     let inherited = record.parsed.managed_ids().filter_map(|(family, _)| inherited_public_ip(inputs, record, family));
-    let frontends = inherited.filter_map(|public_ip| {
+    let frontends = inherited.filter(|public_ip| is_first_user(inputs, record, public_ip)).filter_map(|public_ip| {
         let (index, frontend) = inputs.azure.frontend_with_public_ip(&public_ip.id)?;
         let parts = index.rules_on(&frontend.name).map(|rule| &rule.name).chain([&frontend.name]);
         let mut prefixes = parts.filter_map(names::prefix_in);
@@ -110,7 +119,10 @@ pub(super) fn predecessors(
             let mut wanted = address.spec.rules.iter();
             let has_wanted_port = wanted.any(|wanted| is_forwarded_port(rule, wanted.protocol, wanted.frontend_port));
             let made_the_address = !address.spec.ip_source.is_pinned()
-                && public_ip.is_some_and(|public_ip| is_named_after(inputs.settings, &public_ip.name, &prefix));
+                && public_ip.is_some_and(|public_ip| {
+                    is_first_user(inputs, record, public_ip)
+                        && is_named_after(inputs.settings, &public_ip.name, &prefix)
+                });
             if has_wanted_port || made_the_address || is_its_alone {
                 predecessors.push(prefix);
             }

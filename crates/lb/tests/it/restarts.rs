@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use azure_ccm_arm::network::Family;
-use azure_ccm_arm_sim::{Fault, Mode, ParentPut};
+use azure_ccm_arm_sim::{Fault, Mode, ParentPut, network_id};
 use serde_json::json;
 
 use crate::{
@@ -414,7 +414,7 @@ async fn a_service_that_is_restored_while_two_load_balancers_serve_it_inherits_b
     world.assert_served(&["web"]);
     // The other pair is left to `prune`, and has been neither moved nor deleted.
     let state = world.state();
-    assert_eq!(state.lines().filter(|line| line.contains(" rule ")).count(), 4, "{state}");
+    assert_eq!(rule_count(&world), 4, "{state}");
     assert_eq!(world.sim.all("publicIPAddresses").len(), 4, "{state}");
 }
 
@@ -478,4 +478,61 @@ async fn a_refused_service_in_the_tag_does_not_keep_an_address_from_getting_its_
     let public_ips = world.sim.all("publicIPAddresses");
     let public_ip = public_ips.iter().find(|public_ip| public_ip["properties"]["ipAddress"] == *address).unwrap();
     assert_eq!(public_ip["properties"]["ipTags"][0]["tag"], "Internet", "{}", world.state());
+}
+
+fn rule_count(world: &World) -> usize {
+    world.state().lines().filter(|line| line.contains(" rule ")).count()
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_gives_up_a_borrowed_address_leaves_the_rules_of_its_restored_owner() {
+    for is_deleted in [false, true] {
+        let mut world = World::empty(by_ip());
+        world.sim.configure(|knobs| knobs.dual_stack = true);
+        world.add_set("set", Mode::Uniform, 1);
+        world.add(service("web", &[80], &[]));
+        world.get("web").families = vec![Family::V4, Family::V6];
+        world.settle().await;
+        let address = world.address("web");
+        world.add(service("guest", &[81], &[("azure-load-balancer-ipv4", &address.to_string())]));
+        world.settle().await;
+
+        world.get("guest").annotations.clear();
+        if is_deleted {
+            world.delete("guest");
+        }
+        // A frozen Service does not take its predecessor's rules over, so they have to stay as they are.
+        annotate(world.restore("web"), ON_NODES.0, "mistyped");
+        world.restart();
+        world.settle().await;
+        assert_eq!(world.failure("guest"), None);
+        assert_eq!(rule_count(&world), if is_deleted { 2 } else { 3 }, "{}", world.state());
+
+        world.get("web").annotations.clear();
+        world.settle().await;
+        world.assert_served(&["web"]);
+        assert_eq!(world.address("web"), address);
+        world.assert_clears().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_deleted_service_that_was_left_an_address_leaves_the_rules_that_its_maker_has_elsewhere() {
+    let mut world = World::new(by_ip());
+    owners_address(&world.sim, &network_id("publicIPAddresses", "owner"), "203.0.113.7");
+    world.add(service("web", &[80], &[]));
+    world.settle().await;
+    let address = world.address("web").to_string();
+    world.add(service("guest", &[81], &[("azure-load-balancer-ipv4", &address)]));
+    world.settle().await;
+    annotate(world.get("web"), "azure-pip-name", "owner");
+    world.settle().await;
+
+    world.get("guest").annotations.clear();
+    world.delete("guest");
+    annotate(world.restore("web"), ON_NODES.0, "mistyped");
+    world.restart();
+    world.settle().await;
+    assert_eq!(world.failure("guest"), None);
+    assert_eq!(rule_count(&world), 1, "{}", world.state());
 }
