@@ -139,10 +139,12 @@ impl World {
     /// nobody's way.
     pub(crate) fn give_back_borrowed_addresses(&mut self) {
         let slots = self.specs.values().filter(|spec| !spec.is_servable()).map(|spec| spec.slot);
-        for slot in slots.collect::<Vec<_>>() {
+        let slots: Vec<_> = slots.collect();
+        let network = Network::read(&self.azure);
+        for slot in slots {
             let name = service_name(slot);
             let prefix = self.kubernetes.get(Kind::Services, &name).map(name_prefix).unwrap_or_default();
-            let has_rule_on = |address| Network::read(&self.azure).has_rule_of(&prefix, address);
+            let has_rule_on = |address| network.has_rule_of(&prefix, address);
             if self.checks.history.once_pinned_by(&name).any(has_rule_on) {
                 self.update_service("another's address given back", &name, ServiceSpec::plain(slot));
             }

@@ -17,8 +17,7 @@ impl Process {
         if self.ended.is_cancelled() {
             return Err(ConnectionLost);
         }
-        // A request for a token is no write.
-        if request.method() != Method::GET && request.uri().path().starts_with("/subscriptions/") {
+        if is_write(&request) {
             self.world.lock().check_leadership(self.number);
         }
         self.world.lock().requests_on_their_way += 1;
@@ -41,7 +40,7 @@ impl Process {
             let rate = world.fault_rates.azure_errors;
             world.latency(rate)
         });
-        let is_write = request.method() != Method::GET;
+        let is_write = is_write(&request);
         let existed_when_sent = is_write && !self.world.lock().azure.get(request.uri().path()).is_null();
         sleep(request_time).await;
         let answer = {
@@ -57,7 +56,7 @@ impl Process {
                     call.method,
                     call.path.splitn(8, '/').last().unwrap_or_default()
                 );
-                if call.is_write() {
+                if is_write {
                     tracing::trace!("BODY {}", String::from_utf8_lossy(request.body()));
                 }
                 world.add_to_digest((call.method.as_str(), &call.path, request.body(), call.status));
@@ -71,4 +70,9 @@ impl Process {
         sleep(answer_time).await;
         answer
     }
+}
+
+/// A request for a token is a POST, but no write.
+fn is_write(request: &Request<Bytes>) -> bool {
+    request.method() != Method::GET && request.uri().path().starts_with("/subscriptions/")
 }
