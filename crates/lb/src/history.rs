@@ -63,11 +63,8 @@ impl History {
         self.recent.ports.extend(parsed.port_numbers());
         self.recent.node_ports.extend(parsed.service.ports.iter().filter_map(|port| port.node_port));
         // The API server wipes the status of a Service that stops being a load balancer.
-        let is_additional = |address: &IpAddr| {
-            parsed.refs.additional_addresses.contains(address) || self.recent.additional_addresses.contains(address)
-        };
-        let published: Vec<_> =
-            parsed.service.published.iter().copied().filter(|address| !is_additional(address)).collect();
+        let published = parsed.published_frontend_addresses();
+        let published = published.filter(|address| !self.recent.additional_addresses.contains(address));
         self.recent.frontend_addresses.extend(published);
         self.recent.was_local |= parsed.service.is_local();
     }

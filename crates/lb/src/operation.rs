@@ -176,6 +176,10 @@ impl Operation {
         !matches!(self.action, Action::Send(_))
     }
 
+    pub(crate) fn creates_load_balancer(&self) -> bool {
+        matches!(&self.action, Action::LoadBalancerBatch(batch) if !batch.exists())
+    }
+
     /// The Services to tell of a failure.
     pub(crate) fn affected(&self) -> impl Iterator<Item = &Uid> {
         self.services.iter().map(|service| &service.uid).chain(&self.waiters)

@@ -2,8 +2,6 @@
 //! is: the Service's status, a managed public IP, and a frontend. For any other address, the frontend therefore comes before
 //! the first entry and goes after the last.
 
-use std::net::IpAddr;
-
 use azure_ccm_arm::network::Frontend;
 
 use crate::{
@@ -43,14 +41,10 @@ pub(crate) fn is_status_last_trace(inputs: &Inputs<'_>, parsed: &ParsedService, 
     let mut former = parsed.service.published.iter().copied().filter(|address| !wanted.contains(address));
     former.any(|address| {
         let mut public_ips = azure.public_ips.with_address(address);
-        has_entries(inputs, address)
+        azure.has_nsg_entries_for(address)
             && azure.frontend_with_address(address).is_none()
             && !public_ips.any(|public_ip| is_named_after(settings, &public_ip.name, &parsed.name_prefix))
     })
-}
-
-fn has_entries(inputs: &Inputs<'_>, address: IpAddr) -> bool {
-    inputs.azure.nsg().is_some_and(|nsg| !nsg.positions_for(address).is_empty())
 }
 
 fn ties_entries(inputs: &Inputs<'_>, parsed: &ParsedService, frontend: &Frontend) -> bool {
@@ -60,5 +54,5 @@ fn ties_entries(inputs: &Inputs<'_>, parsed: &ParsedService, frontend: &Frontend
         return false;
     }
     let may_be_getting_entries = writes.of(parsed.uid()).any(|write| write.resource == Query::Nsg);
-    may_be_getting_entries || azure.frontend_address(frontend).is_some_and(|address| has_entries(inputs, address))
+    may_be_getting_entries || azure.frontend_address(frontend).is_some_and(|address| azure.has_nsg_entries_for(address))
 }

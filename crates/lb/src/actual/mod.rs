@@ -213,6 +213,11 @@ impl AzureState {
         }
     }
 
+    /// Whether an address is a destination of any NSG rule that a cloud controller manager made.
+    pub(crate) fn has_nsg_entries_for(&self, address: IpAddr) -> bool {
+        self.nsg().is_some_and(|nsg| !nsg.positions_for(address).is_empty())
+    }
+
     /// The address of a frontend. `None` if that is on a public IP which has not been read.
     pub(crate) fn frontend_address(&self, frontend: &Frontend) -> Option<IpAddr> {
         match &frontend.properties.public_ip {

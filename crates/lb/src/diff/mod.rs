@@ -102,7 +102,7 @@ pub(crate) fn diff(inputs: &Inputs<'_>, group: &[Desired<'_>]) -> GroupDiff {
     let mut findings = Findings::new();
     let nsg_changes = nsg::diff(inputs, group, &mut findings);
     let nsg_pending = nsg::pending(inputs, group, nsg_changes.as_ref(), &findings);
-    nsg::hold_back_last_traces(inputs, group, &nsg_pending, &mut findings);
+    nsg::publishing::await_old_entries_removal(inputs, group, &nsg_pending, &mut findings);
     let mut operations = public_ip::diff(inputs, group, &nsg_pending, &mut findings);
     let mut changes = load_balancer::diff(inputs, group, &nsg_pending, &mut findings);
     operations.extend(private_link::diff(inputs, group, &mut changes, &mut findings));

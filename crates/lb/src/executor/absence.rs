@@ -164,13 +164,8 @@ fn has_signs_of(inputs: &Inputs<'_>, lb: LbId) -> bool {
         let mut users = azure.public_ips.collection().all().filter_map(|public_ip| public_ip.properties.user.as_ref());
         return users.any(|user| user.id.is_within(&azure.load_balancer(lb).id));
     }
-    services.all().map(|record| &record.parsed).any(|parsed| {
-        parsed.service.published.iter().any(|address| {
-            !spec::is_public(*address)
-                && !parsed.refs.additional_addresses.contains(address)
-                && azure.frontend_with_address(*address).is_none()
-        })
-    })
+    let mut published = services.all().flat_map(|record| record.parsed.published_frontend_addresses());
+    published.any(|address| !spec::is_public(address) && azure.frontend_with_address(address).is_none())
 }
 
 /// Whether a load balancer has answered 404 once, and an earlier process may have put a Service on it.

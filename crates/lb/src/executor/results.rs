@@ -198,11 +198,10 @@ impl Engine {
 
     fn is_creation(&self, operation: &Operation) -> bool {
         match (&operation.action, &operation.resource) {
-            (Action::LoadBalancerBatch(batch), _) => !batch.exists(),
             (Action::Send(Request::PutPrivateLink(_)), Query::PrivateLink(id)) => {
                 self.planner.inputs().azure.private_links.get(id).is_none()
             }
-            _ => operation.kind == OperationKind::CreatePublicIp,
+            _ => operation.kind == OperationKind::CreatePublicIp || operation.creates_load_balancer(),
         }
     }
 
@@ -266,12 +265,12 @@ impl Engine {
         if !is_refusal(error) {
             self.repeat_bisect(running);
         } else if operation.is_batch() && !running.services.is_empty() {
-            let (named, exists) = match &operation.action {
-                Action::LoadBalancerBatch(batch) => (batch.concerned_with(&named), batch.exists()),
-                Action::NsgBatch(batch) => (batch.concerned_with(&named), true),
-                Action::Send(_) => (Vec::new(), false),
+            let named = match &operation.action {
+                Action::LoadBalancerBatch(batch) => batch.concerned_with(&named),
+                Action::NsgBatch(batch) => batch.concerned_with(&named),
+                Action::Send(_) => Vec::new(),
             };
-            self.batch_refused(running, named, exists, &failure);
+            self.batch_refused(running, named, !operation.creates_load_balancer(), &failure);
             return;
         } else {
             self.bisect.end(&task);

@@ -269,8 +269,7 @@ impl Engine {
         let ReadyServices { mut fresh, repeated, refused_with_others, culprits } = ready;
         if fresh.is_empty() || operation.urgency != Urgency::Urgent {
             let is_wanting = |uid: &Uid| operation.services.iter().any(|service| service.uid == *uid);
-            let exists = !matches!(&operation.action, Action::LoadBalancerBatch(batch) if !batch.exists());
-            if let Some(batch) = self.bisect.next(task, exists, is_wanting) {
+            if let Some(batch) = self.bisect.next(task, !operation.creates_load_balancer(), is_wanting) {
                 return Some((batch, true));
             }
         }

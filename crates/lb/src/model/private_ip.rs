@@ -107,16 +107,14 @@ fn new_address(
         }
         return Ok(Some(pinned));
     }
-    let parsed = &record.parsed;
     let is_reusable = |address: &IpAddr| {
         Family::of(*address) == family
-            && !parsed.refs.additional_addresses.contains(address)
             && !record.history.recent.additional_addresses.contains(address)
             && contains(subnet, *address) == Some(true)
             && inputs.azure.frontend_with_ip(&FrontendIp::Private(*address)).is_none()
             && !inputs.nodes.has_address(*address)
     };
-    Ok(parsed.service.published.iter().copied().find(is_reusable))
+    Ok(record.parsed.published_frontend_addresses().find(is_reusable))
 }
 
 pub(crate) fn subnet<'a>(inputs: &Inputs<'a>, id: &ResourceId) -> Result<&'a Subnet, Blocked> {

@@ -199,14 +199,13 @@ impl ManagedChooser<'_> {
         let id = self.free_id().unwrap_or(usual);
         let azure = self.inputs.azure;
         // A PUT would overwrite a public IP that a list or a 404 hides, so any sign of one calls for certainty.
-        let is_unexplained = |address: &&std::net::IpAddr| {
-            Family::of(**address) == self.family
-                && !self.record.parsed.refs.additional_addresses.contains(address)
-                && azure.public_ips.with_address(**address).next().is_none()
-                && azure.frontend_with_ip(&FrontendIp::Private(**address)).is_none()
+        let is_unexplained = |address| {
+            Family::of(address) == self.family
+                && azure.public_ips.with_address(address).next().is_none()
+                && azure.frontend_with_ip(&FrontendIp::Private(address)).is_none()
         };
         let may_exist = azure.frontend_with_public_ip(id).is_some()
-            || self.record.parsed.service.published.iter().any(|address| is_unexplained(&address));
+            || self.record.parsed.published_frontend_addresses().any(is_unexplained);
         if may_exist && !matches!(azure.public_ips.collection().presence(id), Some(Presence::Absent)) {
             return Err(Blocked::Unread(Query::PublicIp(id.clone())));
         }

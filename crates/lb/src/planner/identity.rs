@@ -157,9 +157,8 @@ fn made_under_other_name(inputs: &Inputs<'_>, record: &ServiceRecord, public_ip:
     }
     let made_for = names::prefix_in_public_ip(&public_ip.name, other)?;
     // A restored Service has a public IP that is named after its predecessor, so only its status shows the tie.
-    let parsed = &record.parsed;
-    let own_address = address_of(public_ip).filter(|address| !parsed.refs.additional_addresses.contains(address));
-    (prefix.starts_with(made_for.as_str()) || parsed.has_published(own_address)).then(|| other.into())
+    let is_published = record.parsed.published_frontend_addresses().any(|own| Some(own) == address_of(public_ip));
+    (prefix.starts_with(made_for.as_str()) || is_published).then(|| other.into())
 }
 
 fn check_load_balancer(inputs: &Inputs<'_>, index: &LoadBalancerIndex) -> Identity {

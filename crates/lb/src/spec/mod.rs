@@ -131,6 +131,11 @@ impl ParsedService {
         address.is_some_and(|address| self.service.published.contains(&address))
     }
 
+    /// The addresses in the status that a frontend has or had: all but the additional ones.
+    pub(crate) fn published_frontend_addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.service.published.iter().copied().filter(|address| !self.refs.additional_addresses.contains(address))
+    }
+
     /// Whether a frontend, rule or probe of this name is the Service's.
     pub(crate) fn is_owner_of(&self, name: &Name) -> bool {
         name.starts_with(self.name_prefix.as_str())

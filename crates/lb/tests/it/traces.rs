@@ -1,6 +1,6 @@
 //! Addresses that a Service had in passing, and their NSG entries, are neither left behind nor in its way.
 
-use azure_ccm_arm_sim::{Fault, json::retain, network_id};
+use azure_ccm_arm_sim::{Call, Fault, json::retain, network_id};
 use azure_ccm_lb::Stage;
 use serde_json::json;
 
@@ -145,9 +145,14 @@ async fn a_service_returns_to_its_address_while_the_one_that_borrowed_it_leaves(
 
 /// The next write of the load balancer `name` takes effect, and every read of it then fails.
 fn fail_reads_after_a_write(world: &World, name: &'static str) {
+    let path_end = format!("/loadbalancers/{name}");
+    fail_reads_after_a_write_of(world, move |call| call.path.to_lowercase().ends_with(&path_end));
+}
+
+fn fail_reads_after_a_write_of(world: &World, is_affected: impl Fn(&Call) -> bool + Send + 'static) {
     let mut is_written = false;
     world.sim.inject(move |call| {
-        let is_of_it = call.path.to_lowercase().ends_with(&format!("/loadbalancers/{name}"));
+        let is_of_it = is_affected(call);
         is_written |= is_of_it && call.is_write();
         (is_of_it && is_written && !call.is_write()).then(|| Fault::code(500, "InternalServerError"))
     });
@@ -222,12 +227,7 @@ async fn a_service_is_not_let_go_while_an_unread_write_may_have_put_it_in_a_tag(
     let typo = ("azure-disable-load-balancer-floating-ip", "mistyped");
     world.add(service("guest", &[81], &[("azure-load-balancer-ipv4", &pin), typo]));
     world.settle().await;
-    let mut is_written = false;
-    world.sim.inject(move |call| {
-        let is_of_public_ip = call.shape.starts_with("publicipaddresses");
-        is_written |= is_of_public_ip && call.is_write();
-        (is_of_public_ip && is_written && !call.is_write()).then(|| Fault::code(500, "InternalServerError"))
-    });
+    fail_reads_after_a_write_of(&world, |call| call.shape.starts_with("publicipaddresses"));
     world.delete("web");
     world.run_to(|world| world.state().contains("k8s-azure-service=default/guest")).await;
     world.delete("guest");

@@ -25,11 +25,9 @@ impl ServiceDiff<'_> {
     pub(super) fn abandoned_last_frontend(&self, index: &LoadBalancerIndex) -> Option<Name> {
         let [only] = index.frontends() else { return None };
         let owner = self.inputs.services.with_prefix(&names::prefix_in(&only.name)?);
-        let address = self.inputs.azure.frontend_address(only);
         let has_entries_on_it = |record: &ServiceRecord| {
-            let has_been_on_it = record.parsed.is_owner_of(&only.name)
-                || address.is_some_and(|address| record.history.recent.frontend_addresses.contains(&address));
-            has_been_on_it && traceability::must_outlast_entries(self.inputs, &record.parsed, only)
+            self.has_been_on(record, index, only)
+                && traceability::must_outlast_entries(self.inputs, &record.parsed, only)
         };
         // A private address would be lost to a Service that has yet to put its rules there.
         let is_awaited_by = |record: &ServiceRecord| {
@@ -141,8 +139,7 @@ impl ServiceDiff<'_> {
     fn unused_frontends_tied_by_address(&self, index: &LoadBalancerIndex) -> Vec<Name> {
         let parsed = self.desired.parsed();
         let pins = &parsed.refs.pins;
-        let mut addresses = parsed.service.published.clone();
-        addresses.retain(|address| !parsed.refs.additional_addresses.contains(address));
+        let mut addresses: Vec<_> = parsed.published_frontend_addresses().collect();
         addresses.extend(pins.addresses.iter().chain(&self.desired.record.history.recent.frontend_addresses));
         let by_address = addresses.into_iter().filter_map(|address| self.inputs.azure.frontend_with_address(address));
         let mut frontends: Vec<_> =
@@ -188,7 +185,7 @@ impl ServiceDiff<'_> {
     /// Whether a frontend ties NSG entries to another Service, which then removes that frontend itself, after those entries.
     fn ties_entries_to(&self, other: &Desired<'_>, index: &LoadBalancerIndex, frontend: &Frontend) -> bool {
         let Inputs { settings, azure, .. } = self.inputs;
-        let ServiceRecord { parsed, history } = other.record;
+        let parsed = other.parsed();
         let has_entries = || traceability::must_outlast_entries(self.inputs, parsed, frontend);
         if parsed.is_owner_of(&frontend.name) && !other.is_unchanged() {
             return has_entries();
@@ -198,21 +195,22 @@ impl ServiceDiff<'_> {
         if public_ip.is_some_and(|public_ip| evidence::managed_for(settings, public_ip).is_some()) {
             return false;
         }
-        let has_been_on_it = parsed.is_owner_of(&frontend.name)
-            || index.is_used_by(&frontend.name, &parsed.name_prefix)
-            || azure
-                .frontend_address(frontend)
-                .is_some_and(|address| history.recent.frontend_addresses.contains(&address));
-        has_been_on_it
+        self.has_been_on(other.record, index, frontend)
             && if other.is_unchanged() { has_entries() } else { self.awaits_entries_of(other, index, &frontend.name) }
+    }
+
+    fn has_been_on(&self, record: &ServiceRecord, index: &LoadBalancerIndex, frontend: &Frontend) -> bool {
+        let ServiceRecord { parsed, history } = record;
+        let address = self.inputs.azure.frontend_address(frontend);
+        parsed.is_owner_of(&frontend.name)
+            || index.is_used_by(&frontend.name, &parsed.name_prefix)
+            || address.is_some_and(|address| history.recent.frontend_addresses.contains(&address))
     }
 }
 
 /// A private address is lost with its frontend, also to a Service whose rules someone has removed.
 fn has_published_private(parsed: &ParsedService, frontend: &Frontend) -> bool {
-    private_address(frontend).is_some_and(|address| {
-        parsed.has_published(Some(address)) && !parsed.refs.additional_addresses.contains(&address)
-    })
+    parsed.published_frontend_addresses().any(|address| Some(address) == private_address(frontend))
 }
 
 fn has_address_of(index: &LoadBalancerIndex, frontend: &Name, model: &ServiceModel) -> bool {

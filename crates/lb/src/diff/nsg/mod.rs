@@ -11,6 +11,7 @@ mod claims;
 mod destination;
 mod document;
 mod forwarding;
+pub(super) mod publishing;
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -34,7 +35,7 @@ use crate::{
     inputs::Inputs,
     operation::{Action, Operation, OperationKind, Request, Requester, Urgency},
     problem::Problem,
-    tags, traceability,
+    tags,
 };
 
 /// What one group of Services wants changed in the NSG.
@@ -97,44 +98,8 @@ pub(super) fn diff(inputs: &Inputs<'_>, group: &[Desired<'_>], findings: &mut Fi
         changes.is_urgent |= service.is_published && pending == Pending::NsgRules;
         changes.requesters.extend(service.uid.iter().map(|uid| Requester::new(uid, pending)));
     }
-    hold_back_publishing(inputs, nsg, group, findings);
+    publishing::await_reliable_entries(inputs, nsg, group, findings);
     (!changes.requesters.is_empty()).then_some(changes)
-}
-
-/// An address is not published on entries that may not hold: those of a failed write, or those that a write under way for a
-/// neighbour may be removing or shadowing.
-fn hold_back_publishing(inputs: &Inputs<'_>, nsg: &NsgIndex, group: &[Desired<'_>], findings: &mut Findings) {
-    let has_failed = nsg.document().properties.provisioning_state == ProvisioningState::Failed;
-    let is_being_written =
-        group.iter().flat_map(|desired| inputs.writes.of(desired.uid())).any(|write| write.resource == Query::Nsg);
-    if !has_failed && !is_being_written {
-        return;
-    }
-    for desired in group {
-        let Some(model) = desired.model() else { continue };
-        // A Service that needs no entries comes to need some when a neighbour adds the deny rule.
-        if !is_being_written && !model.nsg_rules.needs_nsg() {
-            continue;
-        }
-        if model.frontends.iter().any(|frontend| !desired.parsed().has_published(frontend.address)) {
-            findings.push((desired.uid().clone(), Finding::Waits(Pending::NsgRules)));
-        }
-    }
-}
-
-/// A clean-up that is stuck does not delay a new address, unless the new status would leave entries that nothing ties to the
-/// Service. `pending` are the Services whose entries are still to change.
-pub(super) fn hold_back_last_traces(
-    inputs: &Inputs<'_>,
-    group: &[Desired<'_>],
-    pending: &HashSet<Uid>,
-    findings: &mut Findings,
-) {
-    for desired in group.iter().filter(|desired| pending.contains(desired.uid())) {
-        if desired.model().is_some_and(|model| traceability::is_status_last_trace(inputs, desired.parsed(), model)) {
-            findings.push((desired.uid().clone(), Finding::Waits(Pending::NsgRules)));
-        }
-    }
 }
 
 /// The Services whose entries are not yet as they are to be.

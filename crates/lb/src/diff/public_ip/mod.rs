@@ -1,5 +1,8 @@
 //! Public IPs. Each is worked out from all the Services that use it.
 
+mod dns_label;
+mod services_tag;
+
 use std::{
     collections::{BTreeMap, HashSet},
     sync::Arc,
@@ -7,15 +10,15 @@ use std::{
 
 use azure_ccm_arm::{
     Name, ProvisioningState, ResourceId,
-    network::{Allocation, DnsSettings, Family, IpTag, NetworkSku, PublicIp},
+    network::{Allocation, IpTag, NetworkSku, PublicIp},
 };
 
-use super::{Desired, DesiredState, Finding, Findings, load_balancer::are_rules_in_place, user_tags};
+use self::dns_label::remove_dns_label;
+use super::{Desired, Finding, Findings, user_tags};
 use crate::{
     Pending, Uid,
     actual::{LoadBalancerIndex, Query, address_of, dns_label_of, ip_tags_of},
     evidence::{self, ReleasedPublicIp},
-    history::ServiceRecord,
     inputs::Inputs,
     model::{FrontendModel, PublicIpModel, ServiceModel},
     operation::{Fingerprint, Operation, OperationKind, Request, Requester, Urgency},
@@ -262,86 +265,11 @@ impl PublicIpDiff<'_> {
         }
     }
 
-    /// The Services that the tag names, and that are done with the public IP: they have no rule on it, and what takes its
-    /// place works.
-    fn leaving(&self, tagged: &[Name]) -> Vec<&Desired<'_>> {
-        let named = self.group.iter().filter(|desired| tagged.contains(&desired.parsed().key));
-        named.filter(|desired| self.is_done_with_it(desired) && !self.is_its_successors(desired)).collect()
-    }
-
-    /// A tag names a Service by name alone. While a deleted Service and its successor are both here, it means the successor,
-    /// unless the public IP was the deleted one's.
-    fn is_its_successors(&self, desired: &Desired<'_>) -> bool {
-        let Inputs { settings, azure, services, .. } = self.inputs;
-        let ServiceRecord { parsed, history } = desired.record;
-        let was_its_own = evidence::is_named_after(settings, &self.id.name(), &parsed.name_prefix)
-            || parsed.has_published(azure.public_ips.get(self.id).and_then(address_of))
-            || history.recent.public_ips.contains(self.id);
-        parsed.is_deleting() && !was_its_own && services.with_key(&parsed.key).any(|other| !other.parsed.is_deleting())
-    }
-
-    fn is_done_with_it(&self, desired: &Desired<'_>) -> bool {
-        let prefix = &desired.parsed().name_prefix;
-        let is_elsewhere = match &desired.state {
-            DesiredState::Model(model) => are_rules_in_place(self.inputs, desired.parsed(), model),
-            DesiredState::Removed => true,
-            DesiredState::Unchanged(_) => false,
-        };
-        is_elsewhere
-            && !self.users.iter().any(|user| user.desired.uid() == desired.uid())
-            && !self.attachment().is_some_and(|(index, frontend)| index.is_used_by(frontend, prefix))
-            && !self.inputs.writes.is_writing_a_load_balancer_for(desired.uid())
-    }
-
-    /// The Services for the tag, in order of arrival.
-    fn remaining(&self, tagged: &[Name], leaving: &[&Desired<'_>], actual: &PublicIp) -> Vec<Name> {
-        let has_left = |key: &&Name| leaving.iter().any(|left| left.parsed().key == **key);
-        let mut remaining: Vec<Name> = tagged.iter().filter(|key| !has_left(key)).cloned().collect();
-        let mut coming: Vec<&Name> = self.users.iter().map(User::key).collect();
-        // A Service keeps the address while it is frozen if it pins it, had no room in the tag, or has moved off its own
-        // address and still has that in its status or on its frontend.
-        if remaining.is_empty() && coming.is_empty() {
-            let has_rules = |desired: &Desired<'_>| {
-                let prefix = &desired.parsed().name_prefix;
-                self.attachment().is_some_and(|(index, frontend)| index.is_used_by(frontend, prefix))
-            };
-            let still_has_it = |desired: &Desired<'_>| {
-                let parsed = desired.parsed();
-                let is_published = parsed.has_published(address_of(actual))
-                    && evidence::is_named_after(self.inputs.settings, &actual.name, &parsed.name_prefix);
-                let is_on_its_frontend = self.attachment().is_some_and(|(_, frontend)| parsed.is_owner_of(frontend));
-                desired.is_unchanged() && !parsed.is_deleting() && (is_published || is_on_its_frontend)
-            };
-            let pinning: HashSet<_> = self.inputs.services.pinning(actual).map(|record| record.parsed.uid()).collect();
-            let keeps_it =
-                |desired: &&Desired<'_>| pinning.contains(desired.uid()) || has_rules(desired) || still_has_it(desired);
-            let others = self.group.iter().filter(keeps_it);
-            coming.extend(others.map(|desired| &desired.parsed().key));
-        }
-        for key in coming {
-            if !remaining.contains(key) {
-                remaining.push(key.clone());
-            }
-        }
-        remaining
-    }
-
     /// The public IP is the last thing that shows whose its address is, so it outlasts the NSG's entries for that.
     fn awaits_nsg(&self, actual: &PublicIp, leaving: &[&Desired<'_>]) -> bool {
-        let azure = self.inputs.azure;
-        let has_entries =
-            address_of(actual).zip(azure.nsg()).is_some_and(|(address, nsg)| !nsg.positions_for(address).is_empty());
+        let has_entries = address_of(actual).is_some_and(|address| self.inputs.azure.has_nsg_entries_for(address));
         let may_be_getting_entries = self.inputs.writes.is_writing(&Query::Nsg);
         (has_entries || may_be_getting_entries) && leaving.iter().any(|left| self.nsg_pending.contains(left.uid()))
-    }
-
-    /// Whether a Service that the tag names would lose nothing if the public IP became the user's: it pins the address, or is
-    /// being deleted.
-    fn needs_no_tag(&self, key: &Name) -> bool {
-        match self.users.iter().find(|user| user.key() == key) {
-            Some(user) => user.frontend.is_pinned,
-            None => self.inputs.services.with_key(key).all(|record| record.parsed.is_deleting()),
-        }
     }
 
     fn retain(&self, actual: &PublicIp, retaining: &Desired<'_>, leaving: &[&Desired<'_>]) -> Option<Operation> {
@@ -370,52 +298,6 @@ impl PublicIpDiff<'_> {
         let requesters = leaving.iter().map(|left| Requester::new(left.uid(), Pending::Cleanup)).collect();
         let request = Request::DeletePublicIp(released);
         Some(Operation::send(self.resource(), OperationKind::DeletePublicIp, request, requesters))
-    }
-
-    /// A DNS label can be on one public IP only. This gives the Service for whose sake the label is to come off this one: a
-    /// Service that has moved to another address with its label, or one whose address stays behind unused, on a last frontend
-    /// or for a frozen Service that pins it.
-    fn must_give_up_dns_label<'d>(&'d self, actual: &PublicIp, leaving: &[&'d Desired<'d>]) -> Option<&'d Desired<'d>> {
-        let label = Name::from(dns_label_of(actual));
-        if label == "" || self.users.iter().any(|user| user.model.public_ip_options.dns_label.as_ref() == Some(&label))
-        {
-            return None;
-        }
-        let has_rules = self.attachment().is_some_and(|(index, frontend)| index.is_frontend_used(frontend));
-        let has_to_stay = self.attachment().is_some_and(|(index, _)| index.frontends().len() == 1)
-            || self.inputs.services.pinning(actual).next().is_some();
-        let is_stranded = has_to_stay && !has_rules && self.users.is_empty();
-        let owner = tags::DNS_LABEL_OWNER.read(actual).unwrap_or_default();
-        let stranded = leaving.iter().copied().find(|left| is_stranded && left.parsed().key == owner);
-        let has_moved = |desired: &&Desired<'_>| {
-            let wants_label =
-                desired.model().is_some_and(|model| model.public_ip_options.dns_label.as_ref() == Some(&label));
-            let has_address_of_family = desired.model().is_some_and(|model| {
-                model
-                    .public_ips()
-                    .any(|(frontend, _)| frontend.family == Family::from_version(&actual.properties.version))
-            });
-            // A managed public IP that only this Service has left is about to be deleted, label and all.
-            let is_about_to_go = self.users.is_empty()
-                && !is_stranded
-                && leaving.iter().any(|left| left.uid() == desired.uid())
-                && tags::services(actual).len() == 1
-                && evidence::is_given_up(actual, desired.record);
-            wants_label
-                && has_address_of_family
-                && !is_about_to_go
-                && self.has_moved_off(actual, desired.record)
-                && self.is_done_with_it(desired)
-        };
-        stranded.or_else(|| self.group.iter().find(has_moved))
-    }
-
-    /// Whether a Service may take its DNS label off a public IP that it does not use. The label is the Service's even on an
-    /// orphan, which may not be deleted.
-    fn has_moved_off(&self, public_ip: &PublicIp, record: &ServiceRecord) -> bool {
-        let is_managed = evidence::managed_for(self.inputs.settings, public_ip).is_some();
-        let has_set_label = tags::DNS_LABEL_OWNER.read(public_ip).is_some_and(|owner| record.parsed.key == owner);
-        evidence::is_given_up(public_ip, record) || (is_managed && has_set_label)
     }
 
     fn set_managed_settings(&self, body: &mut PublicIp, services: &[Name]) {
@@ -448,40 +330,6 @@ impl PublicIpDiff<'_> {
         }
         tags::apply_user_tags(&mut body.tags, &tagging);
     }
-
-    /// `services` is `None` for a user's own public IP, which gets the label and no tag.
-    fn set_dns_label(&self, body: &mut PublicIp, services: Option<&[Name]>, findings: &mut Findings) {
-        let tagged_owner = tags::DNS_LABEL_OWNER.read(body).map(Name::from);
-        let mut owner = tagged_owner.filter(|owner| services.is_some_and(|services| services.contains(owner)));
-        for user in self.users {
-            let Some(label) = &user.model.public_ip_options.dns_label else { continue };
-            if owner.as_ref().is_some_and(|owner| owner != user.key()) {
-                continue;
-            }
-            if *label == "" {
-                owner = None;
-                remove_dns_label(body);
-            } else if *label != dns_label_of(body) && self.is_on_former_address(user, label) {
-                findings.push((user.desired.uid().clone(), Finding::Waits(Pending::Settings)));
-            } else {
-                owner = Some(user.key().clone());
-                set_dns_label(body, label);
-            }
-        }
-        if services.is_some() {
-            tags::DNS_LABEL_OWNER.write(body, owner.as_ref().map(Name::as_str));
-        }
-    }
-
-    /// Whether the label is still on an address that the Service is moving away from. The new one then does without at first.
-    fn is_on_former_address(&self, user: &User<'_>, label: &Name) -> bool {
-        user.desired.record.public_ips(self.inputs.azure).into_iter().any(|other| {
-            other.id != *self.id
-                && *label == dns_label_of(other)
-                && Family::from_version(&other.properties.version) == user.frontend.family
-                && self.has_moved_off(other, user.desired.record)
-        })
-    }
 }
 
 fn make_standard(body: &mut PublicIp) {
@@ -492,15 +340,4 @@ fn make_standard(body: &mut PublicIp) {
 fn set_ip_tags(body: &mut PublicIp, ip_tags: &IpTags) {
     let tag = |(kind, tag): &(Name, Name)| IpTag { kind: kind.clone(), tag: tag.clone(), ..Default::default() };
     body.properties.ip_tags = ip_tags.iter().map(tag).collect();
-}
-
-fn set_dns_label(body: &mut PublicIp, label: &Name) {
-    if *label != dns_label_of(body) {
-        let other_settings = body.properties.dns.take().unwrap_or_default();
-        body.properties.dns = Some(DnsSettings { label: label.clone(), fqdn: None, ..other_settings });
-    }
-}
-
-fn remove_dns_label(body: &mut PublicIp) {
-    body.properties.dns.take_if(|dns| dns.label != "");
 }
