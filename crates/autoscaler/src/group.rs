@@ -235,8 +235,11 @@ impl NodeGroup {
     }
 
     pub(crate) fn has(&self, machine: &ProviderId) -> bool {
+        self.has_listed(machine) || self.azure.group.set.as_ref().is_some_and(|set| machine.vm().is_within(&set.id))
+    }
+
+    pub(crate) fn has_listed(&self, machine: &ProviderId) -> bool {
         self.members.as_ref().is_some_and(|members| members.contains_key(machine))
-            || self.azure.group.set.as_ref().is_some_and(|set| machine.vm().is_within(&set.id))
     }
 
     pub(crate) fn describe(&self) -> proto::NodeGroup {

@@ -110,10 +110,18 @@ impl Autoscaler {
             return Ok(*capacity);
         }
         // The list may be too old to show a VM that someone else has added, but a VM that is gone counts for no capacity.
+        // A VM that cannot be read counts as gone if the last list lacks it.
         let read = Read::new(Freshness::Since(Instant::now()), Priority::Normal);
         let inventory = self.0.registry.inventory();
         let answers = buffered(deleting.iter().map(|machine| inventory.find_vm(machine.vm(), read, |_| true))).await;
-        let not_gone = answers.iter().filter(|answer| !matches!(answer, Ok(None))).count();
+        let not_gone = self.with_group(name, |group| {
+            let answers = deleting.iter().zip(&answers);
+            let not_gone = answers.filter(|(machine, answer)| match answer {
+                Ok(vm) => vm.is_some(),
+                Err(_) => group.has_listed(machine),
+            });
+            Ok(not_gone.count())
+        })?;
         let shown_to_stay = if is_listed { listed as u32 } else { 0 };
         Ok(staying.max(shown_to_stay).max(capacity.saturating_sub(not_gone as u32)))
     }

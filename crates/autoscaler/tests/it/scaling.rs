@@ -311,15 +311,19 @@ async fn deletions_that_come_together_share_requests_and_only_those_below_the_mi
 
 #[tokio::test(start_paused = true)]
 async fn a_vm_that_someone_else_adds_during_a_deletion_is_not_taken_for_the_deleted_one() {
-    for list_lag in [0, 60].map(Duration::from_secs) {
+    for (list_lag, do_reads_of_vms_fail) in [(0, false), (60, false), (60, true)] {
         let (sim, set, vms) = of_each_kind().next().unwrap();
         let fixture = Fixture::start(&sim, &["0:9:workers"]).await;
         sleep_secs(60).await;
-        sim.configure(|knobs| knobs.list_lag = list_lag);
+        sim.configure(|knobs| knobs.list_lag = Duration::from_secs(list_lag));
         sim.inject(|call| (call.method == "POST").then_some(Fault::SlowOperation(Duration::from_mins(10))));
         assert_eq!(fixture.delete("workers", &[&vms[0].provider_id()]).await, Code::Ok);
+        if do_reads_of_vms_fail {
+            let id = vms[0].id.to_lowercase();
+            sim.inject(move |call| (call.path.to_lowercase() == id).then(|| Fault::code(403, "AuthorizationFailed")));
+        }
         sim.grow(&set, 1);
         assert_eq!(fixture.increase("workers", 2).await, Code::Ok);
-        assert_eq!(sim.vms_of(&set).len(), 4, "{list_lag:?}");
+        assert_eq!(sim.vms_of(&set).len(), 4, "{list_lag} {do_reads_of_vms_fail}");
     }
 }
