@@ -11,7 +11,7 @@ pub struct OwnershipTag {
     older_key: Option<&'static str>,
 }
 
-/// The Services that use a managed public IP, as `namespace/name` with commas, in order of arrival.
+/// The Services that use a managed public IP, as `namespace/name` with commas. The one that it was made for comes first.
 pub const SERVICES: OwnershipTag = OwnershipTag { key: "k8s-azure-service", older_key: Some("service") };
 /// The cluster that made the resource.
 pub const CLUSTER: OwnershipTag =

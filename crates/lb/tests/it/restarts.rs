@@ -536,3 +536,25 @@ async fn a_deleted_service_that_was_left_an_address_leaves_the_rules_that_its_ma
     assert_eq!(world.failure("guest"), None);
     assert_eq!(rule_count(&world), 1, "{}", world.state());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_came_back_to_its_shared_address_keeps_it_through_a_restore() {
+    let mut world = World::new(by_ip());
+    world.add(service("web", &[80], &[]));
+    world.settle().await;
+    let address = world.address("web");
+    world.add(service("guest", &[81], &[("azure-load-balancer-ipv4", &address.to_string())]));
+    world.settle().await;
+    annotate(world.get("web"), INTERNAL.0, INTERNAL.1);
+    world.settle().await;
+    world.get("web").annotations.clear();
+    world.settle().await;
+    assert_eq!(world.address("web"), address);
+
+    world.restore("web");
+    world.restart();
+    world.settle().await;
+    world.assert_served(&["web", "guest"]);
+    assert_eq!(world.address("web"), address);
+    world.assert_clears().await;
+}

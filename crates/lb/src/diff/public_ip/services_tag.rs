@@ -45,8 +45,9 @@ impl PublicIpDiff<'_> {
             && !self.inputs.writes.is_writing_a_load_balancer_for(desired.uid())
     }
 
-    /// The Services for the tag, in order of arrival.
+    /// The Services for the tag: the one that the public IP was made for, and then the others in order of arrival.
     pub(super) fn remaining(&self, tagged: &[Name], leaving: &[&Desired<'_>], actual: &PublicIp) -> Vec<Name> {
+        let Inputs { settings, services, .. } = self.inputs;
         let has_left = |key: &&Name| leaving.iter().any(|left| left.parsed().key == **key);
         let mut remaining: Vec<Name> = tagged.iter().filter(|key| !has_left(key)).cloned().collect();
         let mut coming: Vec<&Name> = self.users.iter().map(User::key).collect();
@@ -60,11 +61,11 @@ impl PublicIpDiff<'_> {
             let still_has_it = |desired: &Desired<'_>| {
                 let parsed = desired.parsed();
                 let is_published = parsed.has_published(address_of(actual))
-                    && evidence::is_named_after(self.inputs.settings, &actual.name, &parsed.name_prefix);
+                    && evidence::is_named_after(settings, &actual.name, &parsed.name_prefix);
                 let is_on_its_frontend = self.attachment().is_some_and(|(_, frontend)| parsed.is_owner_of(frontend));
                 desired.is_unchanged() && !parsed.is_deleting() && (is_published || is_on_its_frontend)
             };
-            let pinning: HashSet<_> = self.inputs.services.pinning(actual).map(|record| record.parsed.uid()).collect();
+            let pinning: HashSet<_> = services.pinning(actual).map(|record| record.parsed.uid()).collect();
             let keeps_it =
                 |desired: &&Desired<'_>| pinning.contains(desired.uid()) || has_rules(desired) || still_has_it(desired);
             let others = self.group.iter().filter(keeps_it);
@@ -75,6 +76,10 @@ impl PublicIpDiff<'_> {
                 remaining.push(key.clone());
             }
         }
+        // After a restore from a backup, only its place in the tag shows whose the address is.
+        let is_maker =
+            |record: &ServiceRecord| evidence::is_named_after(settings, &actual.name, &record.parsed.name_prefix);
+        remaining.sort_by_key(|key| !services.with_key(key).any(is_maker));
         remaining
     }
 
