@@ -1,13 +1,13 @@
 //! Chooses the backend pool of a Service's rules: the cluster's, or among several load balancers a Local Service's own.
 
 use azure_ccm_arm::{
-    Name,
-    network::{Family, Rule},
+    Child, Name,
+    network::{Family, Pool, Rule},
 };
 
 use super::{Allocations, PoolMembers, PoolSpec};
 use crate::{
-    actual::{LoadBalancerIndex, ip_members, pools_of},
+    actual::{AddressUse, LoadBalancerIndex, ip_members, pools_of},
     history::ServiceRecord,
     inputs::Inputs,
     names,
@@ -38,19 +38,20 @@ pub(super) fn choose(
 
     // A Service that is being served moves to another pool once that has its members.
     let is_served_by = |name: &Name| index.rules_of(&parsed.name_prefix).flat_map(pools_of).any(|pool| pool == *name);
-    let has_members = |name: &Name| index.pool(name).is_some_and(|pool| ip_members(pool).next().is_some());
+    let members = |name: &Name| index.pool(name).into_iter().flat_map(ip_members).map(|(address, _)| address);
     let has_endpoints = inputs.endpoint_nodes(&parsed.key).any(|node| node.address(family).is_some());
     let own = PoolSpec { name, family, members: PoolMembers::Endpoints(parsed.key.clone()) };
     if !parsed.service.is_local() {
         // The endpoints are the last that were seen while the Service was Local. A new process has none.
-        let must_wait = has_endpoints && is_served_by(&own.name) && !has_members(&cluster.name);
+        let must_wait = has_endpoints && is_served_by(&own.name) && members(&cluster.name).next().is_none();
         return if must_wait {
             Pools { current: own, next: Some(cluster) }
         } else {
             Pools { current: cluster, next: None }
         };
     }
-    let is_ready = has_members(&own.name) || (!has_endpoints && index.pool(&own.name).is_some());
+    let has_node = members(&own.name).any(|address| inputs.nodes.has_address(address));
+    let is_ready = has_node || (!has_endpoints && index.pool(&own.name).is_some());
     if is_served_by(&cluster.name) && !is_ready {
         Pools { current: cluster, next: Some(own) }
     } else {
@@ -81,7 +82,32 @@ pub(crate) fn is_local_pool_of(
         let is_local = record.parsed.service.is_local() || record.history.recent.was_local;
         return is_local && index.all_rules().filter(uses_it).all(is_of_predecessor);
     }
-    // The pool is made before the rules move to it, and the Service may have stopped being Local while no process watched.
-    let is_of_node = |address| inputs.nodes.has_address(address) || inputs.nodes.was_given_up(address);
-    ip_members(pool).next().is_none() || ip_members(pool).any(|(address, _)| is_of_node(address))
+    // The pool is made before the rules move to it. While no process watched, the Service may have stopped being Local, and
+    // the members' VMs may have been deleted.
+    let is_vacant = |address| inputs.azure.address_use.get(&address) == Some(&AddressUse::Vacant);
+    !has_only_unknown_members(inputs, pool)
+        || (record.parsed.service.is_local() && ip_members(pool).all(|(address, _)| is_vacant(address)))
+}
+
+/// Whether only the addresses of the VMs can tell if an unused pool with the name of a Local Service's own is that Service's.
+pub(crate) fn needs_vm_addresses(inputs: &Inputs<'_>, record: &ServiceRecord, index: &LoadBalancerIndex) -> bool {
+    let is_undecided = |address| matches!(inputs.azure.address_use.get(&address), None | Some(AddressUse::SeemsVacant));
+    let is_in_doubt = |pool: &Pool| {
+        index.rules_using_pool(&pool.name) == 0
+            && has_only_unknown_members(inputs, pool)
+            && ip_members(pool).any(|(address, _)| is_undecided(address))
+    };
+    let mut pools = record.parsed.local_pool_names().filter_map(|name| index.pool(&name));
+    inputs.settings.is_multiple() && record.parsed.service.is_local() && pools.any(is_in_doubt)
+}
+
+/// Whether a pool has members, and none is known to be or to have been a Node.
+fn has_only_unknown_members(inputs: &Inputs<'_>, pool: &Pool) -> bool {
+    let nodes = inputs.nodes;
+    let is_of_node = |(address, entry): (_, &Child<_>)| {
+        nodes.has_address(address)
+            || nodes.was_given_up(address)
+            || nodes.get(&entry.name.as_str().to_lowercase()).is_some()
+    };
+    ip_members(pool).next().is_some() && !ip_members(pool).any(is_of_node)
 }

@@ -145,6 +145,9 @@ impl ServicePlan {
                 if model.frontends.iter().any(|frontend| frontend.next_pool.is_some()) {
                     plan.pending.insert(Pending::Settings);
                 }
+                if model::needs_vm_addresses(inputs, desired.record, inputs.azure.load_balancer(model.lb)) {
+                    plan.add(Finding::WaitsForRead(Pending::Settings, Query::VmAddresses));
+                }
             }
             DesiredState::Removed => {}
             DesiredState::Unchanged(blocked) => plan.add(Finding::Blocked(blocked.clone())),

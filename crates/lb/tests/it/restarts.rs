@@ -7,7 +7,7 @@ use azure_ccm_arm_sim::{Fault, Mode, ParentPut, network_id};
 use serde_json::json;
 
 use crate::{
-    azure::{address_id, admits, load_balancer_id, nsg_id, owners_address},
+    azure::{address_id, admits, load_balancer_id, members, nsg_id, owners_address, push},
     multiple::{self, ON},
     security::{DENY, RANGE},
     services::{INTERNAL, annotate, name_prefix, service},
@@ -557,4 +557,47 @@ async fn a_service_that_came_back_to_its_shared_address_keeps_it_through_a_resto
     world.assert_served(&["web", "guest"]);
     assert_eq!(world.address("web"), address);
     world.assert_clears().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_local_service_gets_its_pool_although_the_only_member_went_while_no_process_ran() {
+    let mut world = with_two_load_balancers();
+    world.add_set("spare", Mode::Uniform, 2);
+    let place = |world: &mut World, at: usize| {
+        world.endpoints.insert("web".into(), [world.machines[at].vm.node_name.as_str().into()].into())
+    };
+    world.add(service("web", &[80], &[(ON, "kubernetes")]));
+    world.settle().await;
+    place(&mut world, 3);
+    world.get("web").health_check_port = Some(32_000);
+    world.run_to(|world| !members(&world.sim, "kubernetes", "default-web").is_empty()).await;
+    assert!(!has(&world, "backendAddressPool=default-web"), "{}", world.state());
+
+    let gone = world.lose_node(3);
+    world.sim.delete_vm(&gone);
+    place(&mut world, 1);
+    world.restart();
+    world.run_to(|world| has(world, "backendAddressPool=default-web")).await;
+    assert_eq!(members(&world.sim, "kubernetes", "default-web"), world.addresses_of([1]));
+    world.assert_clears().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_local_service_leaves_a_pool_of_its_name_that_has_someone_elses_vm() {
+    let mut world = with_two_load_balancers();
+    world.add_set("others", Mode::Uniform, 1);
+    let stranger = world.lose_node(2).addresses[0];
+    world.add(service("web", &[80], &[(ON, "kubernetes")]));
+    world.settle().await;
+    let entries = json!([{"name": "theirs", "properties": {"ipAddress": stranger}}]);
+    let pool = json!({"name": "default-web", "properties": {"loadBalancerBackendAddresses": entries}});
+    push(&world.sim, &load_balancer_id("kubernetes"), "backendAddressPools", pool);
+
+    world.endpoints.insert("web".into(), [world.machines[0].vm.node_name.as_str().into()].into());
+    world.get("web").health_check_port = Some(32_000);
+    world.restart();
+    world.run(400).await;
+    world.assert_served(&["web"]);
+    assert_eq!(members(&world.sim, "kubernetes", "default-web"), [stranger]);
+    assert!(!has(&world, "backendAddressPool=default-web"), "{}", world.state());
 }
