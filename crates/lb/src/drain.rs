@@ -35,7 +35,13 @@ pub(crate) struct DrainMemory {
     /// Members that this process has recorded on their Nodes, and has not yet set to `Down`. The record is made from a
     /// read of the pool that may be minutes old, so if such a member turns out to be `Down`, someone else has set that.
     pub(crate) unwritten: OwnedMembers,
+    /// Records that a Node still shows although their removal has been asked for. The watch may lag behind that patch, so
+    /// no member is taken down until the Node has been seen without the record, and has been given it anew.
+    pub(crate) withdrawn: Records,
 }
+
+/// Pools in the records of Nodes, each with its Node's UID.
+pub(crate) type Records = BTreeSet<(DrainedPool, Arc<str>)>;
 
 /// Where the draining of one Node stands.
 #[derive(Clone, Debug, PartialEq, Eq)]

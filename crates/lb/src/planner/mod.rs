@@ -361,6 +361,7 @@ impl Planner {
         }
         self.state.drain.owned.clone_from(&diff.drain.owned);
         self.state.drain.unwritten.clone_from(&diff.drain.unwritten);
+        self.state.drain.withdrawn.clone_from(&diff.drain.withdrawn);
         self.pools = diff;
         self.to_delete = to_delete;
         plan.have_pools_changed = true;

@@ -94,6 +94,26 @@ async fn nothing_is_taken_down_that_cannot_be_recorded() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn nothing_is_taken_down_on_a_record_whose_removal_the_watch_has_yet_to_show() {
+    let mut world = cluster(2).await;
+    mark(&mut world, DRAINING, [0]);
+    world.settle().await;
+    world.can_patch_nodes = false;
+    world.machines[0].labels.clear();
+    world.settle().await;
+
+    world.get("web").ports = service("web", &[81], &[]).ports;
+    world.run(1).await;
+    mark(&mut world, DRAINING, [0]);
+    world.settle().await;
+    assert_eq!(down(&world), NONE);
+
+    world.can_patch_nodes = true;
+    world.run_while(|world| down(world).iter().all(|machine| recorded(world).contains(machine))).await;
+    assert_eq!([down(&world), recorded(&world)], [[0]; 2]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn an_operators_down_outlasts_a_drain_and_counts_towards_the_cap() {
     let mut world = cluster(4).await;
     set_down_by_hand(&world, 0);

@@ -18,7 +18,7 @@ use super::{ActualPool, Differ, PoolKey, PoolUsers, ip_based};
 use crate::{
     Node,
     actual::{LoadBalancerIndex, Query, ip_members},
-    drain::{DrainedPool, NodeDrain, StaysUp},
+    drain::{DrainedPool, NodeDrain, Records, StaysUp},
     inputs::Inputs,
     model::{PoolMembers, PoolSpec},
     operation::{Action, Fingerprint, OperationKind, Request, Urgency},
@@ -34,6 +34,7 @@ pub(crate) struct DrainDiff {
     /// Carried from one diff to the next, because a record goes with its Node and another Node may take the address.
     pub(crate) owned: OwnedMembers,
     pub(crate) unwritten: OwnedMembers,
+    pub(crate) withdrawn: Records,
 }
 
 /// One member of the pool as it is about to be.
@@ -43,6 +44,7 @@ struct Member<'a> {
     /// `None` if the probe decides.
     state: Option<AdminState>,
     is_recorded: bool,
+    is_record_withdrawn: bool,
     is_ours: bool,
 }
 
@@ -87,7 +89,7 @@ impl<'a> Differ<'a> {
         let is_known = |pool: &DrainedPool| {
             inputs.azure.load_balancers().iter().any(|index| is_current(index) && pool.is_on(&index.name()))
         };
-        for node in concerned {
+        for node in &concerned {
             self.diff.drain.of(node).record.extend(node.drain.record.iter().filter(|pool| !is_known(pool)).cloned());
         }
         self.diff.drain.owned.extend(inputs.drain.owned.iter().filter(|(pool, _)| !is_known(pool)).cloned());
@@ -100,6 +102,18 @@ impl<'a> Differ<'a> {
                 }
             }
         }
+        for node in concerned {
+            self.note_withdrawn(node);
+        }
+    }
+
+    fn note_withdrawn(&mut self, node: &Node) {
+        for pool in &node.drain.record {
+            let key = (pool.clone(), Arc::clone(&node.uid));
+            if self.inputs.drain.withdrawn.contains(&key) || !self.diff.drain.of(node).record.contains(pool) {
+                self.diff.drain.withdrawn.insert(key);
+            }
+        }
     }
 
     fn members(&self, name: &DrainedPool, pool: &Pool) -> Vec<Member<'a>> {
@@ -109,6 +123,10 @@ impl<'a> Differ<'a> {
             // While two Nodes show one address, the one that is not draining has the VM.
             let node = inputs.nodes.with_address(address).min_by_key(|node| node.drain.is_draining);
             let is_recorded = inputs.nodes.with_address(address).any(|node| node.drain.record.contains(name));
+            let is_withdrawn = |node: &Node| {
+                node.drain.record.contains(name)
+                    && inputs.drain.withdrawn.contains(&(name.clone(), Arc::clone(&node.uid)))
+            };
             let state = entry.properties.admin_state.known().filter(|state| *state != AdminState::None);
             let key = (name.clone(), address);
             let was_down_already = state == Some(AdminState::Down) && inputs.drain.unwritten.contains(&key);
@@ -117,6 +135,7 @@ impl<'a> Differ<'a> {
                 node,
                 state,
                 is_recorded,
+                is_record_withdrawn: inputs.nodes.with_address(address).any(is_withdrawn),
                 is_ours: (is_recorded || inputs.drain.owned.contains(&key)) && !was_down_already,
             });
         }
@@ -183,6 +202,9 @@ impl<'a> Differ<'a> {
             let verdict = verdicts.get(&member.address);
             if let (Some(Err(why)), Some(node)) = (verdict, member.node) {
                 self.diff.drain.of(node).stays_up.insert(name.clone(), why.clone());
+            }
+            if member.is_record_withdrawn && !member.is_down() {
+                continue;
             }
             let state = if verdict == Some(&Ok(())) {
                 self.own(&name, member);
