@@ -29,6 +29,12 @@ pub(crate) fn managed_for(settings: &Settings, public_ip: &PublicIp) -> Option<V
     Some(tags::services(public_ip)).filter(|services| !services.is_empty())
 }
 
+/// Whether a public IP in state `Failed` is ours to write again. A user's own is not, unless it was retained: the write that
+/// handed it over may be the one that failed.
+pub(crate) fn may_repair(settings: &Settings, public_ip: &PublicIp) -> bool {
+    managed_for(settings, public_ip).is_some() || tags::RETAINED_FROM.read(public_ip).is_some()
+}
+
 /// Whether a public IP has the name that is generated for this very Service.
 pub(crate) fn is_named_after(settings: &Settings, public_ip: &Name, service_prefix: &Name) -> bool {
     names::prefix_in_public_ip(public_ip, &settings.cluster)

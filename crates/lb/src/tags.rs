@@ -22,8 +22,8 @@ pub const DNS_LABEL_OWNER: OwnershipTag =
 /// The Service whose annotations set up a private link service.
 pub const PRIVATE_LINK_OWNER: OwnershipTag = OwnershipTag { key: "k8s-azure-owner-service", older_key: None };
 
-/// The Service that had a public IP until `azure-pip-retain` made it the user's. It is for people, and nothing depends on it.
-const RETAINED_FROM: OwnershipTag = OwnershipTag { key: "k8s-azure-retained-from", older_key: None };
+/// The Service that had a public IP until `azure-pip-retain` made it the user's.
+pub(crate) const RETAINED_FROM: OwnershipTag = OwnershipTag { key: "k8s-azure-retained-from", older_key: None };
 
 const ALL: [OwnershipTag; 4] = [SERVICES, CLUSTER, DNS_LABEL_OWNER, PRIVATE_LINK_OWNER];
 

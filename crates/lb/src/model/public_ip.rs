@@ -12,7 +12,7 @@ use super::{
 use crate::{
     Warning,
     actual::{FrontendIp, Presence, Query, address_of, dns_label_of, ip_tags_of},
-    evidence::managed_for,
+    evidence::{managed_for, may_repair},
     history::ServiceRecord,
     inputs::Inputs,
     names,
@@ -89,12 +89,14 @@ fn check_fit(inputs: &Inputs<'_>, public_ip: &PublicIp, family: Family, is_attac
     if Family::from_version(&public_ip.properties.version) != family {
         return unfit("is of the other address family");
     }
-    // A managed public IP is mended by a write of ours, and a user's own never is.
+    // A managed public IP is mended by a write of ours.
     if !is_attached && managed_for(inputs.settings, public_ip).is_none() {
         if !public_ip.sku.is(NetworkSku::Standard) {
             return unfit("is not of the Standard SKU");
         }
-        if public_ip.properties.provisioning_state == ProvisioningState::Failed {
+        if public_ip.properties.provisioning_state == ProvisioningState::Failed
+            && !may_repair(inputs.settings, public_ip)
+        {
             return unfit("is in state Failed");
         }
     }

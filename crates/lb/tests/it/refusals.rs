@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use azure_ccm_arm_sim::{Call, Fault};
+use azure_ccm_arm_sim::{Call, Fault, network_id};
 
 use crate::{
-    azure::{address_id, admits, load_balancer_id},
-    services::{INTERNAL, name_prefix, service},
+    azure::{address_id, admits, load_balancer_id, owners_address},
+    services::{INTERNAL, annotate, name_prefix, service},
     world::{World, by_ip},
 };
 
@@ -147,4 +147,23 @@ async fn a_write_that_does_not_stick_is_not_repeated_without_end() {
     world.run(600).await;
     assert!((5..15).contains(&world.writes().len()));
     world.assert_fails("web", "something undoes it");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_users_own_address_is_repaired_if_the_write_of_its_dns_label_fails() {
+    let mut world = World::new(by_ip());
+    let id = network_id("publicIPAddresses", "owner");
+    owners_address(&world.sim, &id, "203.0.113.7");
+    world.add(service("web", &[80], &[("azure-pip-name", "owner")]));
+    world.settle().await;
+    world.sim.inject(|call| (call.is_write() && call.shape == "publicipaddresses/*").then_some(Fault::FailOperation));
+    annotate(world.get("web"), "azure-dns-label-name", "shop");
+    world.run_to(|world| world.sim.get(&id)["properties"]["provisioningState"] == "Failed").await;
+
+    world.sim.heal();
+    world.restart();
+    world.add(service("next", &[81], &[]));
+    world.settle().await;
+    assert_eq!(world.sim.get(&id)["properties"]["provisioningState"], "Succeeded");
+    world.assert_served(&["web", "next"]);
 }

@@ -117,3 +117,23 @@ async fn a_public_ip_is_not_reported_as_retained_while_azure_does_not_take_the_w
     world.run(400).await;
     assert_eq!(world.retained.len(), 1);
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_address_that_its_handover_left_failed_is_repaired_for_the_next_service() {
+    let mut world = World::new(by_ip());
+    world.add(service("web", &[80], &[RETAIN]));
+    world.settle().await;
+    let address = world.address("web");
+    world.sim.inject(|call| (call.is_write() && call.shape == "publicipaddresses/*").then_some(Fault::FailOperation));
+    world.delete("web");
+    world.settle().await;
+    assert_eq!(world.sim.get(&address_id("web"))["properties"]["provisioningState"], "Failed");
+
+    world.sim.heal();
+    world.add(service("next", &[80], &[("azure-pip-name", &public_ip_name())]));
+    world.restart();
+    world.settle().await;
+    world.assert_served(&["next"]);
+    assert_eq!(world.address("next"), address);
+    assert_eq!(world.sim.get(&address_id("web"))["tags"], json!({"k8s-azure-retained-from": "default/web"}));
+}

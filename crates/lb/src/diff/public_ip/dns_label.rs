@@ -90,6 +90,11 @@ impl PublicIpDiff<'_> {
         }
     }
 
+    /// Whether a Service has us write the label, so that a failed state of a user's own public IP may be our doing.
+    pub(super) fn asks_for_dns_label(&self) -> bool {
+        self.users.iter().any(|user| user.model.public_ip_options.dns_label.is_some())
+    }
+
     /// Whether the label is still on an address that the Service is moving away from. The new one then does without at first.
     fn is_on_former_address(&self, user: &User<'_>, label: &Name) -> bool {
         user.desired.record.public_ips(self.inputs.azure).into_iter().any(|other| {

@@ -208,7 +208,7 @@ impl PublicIpDiff<'_> {
             self.set_managed_settings(&mut body, services);
         }
         self.set_dns_label(&mut body, services.as_deref(), findings);
-        self.put(actual, body, requesters, services.is_some(), findings)
+        self.put(actual, body, requesters, findings)
     }
 
     fn put(
@@ -216,11 +216,11 @@ impl PublicIpDiff<'_> {
         actual: &PublicIp,
         body: PublicIp,
         mut requesters: Vec<Requester>,
-        is_managed: bool,
         findings: &mut Findings,
     ) -> Option<Operation> {
         let attached_to = self.attachment().map(|(index, _)| index.lb);
-        let has_failed = is_managed && actual.properties.provisioning_state == ProvisioningState::Failed;
+        let may_repair = evidence::may_repair(self.inputs.settings, actual) || self.asks_for_dns_label();
+        let has_failed = may_repair && actual.properties.provisioning_state == ProvisioningState::Failed;
         let is_in_use = attached_to.is_some() || !self.users.is_empty();
         let needs_repair = (has_failed && is_in_use) || body.sku != actual.sku;
         let mut cosmetic = None;
