@@ -35,6 +35,12 @@ struct Record {
 
 const MAX_PREFIXES: usize = 50;
 
+impl Record {
+    fn recent_specs(&self) -> impl Iterator<Item = &ServiceSpec> {
+        self.specs[first_recent(&self.specs)..].iter().map(|(_, spec)| spec)
+    }
+}
+
 impl History {
     pub(crate) fn record(&mut self, name: &str, prefix: String, spec: &ServiceSpec) {
         if self.latest(name).is_some_and(|old| !old.asks_for_same_addresses(spec)) {
@@ -66,8 +72,12 @@ impl History {
     /// The specs that the controllers may be acting on for the Service that a rule is named after.
     pub(super) fn recent_specs(&self, rule: &str) -> impl Iterator<Item = &ServiceSpec> {
         let is_owner = |record: &&Record| record.prefixes.iter().any(|prefix| rule.starts_with(prefix));
-        let specs = self.0.values().find(is_owner).map_or(&[][..], |record| &record.specs);
-        specs[first_recent(specs)..].iter().map(|(_, spec)| spec)
+        self.0.values().find(is_owner).into_iter().flat_map(Record::recent_specs)
+    }
+
+    /// The specs that the controllers may be acting on for the Service of this name.
+    pub(super) fn recent_specs_of(&self, name: &str) -> impl Iterator<Item = &ServiceSpec> {
+        self.0.get(name).into_iter().flat_map(Record::recent_specs)
     }
 
     /// From now on the Service must keep these addresses, unless an earlier wish to move may still be acted on.

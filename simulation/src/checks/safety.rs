@@ -103,7 +103,8 @@ impl World {
         let takes_it = |spec: &ServiceSpec| {
             spec.pins(exposure.address) && spec.ports[0].port == exposure.port && spec.admits_the_virtual_network()
         };
-        self.is_of_orphan(exposure) && self.specs.values().any(takes_it)
+        let mut specs = self.specs.keys().flat_map(|name| self.checks.history.recent_specs_of(name));
+        self.is_of_orphan(exposure) && specs.any(takes_it)
     }
 
     fn is_of_orphan(&self, exposure: &Exposure) -> bool {
