@@ -98,12 +98,12 @@ fn bound_to(
     let is_taken_over = |rule: &Rule| {
         parsed.is_owner_of(&rule.name) || predecessors.iter().any(|prefix| rule.name.starts_with(prefix.as_str()))
     };
-    let is_shared = !index.rules_on(frontend).all(is_taken_over);
+    let is_shared = |frontend: &Name| !index.rules_on(frontend).all(is_taken_over);
     // An address can be on one load balancer only, and Azure does not let go of a load balancer's last frontend.
-    let has_last_frontend =
-        || index.frontends().iter().all(|other| other.name == *frontend || parsed.is_owner_of(&other.name));
+    let leaves_too = |other: &Name| parsed.is_owner_of(other) && !is_shared(other);
+    let has_last_frontend = || index.frontends().iter().all(|other| other.name == *frontend || leaves_too(&other.name));
     let is_stuck = || has_last_frontend() && index.must_stay(inputs.settings, &parsed.local_pool_names().collect());
-    (address.spec.ip_source.is_pinned() || is_shared || is_stuck()).then_some(*lb)
+    (address.spec.ip_source.is_pinned() || is_shared(frontend) || is_stuck()).then_some(*lb)
 }
 
 /// An orphaned rule on the address is named as the cause, since no Service shows it.

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use azure_ccm_arm_sim::Mode;
+use azure_ccm_arm_sim::{Mode, network_id};
 use serde_json::{Value, json};
 
 use crate::{
-    azure::{members, nsg_id},
+    azure::{add_owners_pool, members, nsg_id, owners_address},
     services::{INTERNAL, annotate, service},
     world::World,
 };
@@ -200,4 +200,24 @@ async fn a_service_that_stops_being_local_keeps_its_pool_until_the_clusters_has_
     world.run_while(|world| !uses_an_empty_pool(&world.state())).await;
     world.assert_served(&["web"]);
     assert!(!world.state().contains("default-web"), "{}", world.state());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_can_move_although_a_frontend_with_its_name_stays_for_another() {
+    let mut world = cluster(json!({}));
+    owners_address(&world.sim, &network_id("publicIPAddresses", "owner"), "203.0.113.7");
+    let pin = ("azure-pip-name", "owner");
+    world.add(service("web", &[80], &[pin]));
+    world.settle().await;
+    world.add(service("guest", &[81], &[pin]));
+    world.settle().await;
+    add_owners_pool(&world.sim);
+    world.get("web").annotations.clear();
+    world.restart();
+    world.settle().await;
+
+    annotate(world.get("web"), ON, "blue");
+    world.settle().await;
+    world.assert_served(&["web", "guest"]);
+    assert_eq!(home(&world, "web"), ["blue"]);
 }
