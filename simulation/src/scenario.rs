@@ -312,9 +312,9 @@ impl Scenario {
     async fn idle(&mut self) -> Step {
         let throttled_until = self.world.lock().checks.throttled_until;
         self.wait(throttled_until.map_or(Duration::ZERO, |until| until - Instant::now())).await?;
-        // A user who gives back an address while the cluster settles has it start over.
+        // A user who gives back an address or prunes an orphan while the cluster settles has it start over.
         loop {
-            let specs_written = self.world.lock().specs_written;
+            let user_edits = self.world.lock().user_edits;
             // Writes that no check waits for, such as those of tags, may still be under way.
             self.wait(IDLE_PHASE).await?;
             // A tag that Azure Policy overrules is written twice, at two checks for drift, before it is given up.
@@ -323,7 +323,7 @@ impl Scenario {
                 self.wait(IDLE_PHASE).await?;
             }
             self.settle("it stays converged").await?;
-            if self.world.lock().specs_written == specs_written {
+            if self.world.lock().user_edits == user_edits {
                 break;
             }
         }

@@ -65,8 +65,8 @@ pub(crate) struct World {
     pub(crate) machines: Vec<Machine>,
     /// The Services that are to be served, by name.
     pub(crate) specs: BTreeMap<String, ServiceSpec>,
-    /// How often a user has made or changed a Service.
-    pub(crate) specs_written: usize,
+    /// How often a user has made or changed a Service, or has pruned orphans.
+    pub(crate) user_edits: usize,
     pub(crate) foreign_parts: Vec<ForeignPart>,
     /// The addresses that a cluster of another name has in the NSG.
     pub(crate) other_cluster_addresses: Vec<IpAddr>,
@@ -104,7 +104,7 @@ impl World {
             sets,
             machines: Vec::new(),
             specs: BTreeMap::new(),
-            specs_written: 0,
+            user_edits: 0,
             foreign_parts: Vec::new(),
             other_cluster_addresses: Vec::new(),
             max_machines: 0,

@@ -98,7 +98,7 @@ impl World {
         self.record_change(change, &format!("{name} {prefix} {}", spec.summary()));
         self.checks.history.record(name, prefix, &spec);
         self.specs.insert(name.into(), spec);
-        self.specs_written += 1;
+        self.user_edits += 1;
         self.move_pods(name);
     }
 
@@ -172,6 +172,7 @@ impl World {
         for load_balancer in self.azure.all("loadBalancers") {
             if children(&load_balancer, "loadBalancingRules").iter().any(is_orphan) {
                 tracing::info!("CHANGE orphaned rules pruned: {}", load_balancer["name"]);
+                self.user_edits += 1;
                 let rules = children(&load_balancer, "loadBalancingRules");
                 let is_orphans_pool = |pool: &Value| {
                     let uses_it =
