@@ -50,10 +50,14 @@ impl Orphans {
         let frontends = network.frontends().filter(|frontend| text(&frontend["name"]).starts_with(&prefix));
         let public_ips = network.public_ips.iter().filter(|public_ip| text(&public_ip["name"]).contains(&prefix));
         self.addresses.extend(published(service));
-        // The entries of an address that it had before may not have been removed yet.
+        // The entries of an address that it had before may not have been removed yet. Those that a neighbour left on an address
+        // that it pins stay while its own rules are being written.
         let nsg = network.nsg.to_string();
         let earlier = self.once_published.remove(&prefix).unwrap_or_default();
-        self.addresses.extend(earlier.into_iter().filter(|address| nsg.contains(&format!("\"{address}\""))));
+        let pinned =
+            address(&service["metadata"]["annotations"]["service.beta.kubernetes.io/azure-load-balancer-ipv4"]);
+        self.addresses
+            .extend(earlier.into_iter().chain(pinned).filter(|address| nsg.contains(&format!("\"{address}\""))));
         self.addresses.extend(listeners.map(|listener| listener.address));
         self.addresses.extend(frontends.filter_map(|frontend| network.frontend_address(frontend)));
         self.addresses.extend(public_ips.filter_map(|public_ip| address(&public_ip["properties"]["ipAddress"])));
