@@ -95,7 +95,8 @@ impl World {
     /// A public rule stays open until it goes, which a typo or Azure's request limit can put off for any length of time.
     fn is_still_open(&self, exposure: &Exposure) -> bool {
         let mut specs = self.checks.history.recent_specs(&exposure.rule);
-        self.checks.once_exposed.contains(exposure) && specs.any(ServiceSpec::limits_no_sources)
+        self.checks.once_exposed.contains(exposure)
+            && specs.any(|spec| spec.limits_no_sources() || spec.keeps_old_nsg_rules())
     }
 
     /// A Service that pins the address of an orphaned rule takes the port over, and decides who is admitted there.
