@@ -89,7 +89,10 @@ fn current_frontend<'a>(
             && (is_in_subnet(frontend) || !source.is_subnet_annotated)
             && (is_inherited || index.is_used_by(&frontend.name, &parsed.name_prefix))
     });
-    own.chain(shared).min_by_key(|(index, frontend)| !index.is_used_by(&frontend.name, &parsed.name_prefix))
+    // While one load balancer seemed absent, a new Service may have been given a second frontend on another.
+    own.chain(shared).min_by_key(|(index, frontend)| {
+        (!index.is_used_by(&frontend.name, &parsed.name_prefix), !parsed.has_published(private_address(frontend)))
+    })
 }
 
 /// The address for a new frontend. A Service that has lost its frontend gets its address back, if that is still free.

@@ -601,3 +601,23 @@ async fn a_local_service_leaves_a_pool_of_its_name_that_has_someone_elses_vm() {
     assert_eq!(members(&world.sim, "kubernetes", "default-web"), [stranger]);
     assert!(!has(&world, "backendAddressPool=default-web"), "{}", world.state());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_false_404s_put_on_two_internal_load_balancers_keeps_the_published_address() {
+    let mut world = with_two_load_balancers();
+    world.add(service("web", &[80], &[INTERNAL]));
+    world.run_to(|world| has(world, "balancer kubernetes-internal rule")).await;
+    world.sim.inject(|call| call.path.contains("/kubernetes-internal").then(|| Fault::code(404, "ResourceNotFound")));
+    annotate(world.get("web"), ON, "blue");
+    world.restart();
+    world.settle().await;
+    let address = world.address("web");
+    assert_eq!(rule_count(&world), 2, "{}", world.state());
+
+    world.sim.heal();
+    world.get("web").annotations = service("web", &[80], &[INTERNAL]).annotations;
+    world.restart();
+    world.settle().await;
+    assert_eq!(world.address("web"), address);
+    assert_eq!(rule_count(&world), 1, "{}", world.state());
+}
