@@ -137,3 +137,23 @@ async fn an_address_that_its_handover_left_failed_is_repaired_for_the_next_servi
     assert_eq!(world.address("next"), address);
     assert_eq!(world.sim.get(&address_id("web"))["tags"], json!({"k8s-azure-retained-from": "default/web"}));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_service_does_not_retain_another_services_address_that_it_only_publishes() {
+    let mut world = World::new(by_ip());
+    world.add(service("web", &[80], &[]));
+    world.settle().await;
+    let address = world.address("web").to_string();
+    world.add(service("guest", &[81], &[RETAIN, ("azure-additional-public-ips", &address)]));
+    world.settle().await;
+    assert_eq!(world.get("guest").published.len(), 2);
+
+    // A frozen Service keeps its status, although it no longer names the address.
+    world.get("guest").annotations.clear();
+    annotate(world.get("guest"), RETAIN.0, "mistyped");
+    world.restart();
+    world.settle().await;
+    world.delete("web");
+    world.settle().await;
+    assert!(world.sim.get(&address_id("web")).is_null(), "{}", world.state());
+}

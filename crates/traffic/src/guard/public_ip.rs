@@ -47,7 +47,7 @@ pub(super) fn check_delete(guard: &Guard<'_>, id: &ResourceId) -> Result<(), Ref
         if is_relied_on && guard.needs_public_ip(service, public_ip) {
             return Err(Violation::CutsService.because(format!("public IP {name} is still needed")).harming([service]));
         }
-        if service.retains_public_ip && has_had_it {
+        if service.retains_public_ip && has_had_it && is_tagged_for(public_ip, cluster, service) {
             let detail = format!("public IP {name} is to be retained");
             return Err(Violation::LacksEvidence.because(detail).harming([service]));
         }
