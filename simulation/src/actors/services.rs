@@ -167,6 +167,7 @@ impl World {
         if !std::mem::take(&mut self.checks.is_prune_advised) {
             return;
         }
+        self.release_addresses_of_pruned_rules();
         let prefixes = &self.checks.orphans.prefixes;
         let is_orphan = |rule: &Value| prefixes.iter().any(|prefix| text(&rule["name"]).starts_with(prefix));
         for load_balancer in self.azure.all("loadBalancers") {

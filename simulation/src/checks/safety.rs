@@ -160,6 +160,20 @@ impl World {
         self.hold_served_addresses(&Network::read(&self.azure));
     }
 
+    /// A restored Service that is not served yet has nothing but its predecessor's rules to keep a private address in use.
+    pub(crate) fn release_addresses_of_pruned_rules(&mut self) {
+        let network = Network::read(&self.azure);
+        let prefixes = &self.checks.orphans.prefixes;
+        let orphaned = network.listeners().filter(|rule| prefixes.iter().any(|prefix| rule.name().starts_with(prefix)));
+        let addresses: BTreeSet<_> = orphaned.filter(|rule| rule.is_internal()).map(|rule| rule.address).collect();
+        for name in self.specs.keys() {
+            let is_served = self.kubernetes.get(Kind::Services, name).is_some_and(|found| !published(found).is_empty());
+            if !is_served && self.checks.history.held_addresses(name).iter().any(|held| addresses.contains(held)) {
+                self.checks.history.release_addresses(name);
+            }
+        }
+    }
+
     /// Notes what a Service that is about to be replaced by a namesake may leave behind, and what it must hand over.
     pub(crate) fn record_predecessor(&mut self, name: &str) {
         let network = Network::read(&self.azure);
