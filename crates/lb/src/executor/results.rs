@@ -309,12 +309,13 @@ impl Engine {
 
     fn batch_refused(&mut self, running: &RunningWrite, named: Vec<Uid>, tries_no_change: bool, failure: &Failure) {
         let task = Task::of(&running.operation);
-        self.backoff.clear(&task);
         let (blamed, reason) = match self.bisect.refused(&task, running.uids(), named, tries_no_change) {
+            // The resource may refuse every write, and then its attempts go on being counted, so that the waits grow.
             Blame::NobodyYet => return,
             Blame::Culprits(culprits) => (culprits, Reason::Refused),
             Blame::Suspects(suspects) => (suspects, Reason::RefusedWithOthers),
         };
+        self.backoff.clear(&task);
         for uid in blamed {
             self.backoff.refused(&task, Scope::Service(uid), Vec::new(), reason, failure.clone());
         }

@@ -167,3 +167,25 @@ async fn a_users_own_address_is_repaired_if_the_write_of_its_dns_label_fails() {
     assert_eq!(world.sim.get(&id)["properties"]["provisioningState"], "Succeeded");
     world.assert_served(&["web", "next"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn retries_thin_out_when_a_resource_refuses_every_write_for_several_services() {
+    for shape in ["networksecuritygroups/*", "loadbalancers/*"] {
+        let mut world = World::new(by_ip());
+        world.add(service("first", &[80], &[]));
+        world.settle().await;
+        world.sim.inject(move |call| (call.is_write() && call.shape == shape).then(|| Fault::code(409, "ScopeLocked")));
+        world.add(service("second", &[81], &[]));
+        world.add(service("third", &[82], &[]));
+        world.run(600).await;
+        world.writes();
+        world.run(600).await;
+        let writes = world.writes();
+        assert!(writes.len() <= 8, "{} writes of {shape} in ten minutes", writes.len());
+        world.assert_fails("second", "ScopeLocked");
+
+        world.sim.heal();
+        world.run(400).await;
+        world.assert_served(&["first", "second", "third"]);
+    }
+}
