@@ -10,7 +10,7 @@ use crate::{
     azure::{address_id, admits, nsg_id, owners_address},
     security::{DENY, RANGE},
     services::{INTERNAL, annotate, name_prefix, service},
-    world::World,
+    world::{World, by_ip},
 };
 
 const PIN: (&str, &str) = ("azure-pip-name", "owner");
@@ -235,4 +235,36 @@ async fn two_services_that_have_pinned_each_others_addresses_return_to_their_own
     world.assert_served(&["one", "two"]);
     assert_eq!(["one", "two"].map(|name| world.address(name)), addresses);
     world.assert_clears().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_shared_address_goes_although_its_deletion_waits_for_the_other_services_nsg_entries() {
+    let refuse = |world: &World, shapes: &'static [&str]| {
+        world.sim.inject(move |call| {
+            (call.is_write() && shapes.contains(&call.shape.as_str())).then(|| Fault::code(409, "ScopeLocked"))
+        });
+    };
+    let mut world = World::new(by_ip());
+    world.add(service("web", &[80], &[]));
+    world.settle().await;
+    let address = world.address("web").to_string();
+    refuse(&world, &["loadbalancers/*"]);
+    world.delete("web");
+    world.settle().await;
+    refuse(&world, &["loadbalancers/*", "networksecuritygroups/*"]);
+    world.add(service("guest", &[81], &[("azure-load-balancer-ipv4", &address)]));
+    world.settle().await;
+    world.get("guest").annotations.clear();
+    world.settle().await;
+
+    // The NSG's write for the guest is still under way when the load balancer's has ended.
+    let slow = Duration::from_secs(15);
+    world.sim.inject(move |call| {
+        let writes_nsg = call.is_write() && call.shape == "networksecuritygroups/*";
+        writes_nsg.then_some(Fault::Delay(slow))
+    });
+    world.restart();
+    world.run(700).await;
+    world.assert_served(&["guest"]);
+    assert!(world.sim.get(&address_id("web")).is_null(), "{}", world.state());
 }

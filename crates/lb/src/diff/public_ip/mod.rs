@@ -167,13 +167,13 @@ impl PublicIpDiff<'_> {
             if let Some(retaining) = retaining
                 && remaining.iter().all(|key| self.needs_no_tag(key))
             {
-                return self.retain(actual, retaining, &leaving);
+                return self.retain(actual, retaining, &leaving, findings);
             }
             // While the Service that the public IP was made for uses it, another's name can go without evidence of a release.
             let has_stale_name = !leaving.is_empty() && self.users.iter().any(|user| !user.frontend.is_pinned);
             let lacks_name = self.users.iter().any(|user| !services.contains(user.key()));
             if remaining.is_empty() {
-                if let Some(deletion) = self.delete(actual, &leaving) {
+                if let Some(deletion) = self.delete(actual, &leaving, findings) {
                     return Some(deletion);
                 }
             } else if !cleaning_up.is_empty() || has_stale_name || lacks_name {
@@ -272,8 +272,15 @@ impl PublicIpDiff<'_> {
         (has_entries || may_be_getting_entries) && leaving.iter().any(|left| self.nsg_pending.contains(left.uid()))
     }
 
-    fn retain(&self, actual: &PublicIp, retaining: &Desired<'_>, leaving: &[&Desired<'_>]) -> Option<Operation> {
+    fn retain(
+        &self,
+        actual: &PublicIp,
+        retaining: &Desired<'_>,
+        leaving: &[&Desired<'_>],
+        findings: &mut Findings,
+    ) -> Option<Operation> {
         if self.awaits_nsg(actual, leaving) {
+            hold_back(leaving, findings);
             return None;
         }
         let mut body = actual.clone();
@@ -289,9 +296,10 @@ impl PublicIpDiff<'_> {
         Some(operation)
     }
 
-    fn delete(&self, actual: &Arc<PublicIp>, leaving: &[&Desired<'_>]) -> Option<Operation> {
+    fn delete(&self, actual: &Arc<PublicIp>, leaving: &[&Desired<'_>], findings: &mut Findings) -> Option<Operation> {
         let Inputs { settings, azure, .. } = self.inputs;
         if self.awaits_nsg(actual, leaving) {
+            hold_back(leaving, findings);
             return None;
         }
         let released = leaving.iter().find_map(|left| ReleasedPublicIp::check(settings, azure, actual, left.record))?;
@@ -330,6 +338,12 @@ impl PublicIpDiff<'_> {
         }
         tags::apply_user_tags(&mut body.tags, &tagging);
     }
+}
+
+/// A Service that went while the tag still names it would leave a public IP that nobody may delete.
+fn hold_back(leaving: &[&Desired<'_>], findings: &mut Findings) {
+    let deleting = leaving.iter().filter(|left| left.parsed().is_deleting());
+    findings.extend(deleting.map(|left| (left.uid().clone(), Finding::Waits(Pending::Cleanup))));
 }
 
 fn make_standard(body: &mut PublicIp) {
