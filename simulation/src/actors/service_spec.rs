@@ -18,8 +18,6 @@ const ANNOTATION_PREFIX: &str = "service.beta.kubernetes.io/";
 const INTERNAL: &str = "azure-load-balancer-internal";
 const DENY_ALL: &str = "azure-deny-all-except-load-balancer-source-ranges";
 const ALLOWED_RANGES: &str = "azure-allowed-ip-ranges";
-const NSG_SWITCHES: [&str; 3] =
-    [DENY_ALL, "azure-disable-load-balancer-floating-ip", "azure-disable-load-balancer-nsg-rule"];
 const SOURCE_ANNOTATIONS: [&str; 3] = [ALLOWED_RANGES, "load-balancer-source-ranges", "azure-allowed-service-tags"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -208,16 +206,6 @@ impl ServiceSpec {
     pub(crate) fn admits_the_internet(&self) -> bool {
         let is_in_doubt = self.typo.as_ref().is_some_and(|typo| typo.key == INTERNAL || typo.is_in_sources());
         !self.is_internal && !self.is_restricted && !is_in_doubt
-    }
-
-    /// Whether it neither lists sources nor has mistyped some.
-    pub(crate) fn limits_no_sources(&self) -> bool {
-        !self.is_restricted && !self.typo.as_ref().is_some_and(Typo::is_in_sources)
-    }
-
-    /// Whether a typo leaves the intended NSG rules unknown, so that the old ones stay.
-    pub(crate) fn keeps_old_nsg_rules(&self) -> bool {
-        self.typo.as_ref().is_some_and(|typo| NSG_SWITCHES.contains(&typo.key.as_str()))
     }
 
     pub(crate) fn admits_the_virtual_network(&self) -> bool {

@@ -168,8 +168,7 @@ impl World {
             return;
         }
         self.release_addresses_of_pruned_rules();
-        let prefixes = &self.checks.orphans.prefixes;
-        let is_orphan = |rule: &Value| prefixes.iter().any(|prefix| text(&rule["name"]).starts_with(prefix));
+        let is_orphan = |rule: &Value| self.checks.orphans.has_rule(text(&rule["name"]));
         for load_balancer in self.azure.all("loadBalancers") {
             if children(&load_balancer, "loadBalancingRules").iter().any(is_orphan) {
                 tracing::info!("CHANGE orphaned rules pruned: {}", load_balancer["name"]);

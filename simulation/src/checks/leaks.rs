@@ -44,6 +44,11 @@ pub(crate) struct Orphans {
 }
 
 impl Orphans {
+    /// Whether the load-balancing rule of this name is an orphan's.
+    pub(crate) fn has_rule(&self, name: &str) -> bool {
+        self.prefixes.iter().any(|prefix| name.starts_with(prefix))
+    }
+
     pub(super) fn add(&mut self, service: &Value, network: &Network) {
         let prefix = name_prefix(service);
         let listeners = network.listeners().filter(|listener| listener.name().starts_with(&prefix));

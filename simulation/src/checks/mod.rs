@@ -12,7 +12,7 @@ mod security_rule;
 mod settled;
 mod writes;
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{collections::BTreeSet, net::IpAddr, time::Duration};
 
 use tokio::time::Instant;
 
@@ -49,8 +49,8 @@ pub(crate) struct CheckState {
     pub(crate) reloading_until: Option<Instant>,
     /// When the last penalty ends that another client has incurred.
     pub(crate) throttled_until: Option<Instant>,
-    /// Every way in that a write has opened so far.
-    once_exposed: BTreeSet<safety::Exposure>,
+    /// The load-balancing rules, by name and address, that were opened to the Internet as asked and have not been closed since.
+    open_rules: BTreeSet<(String, IpAddr)>,
     pub(crate) history: history::History,
     pub(crate) orphans: leaks::Orphans,
 }

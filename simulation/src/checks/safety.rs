@@ -6,7 +6,8 @@ use azure_ccm_arm_sim::{Call, json::address};
 use serde_json::Value;
 
 use super::{
-    network::{Client, Network, name_prefix, published},
+    CheckState,
+    network::{Client, Listener, Network, name_prefix, published},
     require,
 };
 use crate::{
@@ -77,10 +78,9 @@ impl World {
             let mut specs = self.checks.history.recent_specs(&exposure.rule);
             match exposure.client {
                 Client::Neighbour if may_lack_deny_rule || (exposure.member.is_some() && !writes_nsg) => false,
-                // An orphan's rule admits whom it did, and has traffic again once its pool has members.
-                Client::Stranger if writes_pool && (self.is_of_orphan(exposure) || self.is_still_open(exposure)) => {
-                    false
-                }
+                // A rule that has yet to be closed admits whom it did, and has traffic again once its pool has members.
+                // A typo or a fault of Azure can put its closing off for any length of time, and the pool serves other Services.
+                Client::Stranger if writes_pool && self.is_still_open(exposure) => false,
                 Client::Neighbour if self.is_taken_over(exposure) => false,
                 Client::Neighbour => !specs.any(|spec| spec.admits_the_virtual_network()),
                 Client::Stranger | Client::Office | Client::Probe => !specs.any(|spec| spec.admits_the_internet()),
@@ -89,14 +89,25 @@ impl World {
         let unasked = after.difference(before).find(is_unasked);
         let verdict = require!(unasked.is_none(), "{} {} opens {unasked:?}", call.method, call.path);
         self.check("nobody is admitted unasked", verdict);
-        self.checks.once_exposed.extend(after.difference(before).cloned());
     }
 
-    /// A public rule stays open until it goes, which a typo or Azure's request limit can put off for any length of time.
     fn is_still_open(&self, exposure: &Exposure) -> bool {
-        let mut specs = self.checks.history.recent_specs(&exposure.rule);
-        self.checks.once_exposed.contains(exposure)
-            && specs.any(|spec| spec.limits_no_sources() || spec.keeps_old_nsg_rules())
+        let rule = (exposure.rule.clone(), exposure.address);
+        self.checks.open_rules.contains(&rule) || self.checks.orphans.has_rule(&exposure.rule)
+    }
+
+    /// Notes the rules that lead from the Internet to Nodes as their Services ask, and forgets those that have been closed.
+    /// A rule is closed when it or its NSG entry goes. An empty pool does not close it.
+    pub(super) fn follow_open_rules(&mut self, network: &Network) {
+        let nodes: Vec<_> = self.machines.iter().flat_map(|machine| machine.vm.addresses.iter().copied()).collect();
+        let is_open = |listener: &Listener<'_>| {
+            let admits = |node| network.admits(Client::Stranger, node, listener.protocol(), listener.port("backendPort"));
+            !listener.has_floating_ip() && nodes.iter().copied().any(admits)
+        };
+        let CheckState { open_rules, history, .. } = &mut self.checks;
+        let is_asked = |name: &str| history.recent_specs(name).any(ServiceSpec::admits_the_internet);
+        let open = network.listeners().filter(is_open).map(|listener| (listener.name().to_owned(), listener.address));
+        *open_rules = open.filter(|rule| open_rules.contains(rule) || is_asked(&rule.0)).collect();
     }
 
     /// A Service that pins the address of an orphaned rule takes the port over, and decides who is admitted there.
@@ -105,11 +116,7 @@ impl World {
             spec.pins(exposure.address) && spec.ports[0].port == exposure.port && spec.admits_the_virtual_network()
         };
         let mut specs = self.specs.keys().flat_map(|name| self.checks.history.recent_specs_of(name));
-        self.is_of_orphan(exposure) && specs.any(takes_it)
-    }
-
-    fn is_of_orphan(&self, exposure: &Exposure) -> bool {
-        self.checks.orphans.prefixes.iter().any(|prefix| exposure.rule.starts_with(prefix))
+        self.checks.orphans.has_rule(&exposure.rule) && specs.any(takes_it)
     }
 
     pub(super) fn check_nothing_is_lost(&mut self, call: &Call, network: &Network) {
@@ -163,8 +170,7 @@ impl World {
     /// A restored Service that is not served yet has nothing but its predecessor's rules to keep a private address in use.
     pub(crate) fn release_addresses_of_pruned_rules(&mut self) {
         let network = Network::read(&self.azure);
-        let prefixes = &self.checks.orphans.prefixes;
-        let orphaned = network.listeners().filter(|rule| prefixes.iter().any(|prefix| rule.name().starts_with(prefix)));
+        let orphaned = network.listeners().filter(|rule| self.checks.orphans.has_rule(rule.name()));
         let addresses: BTreeSet<_> = orphaned.filter(|rule| rule.is_internal()).map(|rule| rule.address).collect();
         for name in self.specs.keys() {
             let is_served = self.kubernetes.get(Kind::Services, name).is_some_and(|found| !published(found).is_empty());

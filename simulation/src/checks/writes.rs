@@ -231,6 +231,7 @@ impl World {
         let after = self.snapshot();
         self.check_nothing_breaks(&write, before, &after);
         self.check_nothing_is_opened(call, &before.exposures, &after.exposures);
+        self.follow_open_rules(&after.network);
         self.check_nothing_is_lost(call, &after.network);
         self.hold_served_addresses(&after.network);
         self.checks.orphans.note_adopted_pools(&after.network);
