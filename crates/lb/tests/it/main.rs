@@ -18,6 +18,7 @@ mod links;
 mod multiple;
 mod on_nodes;
 mod other_groups;
+mod outages;
 mod plans;
 mod pools;
 mod properties;

@@ -94,10 +94,15 @@ impl Differ<'_> {
             };
             let mut members = listed_members(pool);
             members.extend(references);
-            // Azure itself takes a NIC that is a resource of its own out of a load balancer that is deleted.
-            members.retain(|member| {
-                !matches!(member, PoolTarget::Interface(_)) || !self.inputs.pools.stuck_leavers.contains(member)
-            });
+            // Azure itself takes a NIC that is a resource of its own out of a load balancer that is deleted, so the deletion
+            // does not wait for one that is stuck. Its change stays wanted, or its failures would be forgotten.
+            let is_stuck_nic = |member: &PoolTarget| {
+                matches!(member, PoolTarget::Interface(_)) && self.inputs.pools.stuck_leavers.contains(member)
+            };
+            let (stuck_nics, members): (BTreeSet<_>, BTreeSet<_>) = members.into_iter().partition(is_stuck_nic);
+            for nic in stuck_nics {
+                self.change_of(nic).leave.push(id.clone());
+            }
             if !members.is_empty() {
                 self.leave(index.lb, &id, members);
             }
