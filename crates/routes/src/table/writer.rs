@@ -23,6 +23,8 @@ use crate::Cidrs;
 
 /// Enough to halve any batch down to one route, and to survive a few collisions with other writers.
 const MAX_WRITES_PER_SYNC: usize = 32;
+/// Once another writer has got ahead of this many writes, or has undone them, each sync sends one write until the table is right.
+const MAX_CONTESTED_WRITES: u32 = 4;
 
 /// The route table to keep, and how.
 #[derive(Clone, Debug)]
@@ -93,6 +95,8 @@ pub struct Writer {
     capacity: Capacity,
     tag_attempts: TagAttempts,
     unwritten: BTreeSet<String>,
+    /// The writes that have collided or been undone since the table was last right.
+    contested_writes: u32,
 }
 
 impl Writer {
@@ -106,6 +110,7 @@ impl Writer {
             capacity: Capacity::default(),
             tag_attempts: TagAttempts::default(),
             unwritten: BTreeSet::new(),
+            contested_writes: 0,
         }
     }
 
@@ -131,7 +136,8 @@ impl Writer {
         let mut cluster = cluster.clone();
         let mut synced = Synced::default();
         let mut last_error = Error::UnknownOutcome("the route table does not keep what is written to it".into());
-        for _ in 0..MAX_WRITES_PER_SYNC {
+        let mut last_written = None;
+        for round in 0..MAX_WRITES_PER_SYNC {
             let found = self.read().await?;
             let exists = found.is_some();
             let before =
@@ -141,6 +147,7 @@ impl Writer {
             let plan = self.plan(&before, &cluster);
             // Any write takes a resource out of the state Failed.
             if plan.is_empty() && before.properties.provisioning_state != ProvisioningState::Failed {
+                self.contested_writes = 0;
                 return Ok(Synced {
                     unrouted: plan.unrouted,
                     unexplained_next_hops: plan.unexplained_next_hops,
@@ -155,6 +162,12 @@ impl Writer {
             }
 
             self.unwritten = plan.put.iter().map(|(node, _)| node.clone()).collect();
+            if last_written.take().is_some_and(|written| written == plan) {
+                self.contested_writes = self.contested_writes.saturating_add(1);
+            }
+            if round > 0 && self.contested_writes >= MAX_CONTESTED_WRITES {
+                break;
+            }
             let mut after = before.clone();
             apply(&plan, &mut after.properties.routes);
             let tag_change = tag_change.filter(|change| self.tag_attempts.is_untried(change));
@@ -170,7 +183,8 @@ impl Writer {
                         tracing::info!(route = removal.route(), evidence = %removal.evidence(), "A route is removed");
                     }
                     synced.removed += plan.remove.len();
-                    synced.written.extend(plan.put.into_iter().map(|(node, _)| node));
+                    synced.written.extend(plan.put.iter().map(|(node, _)| node.clone()));
+                    last_written = Some(plan);
                     sleep(self.table.pause).await;
                 }
                 // A policy may have denied the tags. The next write leaves them as they are.
@@ -180,7 +194,10 @@ impl Writer {
                     self.capacity.record_refusal(old_size, new_size, node, fault.to_string());
                     last_error = Error::Refused(fault);
                 }
-                Err(SyncError::Azure(error @ Error::Changed(_))) => last_error = error,
+                Err(SyncError::Azure(error @ Error::Changed(_))) => {
+                    self.contested_writes = self.contested_writes.saturating_add(1);
+                    last_error = error;
+                }
                 Err(error) => {
                     self.invalidate();
                     return Err(error);

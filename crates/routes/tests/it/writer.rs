@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use azure_ccm_arm::{Client, Cloud, Credential, ManagedIdentity, MetadataSource, Settings, Tagging, Transport};
-use azure_ccm_arm_sim::{Fault, LOCATION, Sim, URL, network_id};
+use azure_ccm_arm_sim::{Call, Fault, LOCATION, Sim, URL, network_id};
 use azure_ccm_routes::table::{ClusterState, DeletedNode, NodeRoutes, SyncError, Table, Writer};
 use serde_json::{Value, json};
 
@@ -94,6 +94,27 @@ async fn a_route_added_after_our_read_survives_our_write() {
     assert_eq!(routes(&sim).len(), 3);
     for (field, value) in theirs.as_object().unwrap() {
         assert_eq!(routes(&sim)[1]["properties"][field], *value);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_table_that_another_writer_contests_gets_one_write_in_each_sync() {
+    let collides: fn(&Call) -> Fault = |_| Fault::code(412, "PreconditionFailed");
+    let is_undone: fn(&Call) -> Fault = |call| Fault::Raw(200, Vec::new(), call.body.to_string());
+    for answer in [collides, is_undone] {
+        let (sim, mut writer) = start();
+        writer.sync(&nodes(1)).await.unwrap();
+        sim.inject(move |call| call.is_write().then(|| answer(call)));
+        assert!(writer.sync(&nodes(2)).await.is_err());
+        sim.take_calls();
+        assert!(writer.sync(&nodes(2)).await.is_err());
+        assert_eq!((writes(&sim), writer.unwritten().len()), (1, 1));
+
+        sim.heal();
+        writer.sync(&nodes(2)).await.unwrap();
+        add_firewall_route(&sim);
+        writer.sync(&nodes(3)).await.unwrap();
+        assert_eq!(routes(&sim).len(), 4);
     }
 }
 
