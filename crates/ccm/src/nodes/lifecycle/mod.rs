@@ -52,7 +52,7 @@ const MAX_ANSWER_AGE: Duration = Duration::from_secs(5);
 /// A VM that was seen shut down longer ago than this may have been started since.
 const MAX_POWER_STATE_AGE: Duration = Duration::from_secs(10);
 const UNTAINT_BACKOFF: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(8));
-/// How long to wait for the watch to catch up when a deletion finds the Node changed.
+/// How often to look whether the watch has caught up, when a deletion has found the Node changed.
 const CONFLICT_DELAY: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Debug, PartialEq)]
@@ -312,15 +312,20 @@ impl Lifecycle {
     /// Tries for as long as the proof is valid and the Node stays NotReady.
     async fn delete(&self, job: &Job<Work>, proof: &Proof) {
         let name = &*job.node.name;
+        let mut outdated_version = None;
         while Instant::now() < proof.expires()
             && let Some(node) = self.current(job)
         {
+            if outdated_version.as_ref() == Some(&node.version) {
+                sleep(CONFLICT_DELAY).await;
+                continue;
+            }
             match timeout_at(proof.expires(), self.nodes.delete(&node)).await {
                 Ok(Ok(())) => {
                     self.report_deletion(&job.node, proof);
                     return;
                 }
-                Ok(Err(NodeError::Outdated)) => sleep(CONFLICT_DELAY).await,
+                Ok(Err(NodeError::Outdated)) => outdated_version = Some(node.version),
                 Ok(Err(error)) => {
                     let message = format!("Failed deleting node {name}: {error}");
                     self.events.warning(job.node.object_ref(), "DeletingNodeFailed", message);

@@ -1,7 +1,7 @@
 //! The lifecycle controller on a paused clock, with an API server that only records.
 #![allow(clippy::disallowed_types, reason = "mockall uses the standard mutex")]
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use azure_ccm_arm::{GroupId, Name, ResourceId};
@@ -12,7 +12,7 @@ use azure_ccm_vmset::{
     Detail, Error, Existence, Machine, ParentSet, PoolChange, PoolOutcome, PowerStatus, ProviderId, ProvisioningState,
     Read, Registry, Result, Search, VmSet, Write, conformance,
 };
-use http::{Method, Request, Response};
+use http::{Method, Request, Response, StatusCode};
 use kube::{Api, Client, client::Body};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -71,6 +71,16 @@ async fn writes_to(
     kinds: Vec<Arc<dyn VmSet>>,
     time: Duration,
 ) -> Vec<(Duration, Method, Value)> {
+    writes_answered_with(StatusCode::OK, node, sim, kinds, time).await
+}
+
+async fn writes_answered_with(
+    status: StatusCode,
+    node: Value,
+    sim: &Sim,
+    kinds: Vec<Arc<dyn VmSet>>,
+    time: Duration,
+) -> Vec<(Duration, Method, Value)> {
     let writes = Arc::new(Mutex::new(Vec::new()));
     let began = Instant::now();
     let recorded = Arc::clone(&writes);
@@ -88,10 +98,14 @@ async fn writes_to(
                 _ if head.uri.path().contains("/events") => body,
                 method => {
                     writes.lock().push((began.elapsed(), method, body));
+                    if !status.is_success() {
+                        let refusal = json!({"kind": "Status", "status": "Failure", "code": status.as_u16()});
+                        return Response::builder().status(status).body(Body::from(refusal.to_string().into_bytes()));
+                    }
                     node
                 }
             };
-            Ok::<_, Infallible>(Response::new(Body::from(answer.to_string().into_bytes())))
+            Ok(Response::new(Body::from(answer.to_string().into_bytes())))
         }
     });
     let client = Client::new(server, "default");
@@ -182,6 +196,19 @@ async fn a_node_is_deleted_only_once_it_is_old_enough_and_only_as_it_was_seen() 
         (&writes[0].1, &writes[0].2["preconditions"]),
         (&Method::DELETE, &json!({"uid": "the-uid", "resourceVersion": "7"}))
     );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_deletion_that_finds_the_node_changed_is_not_repeated_until_the_watch_shows_the_change() {
+    let sim = Sim::new();
+    let vm = sim.add_vm("vm", "vm");
+    sim.add_vm("witness", "witness");
+    sim.delete_vm(&vm);
+    let kinds = azure_ccm_connect::built_in_kinds(&Default::default(), &conformance::inventory(&sim));
+    let mut old = node(&vm, "Unknown");
+    old["metadata"]["creationTimestamp"] = json!(clock::now() - GRACE * 2);
+    let writes = writes_answered_with(StatusCode::CONFLICT, old, &sim, kinds, Duration::from_mins(10)).await;
+    assert!((2..=15).contains(&writes.len()), "{} deletions", writes.len());
 }
 
 #[tokio::test(start_paused = true)]
