@@ -27,7 +27,7 @@ use crate::{
 const MAX_CONCURRENT_NODES: usize = 8;
 const FAILURE_BACKOFF: Backoff = Backoff::new(Duration::from_secs(2), Duration::from_mins(1));
 /// Every attempt asks Azure again, so conflicts that a lagging watch causes must not be retried at once.
-const CONFLICT_BACKOFF: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(10));
+const CONFLICT_BACKOFF: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_mins(1));
 /// ARM is often a few seconds behind the kubelet, so the first failures raise no Warning.
 const QUIET_ATTEMPTS: u32 = 2;
 
