@@ -157,6 +157,16 @@ impl ServiceRecord {
         all
     }
 
+    /// Whether the Service, or a deleted one of the same name, has left a load balancer's only frontend behind without rules.
+    pub(crate) fn has_last_frontend(&self, azure: &AzureState) -> bool {
+        azure.load_balancers().iter().any(|index| {
+            let [only] = index.frontends() else { return false };
+            let public_ip = only.properties.public_ip.as_ref();
+            let is_inherited = public_ip.is_some_and(|link| self.history.predecessors_public_ips.contains(&link.id));
+            !index.is_frontend_used(&only.name) && (is_inherited || self.frontends_on(index).next().is_some())
+        })
+    }
+
     /// The frontends that are named after the Service, or that its rules use. A frontend may be repeated.
     pub(crate) fn frontends_on<'a>(
         &self,

@@ -275,10 +275,7 @@ impl Engine {
                 self.reporter.remove(&uid);
             }
             let inputs = self.planner.inputs();
-            let has_frontend = inputs.services.get(&uid).is_some_and(|record| {
-                let mut alone = inputs.azure.load_balancers().iter().filter(|index| index.frontends().len() == 1);
-                alone.any(|index| record.frontends_on(index).any(|frontend| !index.is_frontend_used(&frontend.name)))
-            });
+            let has_frontend = inputs.services.get(&uid).is_some_and(|record| record.has_last_frontend(inputs.azure));
             if !has_frontend && self.past_writes.are_deletions_verified() {
                 self.drop_service(&uid);
             }

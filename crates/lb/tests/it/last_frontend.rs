@@ -109,3 +109,24 @@ async fn the_public_ip_of_a_last_frontend_goes_with_it_although_a_namesake_came_
     world.assert_served(&["old", "new"]);
     assert_eq!(world.sim.all("publicIPAddresses").len(), 1, "{}", world.state());
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_public_ip_of_a_last_frontend_goes_with_it_although_namesakes_came_and_went() {
+    let mut world = World::new(by_ip());
+    world.add(service("old", &[80], &[]));
+    world.settle().await;
+    add_owners_pool(&world.sim);
+    world.delete("old");
+    world.settle().await;
+    for number in 1..=2 {
+        world.add(service("old", &[80], &[INTERNAL]));
+        world.get("old").uid = format!("0badcaf{number}-0000-4000-8000-000000000001").as_str().into();
+        world.settle().await;
+        world.delete("old");
+        world.settle().await;
+    }
+    world.add(service("new", &[80], &[]));
+    world.settle().await;
+    world.assert_served(&["new"]);
+    assert_eq!(world.sim.all("publicIPAddresses").len(), 1, "{}", world.state());
+}
