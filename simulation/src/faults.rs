@@ -92,6 +92,9 @@ impl World {
 
     /// The fault that a call to Azure meets, if any.
     pub(crate) fn choose_fault(&mut self, call: &Call) -> Option<Fault> {
+        if let Some(fault) = self.outage.as_ref().and_then(|outage| outage.fault_of_azure(call)) {
+            return Some(fault);
+        }
         let (name, fault) = self.false_404(call).or_else(|| self.error(call))?;
         self.record_fault(name);
         Some(fault)

@@ -9,6 +9,7 @@
 //!   layout     the kind of cluster, and how its Azure behaves
 //!   actors     what VMs, users, cluster-autoscaler, other clusters and Azure's other clients do
 //!   faults     how Azure, the API server and the connections to them fail
+//!   outage     a fault that lasts
 //!   process    the programs, and their connections to both servers
 //!   checks     the five promises, at every write; convergence and leaks, once the faults stop
 //! ```
@@ -20,6 +21,7 @@ mod determinism;
 mod faults;
 mod kubernetes;
 mod layout;
+mod outage;
 mod process;
 mod scenario;
 mod world;

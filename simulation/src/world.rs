@@ -21,6 +21,7 @@ use crate::{
     faults::{False404s, FaultRates},
     kubernetes::{Kind, Store},
     layout::{Layout, PoolType},
+    outage::Outage,
 };
 
 pub(crate) const CLUSTER_NAME: &str = "kubernetes";
@@ -55,6 +56,7 @@ pub(crate) struct World {
     pub(crate) kubernetes: Store,
     pub(crate) fault_rates: FaultRates,
     pub(crate) false_404s: False404s,
+    pub(crate) outage: Option<Outage>,
     /// The `--cluster-name` of the next process that starts.
     pub(crate) cluster_name: &'static str,
     /// Whether the next process that starts allocates pod ranges, writes routes and serves cluster-autoscaler.
@@ -99,6 +101,7 @@ impl World {
             kubernetes: Store::default(),
             fault_rates: FaultRates::default(),
             false_404s: False404s::default(),
+            outage: None,
             cluster_name: CLUSTER_NAME,
             runs_every_controller: true,
             sets,

@@ -64,6 +64,7 @@ impl World {
             "no request before its Retry-After",
             require!(ignored.is_none(), "{} was sent while {ignored:?} was closed", call.path),
         );
+        self.count_azure_request(call);
         if let Some(reads) = &mut self.checks.idle_reads {
             *reads += 1;
         }

@@ -6,6 +6,7 @@ mod guard;
 mod history;
 mod leaks;
 mod network;
+mod retries;
 mod safety;
 mod scaling;
 mod security_rule;
@@ -20,6 +21,7 @@ pub(crate) use self::{
     budget::Throttles,
     guard::RefusalListener,
     network::{Network, name_prefix, published},
+    retries::RETRY_WINDOW,
 };
 
 /// After this, every change has reached the leader, and whatever it planned before has been sent or given up.
@@ -37,6 +39,8 @@ pub(crate) struct CheckState {
     pub(crate) is_quota_shared: bool,
     /// Set while nothing changes but the readiness of Nodes: how many reads Azure has had since.
     pub(crate) idle_reads: Option<u32>,
+    /// Set during the last part of an outage: what has been sent since.
+    request_counts: Option<retries::RequestCounts>,
     /// The controllers run under another name, or in another cluster, than the one that made the load balancers.
     pub(crate) is_wrong_cluster: bool,
     /// An event has told the operator to run `prune`.

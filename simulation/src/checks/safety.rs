@@ -101,7 +101,8 @@ impl World {
     pub(super) fn follow_open_rules(&mut self, network: &Network) {
         let nodes: Vec<_> = self.machines.iter().flat_map(|machine| machine.vm.addresses.iter().copied()).collect();
         let is_open = |listener: &Listener<'_>| {
-            let admits = |node| network.admits(Client::Stranger, node, listener.protocol(), listener.port("backendPort"));
+            let admits =
+                |node| network.admits(Client::Stranger, node, listener.protocol(), listener.port("backendPort"));
             !listener.has_floating_ip() && nodes.iter().copied().any(admits)
         };
         let CheckState { open_rules, history, .. } = &mut self.checks;

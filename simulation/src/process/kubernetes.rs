@@ -105,7 +105,11 @@ impl Process {
 
     fn serve(&self, request: &Request) -> Reply {
         let mut world = self.world.lock();
-        let (reply, written) = world.kubernetes.serve(request);
+        world.count_kubernetes_request(request);
+        let (reply, written) = match world.outage.as_ref().and_then(|outage| outage.refusal_by_kubernetes(request)) {
+            Some(status) => (Reply::refusal(status), None),
+            None => world.kubernetes.serve(request),
+        };
         if let Some(kind) = request.kind {
             world.add_to_digest((request.method.as_str(), kind as u8, &request.name, reply.status));
             if matches!(kind, Kind::Nodes | Kind::Services | Kind::EndpointSlices) {

@@ -1,18 +1,18 @@
 //! The phases of one seed, from the first fault to the deletion of the last Service.
 
+mod events;
+
 use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use tokio::{
-    task::yield_now,
-    time::{Instant, advance, sleep},
-};
+use tokio::time::{Instant, sleep};
 
 use crate::{
     HEAP,
-    actors::{EVICTION_NOTICE, autoscale},
+    actors::EVICTION_NOTICE,
+    checks::RETRY_WINDOW,
     determinism::elapsed,
-    faults::{FaultRates, one_in, pick, random_duration},
+    faults::one_in,
     kubernetes::{Kind, name},
     process::{NodeManagers, Replica},
     world::{CLUSTER_NAME, Outcome, SharedWorld, World},
@@ -28,49 +28,11 @@ const IDLE_PHASE: Duration = Duration::from_secs(320);
 const MAX_IDLE_READS: u32 = 200;
 /// After this, no request of a process that has crashed is still on its way.
 const MAX_REQUEST_TIME: Duration = Duration::from_secs(15);
-const MAX_RELOAD_TIME: Duration = Duration::from_secs(20);
-const MAX_PAUSE: Duration = Duration::from_secs(30);
-const MAX_TASK_HOPS: usize = 10;
-const LEASE_DURATION: Duration = Duration::from_secs(15);
 const MAX_TAINT_DELAY: Duration = Duration::from_secs(3);
+/// Waits that double from 2 seconds are 5 minutes long after this.
+const BACKOFF_GROWTH: Duration = Duration::from_mins(9);
 /// How long controllers run against load balancers that are not theirs.
 const WRONG_CLUSTER_PHASE: Duration = Duration::from_secs(90);
-
-/// What can happen during the fault phase.
-#[derive(Clone, Copy)]
-enum Event {
-    FaultRatesChange,
-    MachineChanges,
-    ServiceChanges,
-    ForeignPartIsAdded,
-    OurPartIsBroken,
-    QuotaIsSpent,
-    LeaderIsDisturbed,
-    WatchesBreak,
-    AllVmsAreLost,
-    OtherClusterChanges,
-    ServicesAreRestored,
-    NoticeIsGiven,
-    AutoscalerActs,
-    ProcessesArePaused,
-}
-
-const EVENT_WEIGHTS: [(Event, usize); 14] = [
-    (Event::FaultRatesChange, 3),
-    (Event::MachineChanges, 18),
-    (Event::ServiceChanges, 24),
-    (Event::ForeignPartIsAdded, 6),
-    (Event::OurPartIsBroken, 3),
-    (Event::QuotaIsSpent, 3),
-    (Event::LeaderIsDisturbed, 3),
-    (Event::WatchesBreak, 3),
-    (Event::AllVmsAreLost, 3),
-    (Event::OtherClusterChanges, 3),
-    (Event::ServicesAreRestored, 1),
-    (Event::NoticeIsGiven, 8),
-    (Event::AutoscalerActs, 8),
-    (Event::ProcessesArePaused, 1),
-];
 
 /// A check has failed. The outcome says which.
 struct Violated;
@@ -109,6 +71,9 @@ impl Scenario {
         self.settle("it converges once the faults stop").await?;
         self.idle().await?;
         self.evict_a_vm().await?;
+        if !self.is_long_run && one_in(&mut self.world.lock().rng, 3) {
+            self.live_through_an_outage().await?;
+        }
         if !self.is_long_run && self.world.lock().has_a_served_service() {
             let choice = self.world.lock().rng.u8(..4);
             let is_name_in_use = self.world.lock().has_a_service_under_its_name();
@@ -152,141 +117,9 @@ impl Scenario {
         Ok(())
     }
 
-    /// Each seed leaves some kinds of event out, which lets the others build up states that those would undo.
-    fn choose_events(&self) -> Vec<Event> {
-        let World { rng, layout, .. } = &mut *self.world.lock();
-        let mut events = [Event::FaultRatesChange, Event::MachineChanges, Event::ServiceChanges].repeat(3);
-        for (event, weight) in EVENT_WEIGHTS {
-            let is_possible = match event {
-                Event::LeaderIsDisturbed | Event::ServicesAreRestored | Event::ProcessesArePaused => !self.is_long_run,
-                Event::NoticeIsGiven => layout.has_node_managers,
-                Event::AutoscalerActs => layout.has_autoscaler,
-                _ => true,
-            };
-            if is_possible {
-                events.extend(std::iter::repeat_n(event, weight * pick(rng, [0, 1, 2, 2])));
-            }
-        }
-        events
-    }
-
-    async fn inject_faults(&mut self, length: Duration) -> Step {
-        let events = self.choose_events();
-        let max_pause = Duration::from_secs(if self.is_long_run { 40 } else { 12 });
-        let ends = Instant::now() + length;
-        self.world.lock().change_fault_rates();
-        while Instant::now() < ends {
-            let event = events[self.world.lock().rng.usize(..events.len())];
-            self.cause(event).await;
-            let pause = {
-                let mut world = self.world.lock();
-                if self.is_long_run {
-                    world.delete_nodes_without_provider_id();
-                }
-                let is_burst = one_in(&mut world.rng, 3);
-                random_duration(&mut world.rng, if is_burst { Duration::from_millis(500) } else { max_pause })
-            };
-            self.tick(pause).await?;
-        }
-        tracing::info!("PHASE no more faults");
-        self.world.lock().fault_rates = FaultRates::default();
-        Ok(())
-    }
-
-    async fn cause(&mut self, event: Event) {
-        match event {
-            Event::FaultRatesChange => self.world.lock().change_fault_rates(),
-            Event::MachineChanges => self.world.lock().change_a_machine(),
-            Event::ServiceChanges => self.world.lock().change_a_service(),
-            Event::ForeignPartIsAdded => self.world.lock().add_foreign_part(),
-            Event::OurPartIsBroken => self.world.lock().break_one_of_our_parts(),
-            Event::QuotaIsSpent => self.world.lock().spend_the_quota(),
-            Event::LeaderIsDisturbed => self.disturb_the_leader(),
-            Event::WatchesBreak => self.break_the_watches(),
-            Event::AllVmsAreLost => self.world.lock().lose_all_vms(),
-            Event::OtherClusterChanges => self.world.lock().change_the_other_cluster(),
-            Event::NoticeIsGiven => self.world.lock().schedule_an_event(),
-            Event::AutoscalerActs => autoscale(&self.world),
-            Event::ProcessesArePaused => self.pause_processes().await,
-            Event::ServicesAreRestored => {
-                self.stop_replicas().await;
-                self.world.lock().restore_services();
-            }
-        }
-    }
-
     async fn stop_replicas(&mut self) {
         self.replicas.iter_mut().for_each(Replica::crash);
         sleep(MAX_REQUEST_TIME).await;
-    }
-
-    /// No task runs for a while, as when a VM is frozen, and the world goes on. The processes then find every timer due,
-    /// and get the answers that were on their way.
-    async fn pause_processes(&mut self) {
-        // A request that has been sent arrives during the pause at the latest, and not after it.
-        let deadline = Instant::now() + MAX_REQUEST_TIME;
-        loop {
-            // A write that has been allowed reaches its connection by way of another task, in the same instant.
-            for _ in 0..MAX_TASK_HOPS {
-                yield_now().await;
-            }
-            if self.world.lock().requests_on_their_way == 0 {
-                break;
-            }
-            if Instant::now() > deadline {
-                return;
-            }
-            sleep(Duration::from_millis(1)).await;
-        }
-        let time = {
-            let mut world = self.world.lock();
-            world.record_fault("leader: is paused");
-            world.change_a_machine();
-            world.change_a_service();
-            let time = random_duration(&mut world.rng, MAX_PAUSE);
-            if time > LEASE_DURATION && world.rng.bool() {
-                world.take_the_lease();
-            }
-            time
-        };
-        self.node_managers.follow_machines(&self.world);
-        advance(time).await;
-    }
-
-    fn disturb_the_leader(&mut self) {
-        let Some(leader) = self.replicas.iter_mut().find(|replica| replica.is_leading()) else { return };
-        let mut world = self.world.lock();
-        match world.rng.u8(..5) {
-            0 | 1 => {
-                world.record_fault("leader: crashes");
-                leader.crash();
-            }
-            2 => {
-                world.record_fault("leader: is terminated");
-                leader.terminate();
-            }
-            3 => {
-                world.record_fault("leader: is cut off from Kubernetes");
-                leader.cut_off(random_duration(&mut world.rng, Duration::from_secs(40)));
-            }
-            _ => {
-                world.record_fault("leader: gets a new config");
-                world.record_restart();
-                world.checks.reloading_until = Some(Instant::now() + MAX_RELOAD_TIME);
-                world.write_config();
-            }
-        }
-    }
-
-    fn break_the_watches(&mut self) {
-        let mut world = self.world.lock();
-        if world.rng.bool() {
-            world.record_fault("Kubernetes: watches expire");
-            world.kubernetes.compact_history();
-        } else {
-            world.record_fault("Kubernetes: watches break");
-        }
-        world.kubernetes.break_watches();
     }
 
     async fn settle(&mut self, check: &str) -> Step {
@@ -354,6 +187,18 @@ impl Scenario {
         self.tick(EVICTION_NOTICE - MAX_TAINT_DELAY).await?;
         self.world.lock().check_is_down(&node);
         self.settle("it converges after an eviction").await
+    }
+
+    /// One fault lasts, while users and machines go on changing. The retries must become rare, and nothing may be lost.
+    async fn live_through_an_outage(&mut self) -> Step {
+        self.world.lock().begin_an_outage();
+        self.cause_everyday_changes().await?;
+        self.wait(BACKOFF_GROWTH).await?;
+        self.world.lock().start_counting_requests();
+        self.wait(RETRY_WINDOW).await?;
+        self.world.lock().check_retries_are_rare();
+        self.world.lock().end_the_outage();
+        self.settle("it converges after an outage").await
     }
 
     /// An operator changes `--cluster-name` by mistake, and users go on changing Services.
