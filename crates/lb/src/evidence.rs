@@ -213,7 +213,7 @@ impl DepartedMember {
         if nodes.was_given_up(address) {
             return departed;
         }
-        match (nodes.get(&entry_name.as_str().to_lowercase()), azure.address_use.get(&address)) {
+        match (nodes.of_pool_entry(entry_name), azure.address_use.get(&address)) {
             (Some(node), _) if node.addresses.is_empty() => MemberVerdict::Stays,
             // The entry's Node has another address by now.
             (Some(_), _) | (None, Some(AddressUse::Vacant)) => departed,

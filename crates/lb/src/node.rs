@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use azure_ccm_arm::{ResourceId, network::Family};
+use azure_ccm_arm::{Name, ResourceId, network::Family};
 use azure_ccm_vmset::ProviderId;
 
 use crate::{
@@ -239,6 +239,11 @@ impl Nodes {
 
     pub(crate) fn get(&self, name: &str) -> Option<&Node> {
         self.by_name.get(name).map(Arc::as_ref)
+    }
+
+    /// The Node that an entry of an IP-based pool is named after.
+    pub(crate) fn of_pool_entry(&self, entry: &Name) -> Option<&Node> {
+        self.get(&entry.as_str().to_lowercase())
     }
 
     /// In the order of their names.

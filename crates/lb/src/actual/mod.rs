@@ -213,6 +213,11 @@ impl AzureState {
         }
     }
 
+    /// Whether another list of the VMs' addresses is needed to tell if a VM has this one.
+    pub(crate) fn is_use_undecided(&self, address: IpAddr) -> bool {
+        matches!(self.address_use.get(&address), None | Some(AddressUse::SeemsVacant))
+    }
+
     /// Whether an address is a destination of any NSG rule that a cloud controller manager made.
     pub(crate) fn has_nsg_entries_for(&self, address: IpAddr) -> bool {
         self.nsg().is_some_and(|nsg| !nsg.positions_for(address).is_empty())

@@ -91,11 +91,10 @@ pub(crate) fn is_local_pool_of(
 
 /// Whether only the addresses of the VMs can tell if an unused pool with the name of a Local Service's own is that Service's.
 pub(crate) fn needs_vm_addresses(inputs: &Inputs<'_>, record: &ServiceRecord, index: &LoadBalancerIndex) -> bool {
-    let is_undecided = |address| matches!(inputs.azure.address_use.get(&address), None | Some(AddressUse::SeemsVacant));
     let is_in_doubt = |pool: &Pool| {
         index.rules_using_pool(&pool.name) == 0
             && has_only_unknown_members(inputs, pool)
-            && ip_members(pool).any(|(address, _)| is_undecided(address))
+            && ip_members(pool).any(|(address, _)| inputs.azure.is_use_undecided(address))
     };
     let mut pools = record.parsed.local_pool_names().filter_map(|name| index.pool(&name));
     inputs.settings.is_multiple() && record.parsed.service.is_local() && pools.any(is_in_doubt)
@@ -105,9 +104,7 @@ pub(crate) fn needs_vm_addresses(inputs: &Inputs<'_>, record: &ServiceRecord, in
 fn has_only_unknown_members(inputs: &Inputs<'_>, pool: &Pool) -> bool {
     let nodes = inputs.nodes;
     let is_of_node = |(address, entry): (_, &Child<_>)| {
-        nodes.has_address(address)
-            || nodes.was_given_up(address)
-            || nodes.get(&entry.name.as_str().to_lowercase()).is_some()
+        nodes.has_address(address) || nodes.was_given_up(address) || nodes.of_pool_entry(&entry.name).is_some()
     };
     ip_members(pool).next().is_some() && !ip_members(pool).any(is_of_node)
 }

@@ -6,8 +6,8 @@ use azure_ccm_arm::{
 };
 
 use super::{
-    Allocations, Blocked, FrontendAddress, PublicIpModel, ResolvedAddress, ServiceModel, require_listed, successor,
-    zones,
+    Allocations, Blocked, FrontendAddress, PublicIpModel, ResolvedAddress, ServiceModel, is_first_user, require_listed,
+    successor, zones,
 };
 use crate::{
     Warning,
@@ -108,10 +108,10 @@ fn check_fit(inputs: &Inputs<'_>, public_ip: &PublicIp, family: Family, is_attac
 
 /// Whether a managed public IP has other IP tags than the Service asks for, and will not be changed in place.
 fn keeps_other_ip_tags(inputs: &Inputs<'_>, record: &ServiceRecord, spec: &ServiceSpec, public_ip: &PublicIp) -> bool {
-    let Some(services) = managed_for(inputs.settings, public_ip) else { return false };
-    let may_change_them =
-        inputs.settings.options.enable_ip_tag_mutation && services.first() == Some(&record.parsed.key);
-    !may_change_them && spec.public_ip.ip_tags.as_ref().is_some_and(|wanted| *wanted != ip_tags_of(public_ip))
+    let is_managed = managed_for(inputs.settings, public_ip).is_some();
+    let may_change_them = inputs.settings.options.enable_ip_tag_mutation && is_first_user(inputs, record, public_ip);
+    let has_others = spec.public_ip.ip_tags.as_ref().is_some_and(|wanted| *wanted != ip_tags_of(public_ip));
+    is_managed && has_others && !may_change_them
 }
 
 /// Chooses among the names that a managed public IP may have.

@@ -266,10 +266,18 @@ impl PublicIpDiff<'_> {
     }
 
     /// The public IP is the last thing that shows whose its address is, so it outlasts the NSG's entries for that.
-    fn awaits_nsg(&self, actual: &PublicIp, leaving: &[&Desired<'_>]) -> bool {
+    /// Gives whether it has to wait for those. If so, the Services that are being deleted wait too: one that went while the tag
+    /// still names it would leave a public IP that nobody may delete.
+    fn wait_for_nsg(&self, actual: &PublicIp, leaving: &[&Desired<'_>], findings: &mut Findings) -> bool {
         let has_entries = address_of(actual).is_some_and(|address| self.inputs.azure.has_nsg_entries_for(address));
         let may_be_getting_entries = self.inputs.writes.is_writing(&Query::Nsg);
-        (has_entries || may_be_getting_entries) && leaving.iter().any(|left| self.nsg_pending.contains(left.uid()))
+        let is_pending = leaving.iter().any(|left| self.nsg_pending.contains(left.uid()));
+        let must_wait = (has_entries || may_be_getting_entries) && is_pending;
+        if must_wait {
+            let deleting = leaving.iter().filter(|left| left.parsed().is_deleting());
+            findings.extend(deleting.map(|left| (left.uid().clone(), Finding::Waits(Pending::Cleanup))));
+        }
+        must_wait
     }
 
     fn retain(
@@ -279,8 +287,7 @@ impl PublicIpDiff<'_> {
         leaving: &[&Desired<'_>],
         findings: &mut Findings,
     ) -> Option<Operation> {
-        if self.awaits_nsg(actual, leaving) {
-            hold_back(leaving, findings);
+        if self.wait_for_nsg(actual, leaving, findings) {
             return None;
         }
         let mut body = actual.clone();
@@ -298,8 +305,7 @@ impl PublicIpDiff<'_> {
 
     fn delete(&self, actual: &Arc<PublicIp>, leaving: &[&Desired<'_>], findings: &mut Findings) -> Option<Operation> {
         let Inputs { settings, azure, .. } = self.inputs;
-        if self.awaits_nsg(actual, leaving) {
-            hold_back(leaving, findings);
+        if self.wait_for_nsg(actual, leaving, findings) {
             return None;
         }
         let released = leaving.iter().find_map(|left| ReleasedPublicIp::check(settings, azure, actual, left.record))?;
@@ -338,12 +344,6 @@ impl PublicIpDiff<'_> {
         }
         tags::apply_user_tags(&mut body.tags, &tagging);
     }
-}
-
-/// A Service that went while the tag still names it would leave a public IP that nobody may delete.
-fn hold_back(leaving: &[&Desired<'_>], findings: &mut Findings) {
-    let deleting = leaving.iter().filter(|left| left.parsed().is_deleting());
-    findings.extend(deleting.map(|left| (left.uid().clone(), Finding::Waits(Pending::Cleanup))));
 }
 
 fn make_standard(body: &mut PublicIp) {

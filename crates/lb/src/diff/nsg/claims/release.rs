@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, net::IpAddr, sync::Arc};
 use super::{Claim, ClaimsBuilder};
 use crate::{
     Pending,
-    actual::{AddressUse, Query, address_of},
+    actual::{Query, address_of},
     diff::{
         Desired, Finding,
         nsg::forwarding::{port_number, rule_ports},
@@ -122,8 +122,7 @@ impl ClaimsBuilder<'_> {
         let unknown: BTreeSet<_> = rules.flat_map(|rule| &rule.destinations).copied().filter(is_unknown).collect();
         self.release_idle_ports(&unknown, &node_ports);
         let unknown: Vec<_> = unknown.into_iter().collect();
-        let is_undecided =
-            |address: &IpAddr| matches!(azure.address_use.get(address), None | Some(AddressUse::SeemsVacant));
+        let is_undecided = |address: &IpAddr| azure.is_use_undecided(*address);
         if unknown.iter().any(is_undecided) {
             self.wait_for(Query::VmAddresses);
             // After a restart, the Nodes' entries may be all that shows whose the rule is.
