@@ -10,13 +10,6 @@ use crate::{
     world::{World, by_ip},
 };
 
-fn dual_stack_world() -> World {
-    let mut world = World::empty(by_ip());
-    world.sim.configure(|knobs| knobs.dual_stack = true);
-    world.add_set("set", azure_ccm_arm_sim::Mode::Uniform, 2);
-    world
-}
-
 #[tokio::test(start_paused = true)]
 async fn ip_tags_that_are_mistyped_or_refused_cost_no_address() {
     for (value, words) in
@@ -106,7 +99,7 @@ async fn a_public_ip_that_was_never_published_goes_when_its_service_turns_intern
 
 #[tokio::test(start_paused = true)]
 async fn a_takeover_deletes_no_public_ip_of_a_family_that_was_dropped_earlier() {
-    let mut world = dual_stack_world();
+    let mut world = World::dual_stack(2);
     world.add(service("web", &[80], &[]));
     world.get("web").families = vec![Family::V4, Family::V6];
     world.settle().await;
@@ -121,7 +114,7 @@ async fn a_takeover_deletes_no_public_ip_of_a_family_that_was_dropped_earlier() 
 
 #[tokio::test(start_paused = true)]
 async fn an_ipv4_address_that_an_earlier_release_named_ipv6_is_kept() {
-    let mut world = dual_stack_world();
+    let mut world = World::dual_stack(2);
     world.add(service("web", &[80], &[]));
     world.get("web").families = vec![Family::V6];
     world.settle().await;
@@ -140,7 +133,7 @@ async fn an_ipv4_address_that_an_earlier_release_named_ipv6_is_kept() {
 
 #[tokio::test(start_paused = true)]
 async fn an_ipv6_service_that_gains_ipv4_gets_a_public_ip_named_after_that() {
-    let mut world = dual_stack_world();
+    let mut world = World::dual_stack(2);
     world.add(service("web", &[80], &[]));
     world.get("web").families = vec![Family::V6];
     world.settle().await;

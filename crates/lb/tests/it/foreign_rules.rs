@@ -5,7 +5,7 @@ use serde_json::json;
 use crate::{
     azure::{nsg_id, push},
     security::{DENY, RANGE},
-    services::{INTERNAL, service},
+    services::{INTERNAL, ON_NODES, service},
     world::{World, by_ip},
 };
 
@@ -27,7 +27,7 @@ fn assert_warned(world: &World, name: &str, words: &str) {
 async fn a_rule_that_shuts_out_a_whole_source_is_reported_until_it_goes() {
     let mut world = World::new(by_ip());
     world.add(service("web", &[80, 81], &[]));
-    world.add(service("on-nodes", &[90], &[("azure-disable-load-balancer-floating-ip", "true")]));
+    world.add(service("on-nodes", &[90], &[ON_NODES]));
     add_rule(&world, "block-list", 100, "Deny", "233.252.0.0/24", "*");
     add_rule(&world, "catch-all", 4000, "Deny", "*", "*");
     let has_no_warning = |world: &World, name| world.status(name).is_none_or(|status| status.warnings.is_empty());

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use crate::{
     azure::{children, load_balancer_id, owners_address},
-    services::{INTERNAL, annotate, service},
+    services::{INTERNAL, ON_NODES, annotate, service},
     world::World,
 };
 
@@ -35,7 +35,7 @@ fn chains(world: &World) -> Value {
 #[tokio::test(start_paused = true)]
 async fn the_chain_comes_with_the_frontend_and_goes_only_by_an_empty_value() {
     let mut world = world();
-    let linked = [("azure-pls-create", "true"), ("azure-disable-load-balancer-floating-ip", "true")];
+    let linked = [("azure-pls-create", "true"), ON_NODES];
     world.add(service("web", &[80], &[(GATEWAY, &gateway("one")), linked[0], linked[1]]));
     world.run_while(|world| chains(world) != json!([null])).await;
     world.assert_served(&["web"]);

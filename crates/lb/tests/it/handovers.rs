@@ -9,7 +9,7 @@ use serde_json::json;
 use crate::{
     azure::{address_id, admits, nsg_id, owners_address},
     security::{DENY, RANGE},
-    services::{INTERNAL, annotate, name_prefix, service},
+    services::{INTERNAL, ON_NODES, annotate, name_prefix, service},
     world::{World, by_ip},
 };
 
@@ -49,7 +49,7 @@ async fn a_frontend_is_not_left_for_a_service_that_never_comes_to_it() {
 
 #[tokio::test(start_paused = true)]
 async fn a_service_that_comes_late_gets_the_address_and_any_link_on_it() {
-    let linked = [PIN, ("azure-pls-create", "true"), ("azure-disable-load-balancer-floating-ip", "true")];
+    let linked = [PIN, ("azure-pls-create", "true"), ON_NODES];
     for (annotations, links) in [(&[PIN][..], 0), (&linked, 1)] {
         let mut world = with_a_refused_successor(annotations).await;
         world.restart();
@@ -94,7 +94,7 @@ async fn a_port_does_not_change_hands_while_its_holder_is_frozen() {
 #[tokio::test(start_paused = true)]
 async fn a_service_whose_node_port_an_orphan_has_is_told_of_prune() {
     let mut world = World::new(json!({}));
-    let annotations = [("azure-load-balancer-internal", "true"), ("azure-disable-load-balancer-floating-ip", "true")];
+    let annotations = [("azure-load-balancer-internal", "true"), ON_NODES];
     world.add(service("old", &[80], &annotations));
     world.settle().await;
     let ports = world.lose("old").ports;

@@ -6,7 +6,7 @@ use serde_json::json;
 use crate::{
     azure::owners_address,
     multiple,
-    restarts::with_two_load_balancers,
+    multiple::with_two_load_balancers,
     services::{INTERNAL, name_prefix, service},
     world::{World, by_ip},
 };

@@ -6,11 +6,9 @@ use serde_json::json;
 use crate::{
     azure::{address_id, admits, nsg_id, owners_address, push},
     security::{DENY, RANGE, verdicts},
-    services::{INTERNAL, annotate, name_prefix, service},
+    services::{INTERNAL, ON_NODES, annotate, name_prefix, service},
     world::{World, by_ip},
 };
-
-const NO_FLOATING_IP: (&str, &str) = ("azure-disable-load-balancer-floating-ip", "true");
 
 #[tokio::test(start_paused = true)]
 async fn a_frozen_service_that_asks_for_an_address_holds_none_of_its_ports_open() {
@@ -63,7 +61,7 @@ async fn naming_another_services_address_as_additional_opens_nothing() {
 #[tokio::test(start_paused = true)]
 async fn a_deny_rule_on_the_nodes_covers_only_the_node_ports_even_when_a_range_is_mistyped() {
     let mut world = World::new(by_ip());
-    world.add(service("web", &[80], &[RANGE, DENY, NO_FLOATING_IP]));
+    world.add(service("web", &[80], &[RANGE, DENY, ON_NODES]));
     let node = world.addresses_of([0])[0];
     let node_port = world.services["web"].ports[0].node_port.unwrap();
     world.run_while(|world| admits(&world.sim, "10.0.9.9", node, 10250)).await;

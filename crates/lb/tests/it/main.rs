@@ -26,6 +26,7 @@ mod prune;
 mod quirks;
 mod refusals;
 mod restarts;
+mod restores;
 mod retained;
 mod scale;
 mod security;

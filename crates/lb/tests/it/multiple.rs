@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::{
     azure::{add_owners_pool, members, nsg_id, owners_address},
-    services::{INTERNAL, annotate, service},
+    services::{INTERNAL, ON_NODES, annotate, service},
     world::World,
 };
 
@@ -33,6 +33,14 @@ fn home(world: &World, name: &str) -> Vec<String> {
         .filter(|line| line.contains(&format!(" rule <{name}>")))
         .map(|line| line.split(' ').nth(1).unwrap().to_owned())
         .collect()
+}
+
+pub fn with_two_load_balancers() -> World {
+    let entries = json!([{"name": "kubernetes", "primaryVMSet": "one"}, {"name": "blue", "primaryVMSet": "two"}]);
+    let mut world = World::empty(config(entries));
+    world.add_set("one", Mode::Uniform, 1);
+    world.add_set("two", Mode::Uniform, 1);
+    world
 }
 
 #[tokio::test(start_paused = true)]
@@ -113,7 +121,7 @@ async fn a_new_service_goes_where_it_fits() {
 #[tokio::test(start_paused = true)]
 async fn members_keep_their_nsg_entries_until_the_rules_have_moved_to_the_local_pool() {
     let mut world = cluster(json!({}));
-    let to_nodes = ("azure-disable-load-balancer-floating-ip", "true");
+    let to_nodes = ON_NODES;
     world.add(service("web", &[80], &[(ON, "kubernetes"), to_nodes, ("azure-allowed-ip-ranges", "203.0.113.0/24")]));
     world.settle().await;
     world.endpoints.insert("web".into(), [world.machines[0].vm.node_name.as_str().into()].into());

@@ -5,11 +5,9 @@ use serde_json::json;
 use crate::{
     azure::admits,
     security::{DENY, RANGE},
-    services::{INTERNAL, annotate, service},
+    services::{INTERNAL, ON_NODES, annotate, service},
     world::{World, by_ip},
 };
-
-const ON_NODES: (&str, &str) = ("azure-disable-load-balancer-floating-ip", "true");
 
 #[tokio::test(start_paused = true)]
 async fn a_frozen_service_admits_the_same_on_new_nodes_as_on_those_that_they_replace() {

@@ -7,7 +7,7 @@ use insta::assert_snapshot;
 use serde_json::json;
 
 use crate::{
-    services::{INTERNAL, annotate, name_prefix, service},
+    services::{INTERNAL, ON_NODES, annotate, name_prefix, service},
     world::{World, by_ip},
 };
 
@@ -50,11 +50,7 @@ async fn rules_and_probes_follow_annotations() {
     world.add(service(
         "nodes",
         &[80],
-        &[
-            ("azure-disable-load-balancer-floating-ip", "true"),
-            ("azure-load-balancer-tcp-idle-timeout", "30"),
-            ("azure-load-balancer-disable-tcp-reset", "true"),
-        ],
+        &[ON_NODES, ("azure-load-balancer-tcp-idle-timeout", "30"), ("azure-load-balancer-disable-tcp-reset", "true")],
     ));
     world.add(service(
         "ha",
@@ -96,9 +92,7 @@ async fn each_family_has_only_the_nodes_that_speak_it() {
 
 #[tokio::test(start_paused = true)]
 async fn internal_ipv6_has_no_floating_ip_on_ha_ports_either() {
-    let mut world = World::empty(by_ip());
-    world.sim.configure(|knobs| knobs.dual_stack = true);
-    world.add_set("set", Mode::Uniform, 1);
+    let mut world = World::dual_stack(1);
     world.add(service("ha", &[80], &[INTERNAL, ("azure-load-balancer-enable-high-availability-ports", "true")]));
     world.get("ha").families = vec![Family::V4, Family::V6];
     world.settle().await;
@@ -115,9 +109,7 @@ async fn internal_ipv6_has_no_floating_ip_on_ha_ports_either() {
 
 #[tokio::test(start_paused = true)]
 async fn a_service_that_gains_a_family_keeps_its_address() {
-    let mut world = World::empty(by_ip());
-    world.sim.configure(|knobs| knobs.dual_stack = true);
-    world.add_set("set", Mode::Uniform, 1);
+    let mut world = World::dual_stack(1);
     world.add(service("web", &[80], &[]));
     world.add(service("inside", &[80], &[INTERNAL]));
     world.services.values_mut().for_each(|service| service.families = vec![Family::V6]);

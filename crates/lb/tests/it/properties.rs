@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use crate::{
     azure::{children, nsg_id, owners_address, push},
     multiple,
-    services::{INTERNAL, annotate, service},
+    services::{INTERNAL, ON_NODES, annotate, service},
     world::{EXCLUDED, World, by_ip},
 };
 
@@ -39,7 +39,7 @@ impl Wish {
             (is_shared && !is_internal, ("azure-pip-name", "owner")),
             (has(5), ("azure-allowed-ip-ranges", "203.0.113.0/24")),
             (has(6) && !has(7), ("azure-deny-all-except-load-balancer-source-ranges", "true")),
-            (has(7) && has(8), ("azure-disable-load-balancer-floating-ip", "true")),
+            (has(7) && has(8), ON_NODES),
             (has(9) && !is_shared, ("azure-load-balancer-internal-subnet", if has(12) { "nodes" } else { "ingress" })),
             (has(10) && is_internal && !is_shared && layout == Layout::Nics, ("azure-pls-create", "true")),
             (!is_shared, ("azure-load-balancer-configurations", if has(10) { "blue" } else { "kubernetes" })),

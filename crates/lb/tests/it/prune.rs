@@ -9,7 +9,7 @@ use serde_json::json;
 use crate::{
     azure::{add_owners_pool, address_id, children, load_balancer_id, members, model_names_a_pool, nsg_id, push},
     multiple,
-    services::{INTERNAL, name_prefix, service},
+    services::{INTERNAL, ON_NODES, name_prefix, service},
     world::{World, by_ip},
 };
 
@@ -28,7 +28,7 @@ async fn orphans_of_every_kind_go_and_their_neighbour_is_served_throughout() {
             ("azure-deny-all-except-load-balancer-source-ranges", "true"),
         ];
         world.add(service("public", &[80], &[]));
-        world.add(service("nodes", &[81], &[("azure-disable-load-balancer-floating-ip", "true")]));
+        world.add(service("nodes", &[81], &[ON_NODES]));
         world.add(service("inside", &[80], &[INTERNAL, link, restricted[0], restricted[1]]));
         world.get("public").health_check_port = Some(30_100);
         world.settle().await;

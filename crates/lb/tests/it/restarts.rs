@@ -1,42 +1,29 @@
-//! A change that meets a restart, a restore or a write under way opens nothing and leaves nothing behind.
+//! A change that meets a restart or a write under way opens nothing and leaves nothing behind.
 
 use std::time::Duration;
 
 use azure_ccm_arm::network::Family;
-use azure_ccm_arm_sim::{Fault, Mode, ParentPut, network_id};
+use azure_ccm_arm_sim::{Fault, Mode, ParentPut};
 use serde_json::json;
 
 use crate::{
     azure::{address_id, admits, load_balancer_id, members, nsg_id, owners_address, push},
-    multiple::{self, ON},
+    multiple::{self, ON, with_two_load_balancers},
     security::{DENY, RANGE},
-    services::{INTERNAL, annotate, name_prefix, service},
+    services::{INTERNAL, ON_NODES, annotate, service},
     world::{World, by_ip},
 };
 
-const ON_NODES: (&str, &str) = ("azure-disable-load-balancer-floating-ip", "true");
 const MINUTE: Duration = Duration::from_mins(1);
-
-pub fn with_two_load_balancers() -> World {
-    let entries = json!([{"name": "kubernetes", "primaryVMSet": "one"}, {"name": "blue", "primaryVMSet": "two"}]);
-    let mut world = World::empty(multiple::config(entries));
-    world.add_set("one", Mode::Uniform, 1);
-    world.add_set("two", Mode::Uniform, 1);
-    world
-}
-
-fn has(world: &World, words: &str) -> bool {
-    world.state().contains(words)
-}
 
 #[tokio::test(start_paused = true)]
 async fn the_deny_rule_stays_for_rules_that_are_still_being_written() {
     let mut world = World::new(by_ip());
     world.sim.configure(|knobs| knobs.operation_time = Duration::from_secs(5));
     world.add(service("web", &[80], &[INTERNAL, RANGE, DENY]));
-    world.run_to(|world| has(world, " rule <web>")).await;
+    world.run_to(|world| world.has(" rule <web>")).await;
     world.delete("web");
-    world.run_while(|world| !has(world, " rule <web>") || has(world, "deny-all")).await;
+    world.run_while(|world| !world.has(" rule <web>") || world.has("deny-all")).await;
     world.assert_clears().await;
 }
 
@@ -66,7 +53,7 @@ async fn the_entries_of_a_node_go_although_it_and_the_port_changed_unseen() {
         world.restart();
         world.settle().await;
         let old_port = service("web", &[80], &[]).ports[0].node_port.unwrap();
-        assert!(!has(&world, &format!(":{old_port}")), "after {life} s:\n{}", world.state());
+        assert!(!world.has(&format!(":{old_port}")), "after {life} s:\n{}", world.state());
     }
 }
 
@@ -76,25 +63,11 @@ async fn a_pool_that_was_made_for_a_local_service_goes_although_no_rule_came_to_
     world.add(service("web", &[80], &[]));
     world.settle().await;
     world.get("web").health_check_port = Some(32_000);
-    world.run_to(|world| has(world, "pool default-web")).await;
+    world.run_to(|world| world.has("pool default-web")).await;
     world.restart();
     world.get("web").health_check_port = None;
     world.settle().await;
-    assert!(!has(&world, "pool default-web"), "{}", world.state());
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_restored_service_takes_its_address_to_the_load_balancer_that_it_asks_for() {
-    let mut world = with_two_load_balancers();
-    world.add(service("web", &[80], &[("azure-load-balancer-configurations", "kubernetes")]));
-    world.settle().await;
-    let address = world.address("web");
-    annotate(world.restore("web"), "azure-load-balancer-configurations", "blue");
-    world.restart();
-    world.settle().await;
-    world.assert_served(&["web"]);
-    assert_eq!(world.address("web"), address);
-    assert!(has(&world, "balancer blue") && !has(&world, "balancer kubernetes"), "{}", world.state());
+    assert!(!world.has("pool default-web"), "{}", world.state());
 }
 
 #[tokio::test(start_paused = true)]
@@ -130,7 +103,7 @@ async fn a_public_ip_outlasts_an_entry_that_is_still_being_written() {
     let mut world = World::new(by_ip());
     world.sim.configure(|knobs| knobs.operation_time = Duration::from_secs(5));
     world.add(service("web", &[80], &[RANGE]));
-    world.run_to(|world| has(world, "nsg allow")).await;
+    world.run_to(|world| world.has("nsg allow")).await;
     world.delete("web");
     world.run(2).await;
     world.restart();
@@ -151,7 +124,7 @@ async fn an_address_with_nsg_entries_moves_to_another_load_balancer() {
         world.restart();
         world.settle().await;
         world.assert_served(&["web"]);
-        assert!(has(&world, "balancer blue") && !has(&world, "balancer kubernetes"), "{}", world.state());
+        assert!(world.has("balancer blue") && !world.has("balancer kubernetes"), "{}", world.state());
         assert!(!is_published || world.address("web") == address);
         world.assert_clears().await;
     }
@@ -208,21 +181,6 @@ async fn a_service_is_not_published_while_a_neighbours_deny_rule_is_on_its_way()
     let is_open = |world: &World| admits(&world.sim, "10.0.9.9", address, 81);
     world.run_while(|world| world.services["open"].published.is_empty() || is_open(world)).await;
     world.assert_served(&["open"]);
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_restored_service_that_asks_for_other_ip_tags_leaves_nothing_on_the_old_address() {
-    let mut world = World::new(by_ip());
-    world.add(service("web", &[80], &[("azure-dns-label-name", "shop")]));
-    world.settle().await;
-    annotate(world.restore("web"), "azure-pip-ip-tags", "RoutingPreference=Internet");
-    world.restart();
-    world.run(120).await;
-    world.assert_served(&["web"]);
-    let [public_ip] = &world.sim.all("publicIPAddresses")[..] else { panic!("{}", world.state()) };
-    assert_eq!(public_ip["properties"]["ipTags"][0]["tag"], "Internet");
-    assert_eq!(public_ip["properties"]["dnsSettings"]["domainNameLabel"], "shop");
-    world.assert_clears().await;
 }
 
 #[tokio::test(start_paused = true)]
@@ -298,33 +256,15 @@ async fn the_entry_of_a_member_without_a_node_is_narrowed_before_the_service_has
 
 #[tokio::test(start_paused = true)]
 async fn an_entry_for_a_private_address_goes_with_a_family_that_was_never_published() {
-    let mut world = World::empty(by_ip());
-    world.sim.configure(|knobs| knobs.dual_stack = true);
-    world.add_set("set", Mode::Uniform, 1);
+    let mut world = World::dual_stack(1);
     world.add(service("web", &[80], &[INTERNAL]));
     world.get("web").families = vec![Family::V4, Family::V6];
-    world.run_to(|world| has(world, " rule <web>")).await;
+    world.run_to(|world| world.has(" rule <web>")).await;
     world.get("web").families = vec![Family::V4];
     [RANGE, DENY].into_iter().for_each(|(key, value)| annotate(world.get("web"), key, value));
     world.settle().await;
     world.assert_served(&["web"]);
-    assert!(!has(&world, "deny-all_IPv6"), "{}", world.state());
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_predecessors_nsg_rule_under_an_older_name_does_not_hold_a_restored_service_open() {
-    let mut world = World::new(by_ip());
-    world.add(service("web", &[80], &[]));
-    world.settle().await;
-    let older_name = format!("{}-TCP-80-Internet", name_prefix("web"));
-    world.sim.edit(&nsg_id(), |nsg| nsg["properties"]["securityRules"][0]["name"] = json!(older_name));
-    world.restore("web");
-    world.restart();
-    world.settle().await;
-    annotate(world.get("web"), RANGE.0, RANGE.1);
-    world.settle().await;
-    world.assert_served(&["web"]);
-    assert!(!admits(&world.sim, "198.51.100.9", world.address("web"), 80), "{}", world.state());
+    assert!(!world.has("deny-all_IPv6"), "{}", world.state());
 }
 
 #[tokio::test(start_paused = true)]
@@ -353,24 +293,6 @@ async fn an_orphaned_public_ip_that_has_failed_does_not_hold_up_its_load_balance
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_restored_service_that_drops_a_pin_returns_to_its_address_where_that_is() {
-    let mut world = with_two_load_balancers();
-    owners_address(&world.sim, &azure_ccm_arm_sim::network_id("publicIPAddresses", "owner"), "192.0.2.7");
-    world.add(service("keeper", &[82], &[(ON, "kubernetes"), ("azure-pip-name", "owner")]));
-    world.add(service("web", &[80], &[(ON, "blue")]));
-    world.settle().await;
-    let address = world.address("web");
-    world.restore("web").annotations = service("web", &[80], &[("azure-pip-name", "owner")]).annotations;
-    world.restart();
-    world.settle().await;
-    world.get("web").annotations.clear();
-    world.settle().await;
-    world.assert_served(&["web"]);
-    assert_eq!(world.address("web"), address);
-    assert!(has(&world, "balancer blue rule"), "{}", world.state());
-}
-
-#[tokio::test(start_paused = true)]
 async fn a_service_that_an_orphaned_rule_keeps_from_moving_is_told_of_prune() {
     let mut world = with_two_load_balancers();
     world.add(service("web", &[80], &[(ON, "kubernetes")]));
@@ -388,41 +310,12 @@ async fn a_service_that_an_orphaned_rule_keeps_from_moving_is_told_of_prune() {
     world.prune(&found, |_| {}).await;
     world.run(400).await;
     world.assert_served(&["web"]);
-    assert!(world.address("web") == address && has(&world, "balancer blue rule"), "{}", world.state());
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_service_that_is_restored_while_two_load_balancers_serve_it_inherits_both_addresses_of_one() {
-    let entries = json!([{"name": "kubernetes", "primaryVMSet": "one"}, {"name": "blue", "primaryVMSet": "two"}]);
-    let mut world = World::empty(multiple::config(entries));
-    world.sim.configure(|knobs| knobs.dual_stack = true);
-    world.add_set("one", Mode::Uniform, 1);
-    world.add_set("two", Mode::Uniform, 1);
-    world.add(service("web", &[80], &[(ON, "blue")]));
-    world.get("web").families = vec![Family::V4, Family::V6];
-    world.settle().await;
-    world.sim.refuse_updates(&load_balancer_id("blue"), 400, "BadRequest");
-    annotate(world.get("web"), ON, "kubernetes");
-    annotate(world.get("web"), "azure-pip-ip-tags", "RoutingPreference=Internet");
-    world.run_to(|world| has(world, "balancer kubernetes rule")).await;
-    assert!(has(&world, "balancer blue rule"), "{}", world.state());
-
-    world.restore("web").annotations.clear();
-    world.restart();
-    world.sim.restore_updates(&load_balancer_id("blue"));
-    world.settle().await;
-    world.assert_served(&["web"]);
-    // The other pair is left to `prune`, and has been neither moved nor deleted.
-    let state = world.state();
-    assert_eq!(rule_count(&world), 4, "{state}");
-    assert_eq!(world.sim.all("publicIPAddresses").len(), 4, "{state}");
+    assert!(world.address("web") == address && world.has("balancer blue rule"), "{}", world.state());
 }
 
 #[tokio::test(start_paused = true)]
 async fn the_public_ip_of_a_dropped_family_goes_if_the_status_was_wiped_while_no_process_ran() {
-    let mut world = World::empty(by_ip());
-    world.sim.configure(|knobs| knobs.dual_stack = true);
-    world.add_set("set", Mode::Uniform, 1);
+    let mut world = World::dual_stack(1);
     world.add(service("web", &[80], &[]));
     world.get("web").families = vec![Family::V4, Family::V6];
     world.settle().await;
@@ -432,30 +325,6 @@ async fn the_public_ip_of_a_dropped_family_goes_if_the_status_was_wiped_while_no
     world.settle().await;
     world.assert_served(&["web"]);
     assert_eq!(world.sim.all("publicIPAddresses").len(), 1, "{}", world.state());
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_restored_service_stays_on_the_inherited_address_that_has_its_rules() {
-    // Either public IP may come first in the order of names.
-    for (name, other) in [("web", "other"), ("other", "web")] {
-        let mut world = World::new(by_ip());
-        world.add(service(name, &[80], &[]));
-        world.add(service(other, &[80], &[]));
-        world.settle().await;
-        let address = world.address(name);
-        world.lose(other);
-        world.restore(name).ports[0].port = 81;
-        world.sim.refuse_updates(&nsg_id(), 400, "BadRequest");
-        world.restart();
-        world.settle().await;
-        // A second public IP that is in use turns out to be a predecessor's too.
-        let tag = json!(format!("default/{name}"));
-        world.sim.edit(&address_id(other), |document| document["tags"]["k8s-azure-service"] = tag);
-        world.restart();
-        world.sim.restore_updates(&nsg_id());
-        world.settle().await;
-        assert_eq!(world.address(name), address);
-    }
 }
 
 #[tokio::test(start_paused = true)]
@@ -480,85 +349,6 @@ async fn a_refused_service_in_the_tag_does_not_keep_an_address_from_getting_its_
     assert_eq!(public_ip["properties"]["ipTags"][0]["tag"], "Internet", "{}", world.state());
 }
 
-fn rule_count(world: &World) -> usize {
-    world.state().lines().filter(|line| line.contains(" rule ")).count()
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_service_that_gives_up_a_borrowed_address_leaves_the_rules_of_its_restored_owner() {
-    for is_deleted in [false, true] {
-        let mut world = World::empty(by_ip());
-        world.sim.configure(|knobs| knobs.dual_stack = true);
-        world.add_set("set", Mode::Uniform, 1);
-        world.add(service("web", &[80], &[]));
-        world.get("web").families = vec![Family::V4, Family::V6];
-        world.settle().await;
-        let address = world.address("web");
-        world.add(service("guest", &[81], &[("azure-load-balancer-ipv4", &address.to_string())]));
-        world.settle().await;
-
-        world.get("guest").annotations.clear();
-        if is_deleted {
-            world.delete("guest");
-        }
-        // A frozen Service does not take its predecessor's rules over, so they have to stay as they are.
-        annotate(world.restore("web"), ON_NODES.0, "mistyped");
-        world.restart();
-        world.settle().await;
-        assert_eq!(world.failure("guest"), None);
-        assert_eq!(rule_count(&world), if is_deleted { 2 } else { 3 }, "{}", world.state());
-
-        world.get("web").annotations.clear();
-        world.settle().await;
-        world.assert_served(&["web"]);
-        assert_eq!(world.address("web"), address);
-        world.assert_clears().await;
-    }
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_deleted_service_that_was_left_an_address_leaves_the_rules_that_its_maker_has_elsewhere() {
-    let mut world = World::new(by_ip());
-    owners_address(&world.sim, &network_id("publicIPAddresses", "owner"), "203.0.113.7");
-    world.add(service("web", &[80], &[]));
-    world.settle().await;
-    let address = world.address("web").to_string();
-    world.add(service("guest", &[81], &[("azure-load-balancer-ipv4", &address)]));
-    world.settle().await;
-    annotate(world.get("web"), "azure-pip-name", "owner");
-    world.settle().await;
-
-    world.get("guest").annotations.clear();
-    world.delete("guest");
-    annotate(world.restore("web"), ON_NODES.0, "mistyped");
-    world.restart();
-    world.settle().await;
-    assert_eq!(world.failure("guest"), None);
-    assert_eq!(rule_count(&world), 1, "{}", world.state());
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_service_that_came_back_to_its_shared_address_keeps_it_through_a_restore() {
-    let mut world = World::new(by_ip());
-    world.add(service("web", &[80], &[]));
-    world.settle().await;
-    let address = world.address("web");
-    world.add(service("guest", &[81], &[("azure-load-balancer-ipv4", &address.to_string())]));
-    world.settle().await;
-    annotate(world.get("web"), INTERNAL.0, INTERNAL.1);
-    world.settle().await;
-    world.get("web").annotations.clear();
-    world.settle().await;
-    assert_eq!(world.address("web"), address);
-
-    world.restore("web");
-    world.restart();
-    world.settle().await;
-    world.assert_served(&["web", "guest"]);
-    assert_eq!(world.address("web"), address);
-    world.assert_clears().await;
-}
-
 #[tokio::test(start_paused = true)]
 async fn a_local_service_gets_its_pool_although_the_only_member_went_while_no_process_ran() {
     let mut world = with_two_load_balancers();
@@ -571,13 +361,13 @@ async fn a_local_service_gets_its_pool_although_the_only_member_went_while_no_pr
     place(&mut world, 3);
     world.get("web").health_check_port = Some(32_000);
     world.run_to(|world| !members(&world.sim, "kubernetes", "default-web").is_empty()).await;
-    assert!(!has(&world, "backendAddressPool=default-web"), "{}", world.state());
+    assert!(!world.has("backendAddressPool=default-web"), "{}", world.state());
 
     let gone = world.lose_node(3);
     world.sim.delete_vm(&gone);
     place(&mut world, 1);
     world.restart();
-    world.run_to(|world| has(world, "backendAddressPool=default-web")).await;
+    world.run_to(|world| world.has("backendAddressPool=default-web")).await;
     assert_eq!(members(&world.sim, "kubernetes", "default-web"), world.addresses_of([1]));
     world.assert_clears().await;
 }
@@ -599,25 +389,25 @@ async fn a_local_service_leaves_a_pool_of_its_name_that_has_someone_elses_vm() {
     world.run(400).await;
     world.assert_served(&["web"]);
     assert_eq!(members(&world.sim, "kubernetes", "default-web"), [stranger]);
-    assert!(!has(&world, "backendAddressPool=default-web"), "{}", world.state());
+    assert!(!world.has("backendAddressPool=default-web"), "{}", world.state());
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_service_that_false_404s_put_on_two_internal_load_balancers_keeps_the_published_address() {
     let mut world = with_two_load_balancers();
     world.add(service("web", &[80], &[INTERNAL]));
-    world.run_to(|world| has(world, "balancer kubernetes-internal rule")).await;
+    world.run_to(|world| world.has("balancer kubernetes-internal rule")).await;
     world.sim.inject(|call| call.path.contains("/kubernetes-internal").then(|| Fault::code(404, "ResourceNotFound")));
     annotate(world.get("web"), ON, "blue");
     world.restart();
     world.settle().await;
     let address = world.address("web");
-    assert_eq!(rule_count(&world), 2, "{}", world.state());
+    assert_eq!(world.rule_count(), 2, "{}", world.state());
 
     world.sim.heal();
     world.get("web").annotations = service("web", &[80], &[INTERNAL]).annotations;
     world.restart();
     world.settle().await;
     assert_eq!(world.address("web"), address);
-    assert_eq!(rule_count(&world), 1, "{}", world.state());
+    assert_eq!(world.rule_count(), 1, "{}", world.state());
 }

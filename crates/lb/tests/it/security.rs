@@ -1,12 +1,11 @@
 //! The NSG admits exactly what each Service asks for.
 
 use azure_ccm_arm::network::Family;
-use azure_ccm_arm_sim::Mode;
 use serde_json::json;
 
 use crate::{
     azure::{PROBE_SOURCE, admits, children, nsg_id, push},
-    services::{INTERNAL, annotate, service},
+    services::{INTERNAL, ON_NODES, annotate, service},
     world::{World, by_ip},
 };
 
@@ -104,7 +103,7 @@ async fn services_on_one_address_do_not_alter_what_the_other_gets() {
 async fn without_floating_ip_the_entries_follow_the_nodes() {
     for config in [by_ip(), json!({})] {
         let mut world = World::new(config);
-        world.add(service("web", &[80], &[("azure-disable-load-balancer-floating-ip", "true")]));
+        world.add(service("web", &[80], &[ON_NODES]));
         world.settle().await;
         let (port, gone) = (world.services["web"].ports[0].node_port.unwrap(), world.machines.remove(0).vm);
         world.sim.delete_vm(&gone);
@@ -133,7 +132,7 @@ async fn a_service_that_would_overfill_the_group_holds_up_no_other() {
 #[tokio::test(start_paused = true)]
 async fn the_deny_rule_on_node_ports_lets_health_probes_through() {
     let mut world = World::new(by_ip());
-    world.add(service("web", &[80], &[RANGE, DENY, ("azure-disable-load-balancer-floating-ip", "true")]));
+    world.add(service("web", &[80], &[RANGE, DENY, ON_NODES]));
     world.settle().await;
     let node = world.machines[0].vm.addresses[0];
     let port = world.services["web"].ports[0].node_port.unwrap();
@@ -144,9 +143,7 @@ async fn the_deny_rule_on_node_ports_lets_health_probes_through() {
 
 #[tokio::test(start_paused = true)]
 async fn an_internal_ipv6_service_is_guarded_at_the_nodes_where_its_traffic_arrives() {
-    let mut world = World::empty(by_ip());
-    world.sim.configure(|knobs| knobs.dual_stack = true);
-    world.add_set("set", Mode::Uniform, 2);
+    let mut world = World::dual_stack(2);
     let mut web = service("web", &[80], &[INTERNAL, DENY, ("azure-allowed-ip-ranges", "fd00::aa:0/112")]);
     web.families = vec![Family::V6];
     let port = web.ports[0].node_port.unwrap();
@@ -188,9 +185,7 @@ async fn the_repair_of_a_shared_rule_that_someone_has_narrowed_does_not_open_an_
 
 #[tokio::test(start_paused = true)]
 async fn a_frozen_ipv6_service_has_new_sources_on_the_port_that_it_still_serves() {
-    let mut world = World::empty(by_ip());
-    world.sim.configure(|knobs| knobs.dual_stack = true);
-    world.add_set("set", Mode::Uniform, 2);
+    let mut world = World::dual_stack(2);
     let mut web = service("web", &[80], &[INTERNAL, DENY, ("azure-allowed-ip-ranges", "fd00::aa:0/112")]);
     web.families = vec![Family::V6];
     world.add(web);

@@ -3,6 +3,7 @@
 use azure_ccm_lb::{Port, Service, Stage};
 
 pub const INTERNAL: (&str, &str) = ("azure-load-balancer-internal", "true");
+pub const ON_NODES: (&str, &str) = ("azure-disable-load-balancer-floating-ip", "true");
 
 pub fn service(name: &str, ports: &[u16], annotations: &[(&str, &str)]) -> Service {
     let hash = name

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::{
     azure::{children, members, nsg_id, owners_address, sides},
-    services::{INTERNAL, annotate, service},
+    services::{INTERNAL, ON_NODES, annotate, service},
     world::{World, by_ip},
 };
 
@@ -122,7 +122,7 @@ async fn thousands_of_ranges_on_many_ports_and_nodes_make_one_rule() {
     let mut world = World::empty(by_ip());
     world.add_set("set", Mode::Uniform, 150);
     let ports: Vec<_> = (1..=20).collect();
-    let mut web = service("web", &ports, &[("azure-disable-load-balancer-floating-ip", "true")]);
+    let mut web = service("web", &ports, &[ON_NODES]);
     web.source_ranges = (0..3000).map(|n| format!("11.{}.{}.0/24", n / 100, n % 100 * 2)).collect();
     world.add(web);
     world.settle().await;

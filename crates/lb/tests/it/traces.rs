@@ -7,7 +7,7 @@ use serde_json::json;
 use crate::{
     azure::{admits, load_balancer_id, nsg_id, owners_address, push},
     multiple::ON,
-    restarts::with_two_load_balancers,
+    multiple::with_two_load_balancers,
     security::{DENY, RANGE},
     services::{INTERNAL, annotate, name_prefix, service},
     world::{World, by_ip},

@@ -121,6 +121,14 @@ impl World {
         world
     }
 
+    /// With IP-based pools, and a scale set `set` of machines that have both families.
+    pub fn dual_stack(count: usize) -> Self {
+        let mut world = Self::empty(by_ip());
+        world.sim.configure(|knobs| knobs.dual_stack = true);
+        world.add_set("set", Mode::Uniform, count);
+        world
+    }
+
     pub fn add_set(&mut self, name: &str, mode: Mode, count: usize) -> String {
         let set = self.sim.add_scale_set(name, mode);
         self.grow(&set, count);
@@ -233,6 +241,15 @@ impl World {
     }
 
     /// The writes that Azure has been sent since this was last called.
+    /// Whether the description of Azure's state has these words.
+    pub fn has(&self, words: &str) -> bool {
+        self.state().contains(words)
+    }
+
+    pub fn rule_count(&self) -> usize {
+        self.state().lines().filter(|line| line.contains(" rule ")).count()
+    }
+
     pub fn writes(&self) -> Vec<String> {
         self.sim.take_calls().iter().filter(|call| call.is_write()).map(|call| call.kind()).collect()
     }

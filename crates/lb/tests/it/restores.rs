@@ -1,0 +1,200 @@
+//! A Service that comes back from a backup with a new UID keeps its address, and takes nothing from another.
+
+use azure_ccm_arm::network::Family;
+use azure_ccm_arm_sim::{Mode, network_id};
+use serde_json::json;
+
+use crate::{
+    azure::{address_id, admits, load_balancer_id, nsg_id, owners_address},
+    multiple::{self, ON, with_two_load_balancers},
+    security::RANGE,
+    services::{INTERNAL, ON_NODES, annotate, name_prefix, service},
+    world::{World, by_ip},
+};
+
+#[tokio::test(start_paused = true)]
+async fn a_restored_service_takes_its_address_to_the_load_balancer_that_it_asks_for() {
+    let mut world = with_two_load_balancers();
+    world.add(service("web", &[80], &[("azure-load-balancer-configurations", "kubernetes")]));
+    world.settle().await;
+    let address = world.address("web");
+    annotate(world.restore("web"), "azure-load-balancer-configurations", "blue");
+    world.restart();
+    world.settle().await;
+    world.assert_served(&["web"]);
+    assert_eq!(world.address("web"), address);
+    assert!(world.has("balancer blue") && !world.has("balancer kubernetes"), "{}", world.state());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_restored_service_that_asks_for_other_ip_tags_leaves_nothing_on_the_old_address() {
+    let mut world = World::new(by_ip());
+    world.add(service("web", &[80], &[("azure-dns-label-name", "shop")]));
+    world.settle().await;
+    annotate(world.restore("web"), "azure-pip-ip-tags", "RoutingPreference=Internet");
+    world.restart();
+    world.run(120).await;
+    world.assert_served(&["web"]);
+    let [public_ip] = &world.sim.all("publicIPAddresses")[..] else { panic!("{}", world.state()) };
+    assert_eq!(public_ip["properties"]["ipTags"][0]["tag"], "Internet");
+    assert_eq!(public_ip["properties"]["dnsSettings"]["domainNameLabel"], "shop");
+    world.assert_clears().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_predecessors_nsg_rule_under_an_older_name_does_not_hold_a_restored_service_open() {
+    let mut world = World::new(by_ip());
+    world.add(service("web", &[80], &[]));
+    world.settle().await;
+    let older_name = format!("{}-TCP-80-Internet", name_prefix("web"));
+    world.sim.edit(&nsg_id(), |nsg| nsg["properties"]["securityRules"][0]["name"] = json!(older_name));
+    world.restore("web");
+    world.restart();
+    world.settle().await;
+    annotate(world.get("web"), RANGE.0, RANGE.1);
+    world.settle().await;
+    world.assert_served(&["web"]);
+    assert!(!admits(&world.sim, "198.51.100.9", world.address("web"), 80), "{}", world.state());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_restored_service_that_drops_a_pin_returns_to_its_address_where_that_is() {
+    let mut world = with_two_load_balancers();
+    owners_address(&world.sim, &azure_ccm_arm_sim::network_id("publicIPAddresses", "owner"), "192.0.2.7");
+    world.add(service("keeper", &[82], &[(ON, "kubernetes"), ("azure-pip-name", "owner")]));
+    world.add(service("web", &[80], &[(ON, "blue")]));
+    world.settle().await;
+    let address = world.address("web");
+    world.restore("web").annotations = service("web", &[80], &[("azure-pip-name", "owner")]).annotations;
+    world.restart();
+    world.settle().await;
+    world.get("web").annotations.clear();
+    world.settle().await;
+    world.assert_served(&["web"]);
+    assert_eq!(world.address("web"), address);
+    assert!(world.has("balancer blue rule"), "{}", world.state());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_is_restored_while_two_load_balancers_serve_it_inherits_both_addresses_of_one() {
+    let entries = json!([{"name": "kubernetes", "primaryVMSet": "one"}, {"name": "blue", "primaryVMSet": "two"}]);
+    let mut world = World::empty(multiple::config(entries));
+    world.sim.configure(|knobs| knobs.dual_stack = true);
+    world.add_set("one", Mode::Uniform, 1);
+    world.add_set("two", Mode::Uniform, 1);
+    world.add(service("web", &[80], &[(ON, "blue")]));
+    world.get("web").families = vec![Family::V4, Family::V6];
+    world.settle().await;
+    world.sim.refuse_updates(&load_balancer_id("blue"), 400, "BadRequest");
+    annotate(world.get("web"), ON, "kubernetes");
+    annotate(world.get("web"), "azure-pip-ip-tags", "RoutingPreference=Internet");
+    world.run_to(|world| world.has("balancer kubernetes rule")).await;
+    assert!(world.has("balancer blue rule"), "{}", world.state());
+
+    world.restore("web").annotations.clear();
+    world.restart();
+    world.sim.restore_updates(&load_balancer_id("blue"));
+    world.settle().await;
+    world.assert_served(&["web"]);
+    // The other pair is left to `prune`, and has been neither moved nor deleted.
+    let state = world.state();
+    assert_eq!(world.rule_count(), 4, "{state}");
+    assert_eq!(world.sim.all("publicIPAddresses").len(), 4, "{state}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_restored_service_stays_on_the_inherited_address_that_has_its_rules() {
+    // Either public IP may come first in the order of names.
+    for (name, other) in [("web", "other"), ("other", "web")] {
+        let mut world = World::new(by_ip());
+        world.add(service(name, &[80], &[]));
+        world.add(service(other, &[80], &[]));
+        world.settle().await;
+        let address = world.address(name);
+        world.lose(other);
+        world.restore(name).ports[0].port = 81;
+        world.sim.refuse_updates(&nsg_id(), 400, "BadRequest");
+        world.restart();
+        world.settle().await;
+        // A second public IP that is in use turns out to be a predecessor's too.
+        let tag = json!(format!("default/{name}"));
+        world.sim.edit(&address_id(other), |document| document["tags"]["k8s-azure-service"] = tag);
+        world.restart();
+        world.sim.restore_updates(&nsg_id());
+        world.settle().await;
+        assert_eq!(world.address(name), address);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_gives_up_a_borrowed_address_leaves_the_rules_of_its_restored_owner() {
+    for is_deleted in [false, true] {
+        let mut world = World::dual_stack(1);
+        world.add(service("web", &[80], &[]));
+        world.get("web").families = vec![Family::V4, Family::V6];
+        world.settle().await;
+        let address = world.address("web");
+        world.add(service("guest", &[81], &[("azure-load-balancer-ipv4", &address.to_string())]));
+        world.settle().await;
+
+        world.get("guest").annotations.clear();
+        if is_deleted {
+            world.delete("guest");
+        }
+        // A frozen Service does not take its predecessor's rules over, so they have to stay as they are.
+        annotate(world.restore("web"), ON_NODES.0, "mistyped");
+        world.restart();
+        world.settle().await;
+        assert_eq!(world.failure("guest"), None);
+        assert_eq!(world.rule_count(), if is_deleted { 2 } else { 3 }, "{}", world.state());
+
+        world.get("web").annotations.clear();
+        world.settle().await;
+        world.assert_served(&["web"]);
+        assert_eq!(world.address("web"), address);
+        world.assert_clears().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_deleted_service_that_was_left_an_address_leaves_the_rules_that_its_maker_has_elsewhere() {
+    let mut world = World::new(by_ip());
+    owners_address(&world.sim, &network_id("publicIPAddresses", "owner"), "203.0.113.7");
+    world.add(service("web", &[80], &[]));
+    world.settle().await;
+    let address = world.address("web").to_string();
+    world.add(service("guest", &[81], &[("azure-load-balancer-ipv4", &address)]));
+    world.settle().await;
+    annotate(world.get("web"), "azure-pip-name", "owner");
+    world.settle().await;
+
+    world.get("guest").annotations.clear();
+    world.delete("guest");
+    annotate(world.restore("web"), ON_NODES.0, "mistyped");
+    world.restart();
+    world.settle().await;
+    assert_eq!(world.failure("guest"), None);
+    assert_eq!(world.rule_count(), 1, "{}", world.state());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_came_back_to_its_shared_address_keeps_it_through_a_restore() {
+    let mut world = World::new(by_ip());
+    world.add(service("web", &[80], &[]));
+    world.settle().await;
+    let address = world.address("web");
+    world.add(service("guest", &[81], &[("azure-load-balancer-ipv4", &address.to_string())]));
+    world.settle().await;
+    annotate(world.get("web"), INTERNAL.0, INTERNAL.1);
+    world.settle().await;
+    world.get("web").annotations.clear();
+    world.settle().await;
+    assert_eq!(world.address("web"), address);
+
+    world.restore("web");
+    world.restart();
+    world.settle().await;
+    world.assert_served(&["web", "guest"]);
+    assert_eq!(world.address("web"), address);
+    world.assert_clears().await;
+}
