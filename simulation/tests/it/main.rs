@@ -35,6 +35,7 @@ fn the_promises_hold_for_three_dozen_seeds() {
         "starts under the same name",
         "another cluster's NSG entries stay",
         "leader: is paused",
+        "retries become rare while a fault lasts",
         "autoscaler: grows a set",
         "no VM is deleted unasked",
         "an eviction taints its Node within 3 s",
