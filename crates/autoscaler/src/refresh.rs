@@ -18,6 +18,8 @@ use crate::{
 };
 
 const GROUP_LIST_PERIOD: Duration = Duration::from_mins(1);
+/// How soon the groups are listed again while no list has succeeded.
+const FIRST_LIST_BACKOFF: Backoff = Backoff::new(SCAN_INTERVAL, GROUP_LIST_PERIOD);
 /// How soon the first scale set is looked for, whose region the sizes are read for.
 const FIRST_SET_BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), SCAN_INTERVAL);
 const SIZES_BACKOFF: Backoff = Backoff::new(SCAN_INTERVAL, Duration::from_mins(5));
@@ -31,6 +33,7 @@ impl Autoscaler {
 
     async fn watch_groups(&self) {
         let mut warned_of = BTreeSet::new();
+        let mut lists: u32 = 0;
         loop {
             let began = Instant::now();
             match self.find_groups(began).await {
@@ -39,7 +42,8 @@ impl Autoscaler {
             }
             self.0.wake.notify_one();
             let has_groups = self.0.groups.lock().is_some();
-            sleep_until(began + if has_groups { GROUP_LIST_PERIOD } else { SCAN_INTERVAL }).await;
+            sleep_until(began + if has_groups { GROUP_LIST_PERIOD } else { FIRST_LIST_BACKOFF.delay(lists) }).await;
+            lists = lists.saturating_add(1);
         }
     }
 
@@ -101,7 +105,8 @@ impl Autoscaler {
     }
 
     async fn watch_members(&self) {
-        let call = Call::new(Priority::Normal).max_queue_wait(SCAN_INTERVAL);
+        // The next round repeats a read that has failed.
+        let call = Call::new(Priority::Normal).max_queue_wait(SCAN_INTERVAL).once();
         loop {
             timeout(SCAN_INTERVAL, self.0.wake.notified()).await.ok();
 

@@ -72,6 +72,37 @@ async fn it_fails_until_it_knows_and_then_answers_through_any_outage() {
     assert_eq!(fixture.increase("workers", 1).await, Code::ResourceExhausted);
 }
 
+/// How often Azure gets this kind of request in ten minutes, once an outage is five minutes old.
+async fn late_requests(sim: &Sim, kind: &str) -> usize {
+    sleep_secs(300).await;
+    sim.take_calls();
+    sleep_secs(600).await;
+    sim.take_calls().iter().filter(|call| call.kind() == kind).count()
+}
+
+#[tokio::test(start_paused = true)]
+async fn while_azure_is_down_it_is_asked_about_groups_at_most_every_ten_seconds() {
+    let sim = Sim::new();
+    sim.grow(&sim.add_scale_set("workers", Mode::Uniform), 1);
+    let unavailable = || Fault::code(503, "ServiceUnavailable");
+    sim.inject(move |_| Some(unavailable()));
+    let fixture = Fixture::start(&sim, &["0:5:workers"]).await;
+    let lists = late_requests(&sim, "GET virtualmachinescalesets").await;
+    assert!((1..=61).contains(&lists), "{lists} lists");
+
+    sim.heal();
+    sleep_secs(70).await;
+    let mut is_down = false;
+    sim.inject(move |call| {
+        let was_down = is_down;
+        is_down |= call.is_write();
+        was_down.then(unavailable).or(is_down.then_some(Fault::LoseAnswer))
+    });
+    fixture.increase("workers", 1).await;
+    let reads = late_requests(&sim, "GET virtualmachinescalesets/*").await;
+    assert!((1..=61).contains(&reads), "{reads} reads");
+}
+
 #[tokio::test(start_paused = true)]
 async fn an_idle_hour_lists_sets_and_vms_once_a_minute_and_instances_when_their_time_is_up() {
     let sim = Sim::new();
