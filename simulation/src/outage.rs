@@ -1,6 +1,7 @@
 //! A fault that lasts: a lock, a missing role, a policy, a webhook, or a provider that is down.
 
 use azure_ccm_arm_sim::{Call, Fault};
+use tokio::time::Instant;
 
 use crate::{
     faults::pick,
@@ -72,6 +73,7 @@ impl World {
         self.record_fault(&format!("outage: {name}"));
         tracing::info!("PHASE {outage:?}");
         self.outage = Some(outage);
+        self.checks.history.delayed_since = Some(Instant::now());
     }
 
     pub(crate) fn end_the_outage(&mut self) {

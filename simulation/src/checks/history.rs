@@ -13,7 +13,11 @@ use crate::actors::{ServiceSpec, Typo};
 
 /// By the Service's name, so that a Service that is made anew continues its predecessor's record.
 #[derive(Debug, Default)]
-pub(crate) struct History(BTreeMap<String, Record>);
+pub(crate) struct History {
+    records: BTreeMap<String, Record>,
+    /// Set from the start of an outage until all has come right again. A move that is asked for meanwhile may have to wait.
+    pub(crate) delayed_since: Option<Instant>,
+}
 
 #[derive(Debug, Default)]
 struct Record {
@@ -46,7 +50,7 @@ impl History {
         if self.latest(name).is_some_and(|old| !old.asks_for_same_addresses(spec)) {
             self.release_addresses(name);
         }
-        let record = self.0.entry(name.into()).or_default();
+        let record = self.records.entry(name.into()).or_default();
         if record.prefixes.last() != Some(&prefix) {
             record.prefixes.push(prefix);
             record.prefixes.drain(..record.prefixes.len().saturating_sub(MAX_PREFIXES));
@@ -59,30 +63,31 @@ impl History {
     }
 
     pub(crate) fn release_addresses(&mut self, name: &str) {
-        if let Some(record) = self.0.get_mut(name) {
+        if let Some(record) = self.records.get_mut(name) {
             record.moved_at = Some(Instant::now());
             record.addresses.clear();
         }
     }
 
     fn latest(&self, name: &str) -> Option<&ServiceSpec> {
-        self.0.get(name)?.specs.last().map(|(_, spec)| spec)
+        self.records.get(name)?.specs.last().map(|(_, spec)| spec)
     }
 
     /// The specs that the controllers may be acting on for the Service that a rule is named after.
     pub(super) fn recent_specs(&self, rule: &str) -> impl Iterator<Item = &ServiceSpec> {
         let is_owner = |record: &&Record| record.prefixes.iter().any(|prefix| rule.starts_with(prefix));
-        self.0.values().find(is_owner).into_iter().flat_map(Record::recent_specs)
+        self.records.values().find(is_owner).into_iter().flat_map(Record::recent_specs)
     }
 
     /// The specs that the controllers may be acting on for the Service of this name.
     pub(super) fn recent_specs_of(&self, name: &str) -> impl Iterator<Item = &ServiceSpec> {
-        self.0.get(name).into_iter().flat_map(Record::recent_specs)
+        self.records.get(name).into_iter().flat_map(Record::recent_specs)
     }
 
     /// From now on the Service must keep these addresses, unless an earlier wish to move may still be acted on.
     pub(super) fn hold_addresses(&mut self, name: &str, addresses: Vec<IpAddr>) {
-        if let Some(record) = self.0.get_mut(name)
+        if !self.is_move_delayed(name)
+            && let Some(record) = self.records.get_mut(name)
             && record.addresses.is_empty()
             && record.moved_at.is_none_or(|moved| moved.elapsed() > STEADY)
         {
@@ -90,25 +95,31 @@ impl History {
         }
     }
 
+    /// Whether the Service has asked for other addresses during an outage, and may not have got them yet.
+    pub(super) fn is_move_delayed(&self, name: &str) -> bool {
+        let moved_at = self.records.get(name).and_then(|record| record.moved_at);
+        moved_at.zip(self.delayed_since).is_some_and(|(moved_at, delayed_since)| moved_at >= delayed_since)
+    }
+
     /// Every address that some Service has named as an additional one.
     pub(super) fn additional_addresses(&self) -> impl Iterator<Item = IpAddr> {
-        self.0.values().flat_map(|record| &record.additional).copied()
+        self.records.values().flat_map(|record| &record.additional).copied()
     }
 
     pub(super) fn was_additional_of(&self, name: &str, address: IpAddr) -> bool {
-        self.0.get(name).is_some_and(|record| record.additional.contains(&address))
+        self.records.get(name).is_some_and(|record| record.additional.contains(&address))
     }
 
     pub(crate) fn once_pinned_by(&self, name: &str) -> impl Iterator<Item = IpAddr> {
-        self.0.get(name).into_iter().flat_map(|record| &record.pinned).copied()
+        self.records.get(name).into_iter().flat_map(|record| &record.pinned).copied()
     }
 
     pub(super) fn may_retain(&self, name: &str) -> bool {
-        self.0.get(name).is_some_and(|record| record.may_retain)
+        self.records.get(name).is_some_and(|record| record.may_retain)
     }
 
     pub(super) fn held_addresses(&self, name: &str) -> &[IpAddr] {
-        self.0.get(name).map_or(&[], |record| &record.addresses)
+        self.records.get(name).map_or(&[], |record| &record.addresses)
     }
 }
 

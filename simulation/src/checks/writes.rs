@@ -174,7 +174,8 @@ impl World {
             let Some(service) = self.kubernetes.get(Kind::Services, name) else { continue };
             // A Service with a mistyped range is rightly shut, also after someone has broken its deny rule.
             let may_be_shut = spec.typo.as_ref().is_some_and(Typo::is_in_sources);
-            if spec.borrowed.is_none() && !may_be_shut && network.provides(service, spec).is_ok() {
+            let may_move = spec.borrowed.is_some() || self.checks.history.is_move_delayed(name);
+            if !may_move && !may_be_shut && network.provides(service, spec).is_ok() {
                 served_services.insert(name.clone());
                 let listener = |address| network.listener(address, spec, spec.ports[0].port);
                 pools.extend(published(service).into_iter().filter_map(listener).map(|one| one.pool_id().to_owned()));

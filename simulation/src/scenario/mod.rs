@@ -198,7 +198,9 @@ impl Scenario {
         self.wait(RETRY_WINDOW).await?;
         self.world.lock().check_retries_are_rare();
         self.world.lock().end_the_outage();
-        self.settle("it converges after an outage").await
+        self.settle("it converges after an outage").await?;
+        self.world.lock().checks.history.delayed_since = None;
+        Ok(())
     }
 
     /// An operator changes `--cluster-name` by mistake, and users go on changing Services.
