@@ -198,6 +198,24 @@ async fn a_service_that_dropped_its_pin_unseen_leaves_the_tag_of_the_address() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn an_address_goes_with_its_service_although_one_that_dropped_its_pin_unseen_is_not_served_yet() {
+    let mut world = World::new(by_ip());
+    world.add(service("web", &[80], &[]));
+    world.settle().await;
+    let tag = json!("default/web,default/former");
+    world.sim.edit(&address_id("web"), |address| address["tags"]["k8s-azure-service"] = tag);
+    world.restart();
+    world.add(service("former", &[81], &[INTERNAL]));
+    world.delete("web");
+    world.sim.inject(|call| (call.is_write() && call.path.ends_with("-internal")).then_some(Fault::Reset));
+    world.run(60).await;
+    world.sim.heal();
+    world.run(120).await;
+    world.assert_served(&["former"]);
+    assert!(world.sim.all("publicIPAddresses").is_empty(), "{}", world.state());
+}
+
+#[tokio::test(start_paused = true)]
 async fn the_address_of_a_frozen_service_goes_although_its_status_was_wiped() {
     let mut world = World::new(by_ip());
     world.add(service("web", &[80], &[]));

@@ -14,8 +14,8 @@ use crate::{
 };
 
 impl PublicIpDiff<'_> {
-    /// The Services that the tag names, and that are done with the public IP: they have no rule on it, and what takes its
-    /// place works.
+    /// The Services that the tag names, and that are done with the public IP: they have no rule on it, and if they have had it,
+    /// what takes its place works.
     pub(super) fn leaving(&self, tagged: &[Name]) -> Vec<&Desired<'_>> {
         let named = self.group.iter().filter(|desired| tagged.contains(&desired.parsed().key));
         named.filter(|desired| self.is_done_with_it(desired) && !self.is_its_successors(desired)).collect()
@@ -34,15 +34,18 @@ impl PublicIpDiff<'_> {
 
     pub(super) fn is_done_with_it(&self, desired: &Desired<'_>) -> bool {
         let prefix = &desired.parsed().name_prefix;
+        let actual = self.inputs.azure.public_ips.get(self.id);
+        let has_had_it = actual.is_none_or(|actual| evidence::is_given_up(actual, desired.record));
+        let is_being_written = self.inputs.writes.is_writing_a_load_balancer_for(desired.uid());
         let is_elsewhere = match &desired.state {
-            DesiredState::Model(model) => are_rules_in_place(self.inputs, desired.parsed(), model),
-            DesiredState::Removed => true,
+            DesiredState::Model(_) if !has_had_it => true,
+            DesiredState::Model(model) => !is_being_written && are_rules_in_place(self.inputs, desired.parsed(), model),
+            DesiredState::Removed => !is_being_written,
             DesiredState::Unchanged(_) => false,
         };
         is_elsewhere
             && !self.users.iter().any(|user| user.desired.uid() == desired.uid())
             && !self.attachment().is_some_and(|(index, frontend)| index.is_used_by(frontend, prefix))
-            && !self.inputs.writes.is_writing_a_load_balancer_for(desired.uid())
     }
 
     /// The Services for the tag: the one that the public IP was made for, and then the others in order of arrival.
