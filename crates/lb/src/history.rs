@@ -10,7 +10,7 @@ use azure_ccm_arm::{
 
 use crate::{
     Stage,
-    actual::{AzureState, FrontendIp, LoadBalancerIndex},
+    actual::{AzureState, FrontendIp, LoadBalancerIndex, address_of},
     model::{FrontendAddress, ServiceModel},
     settings::ConfigurationId,
     spec::{IpTags, ParsedService},
@@ -155,6 +155,13 @@ impl ServiceRecord {
         all.sort_by_key(|public_ip| &public_ip.id);
         all.dedup_by_key(|public_ip| &public_ip.id);
         all
+    }
+
+    /// Whether the Service pins an address that is not in its status.
+    pub(crate) fn awaits_pin(&self, azure: &AzureState) -> bool {
+        let pins = &self.parsed.refs.pins;
+        let named = pins.public_ips.iter().filter_map(|id| address_of(azure.public_ips.get(id)?));
+        named.chain(pins.addresses.iter().copied()).any(|address| !self.parsed.has_published(Some(address)))
     }
 
     /// Whether the Service, or a deleted one of the same name, has left a load balancer's only frontend behind without rules.

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use azure_ccm_arm_sim::{Fault, network_id};
+use azure_ccm_arm_sim::{Fault, json::retain, network_id};
 use azure_ccm_lb::Stage;
 use serde_json::json;
 
 use crate::{
-    azure::{address_id, admits, nsg_id, owners_address},
+    azure::{address_id, admits, children, load_balancer_id, nsg_id, owners_address},
     security::{DENY, RANGE},
     services::{INTERNAL, ON_NODES, annotate, name_prefix, service},
     world::{World, by_ip},
@@ -103,6 +103,52 @@ async fn a_service_whose_node_port_an_orphan_has_is_told_of_prune() {
     world.get("new").ports = ports;
     world.run(60).await;
     world.assert_fails("new", "prune");
+}
+
+fn has_rule(world: &World, service: &str, port: u16) -> bool {
+    let load_balancer = world.sim.get(&load_balancer_id("kubernetes"));
+    let name = format!("{}-TCP-{port}", name_prefix(service));
+    children(&load_balancer, "loadBalancingRules").iter().any(|rule| rule["name"] == name.as_str())
+}
+
+/// `holder` is restricted, and has port 80 of a user's address. An older Service is refused that port. Then someone deletes the rule.
+async fn with_a_contested_port_whose_rule_is_deleted(first_annotations_of_older: &[(&str, &str)]) -> World {
+    let mut world = World::new(by_ip());
+    owners_address(&world.sim, &network_id("publicIPAddresses", "owner"), "192.0.2.7");
+    world.add(service("older", &[81], first_annotations_of_older));
+    world.add(service("holder", &[80], &[PIN, RANGE]));
+    world.settle().await;
+    world.get("older").ports[0].port = 80;
+    annotate(world.get("older"), PIN.0, PIN.1);
+    world.settle().await;
+    assert!(world.failure("older").is_some());
+    world.sim.edit(&load_balancer_id("kubernetes"), |load_balancer| {
+        retain(&mut load_balancer["properties"]["loadBalancingRules"], |rule| rule["properties"]["frontendPort"] != 80);
+    });
+    world
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_whose_rule_is_deleted_does_not_lose_its_port_to_one_that_has_yet_to_get_the_address() {
+    let mut world = with_a_contested_port_whose_rule_is_deleted(&[]).await;
+    world.run(400).await;
+    assert!(has_rule(&world, "holder", 80) && !has_rule(&world, "older", 80), "{}", world.state());
+    world.assert_served(&["holder"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_restricted_service_gets_no_rule_while_a_neighbours_entry_for_its_port_is_being_written() {
+    let mut world = with_a_contested_port_whose_rule_is_deleted(&[PIN]).await;
+    let slow = Fault::SlowOperation(Duration::from_secs(10));
+    world.sim.inject(move |call| (call.kind() == "PUT networksecuritygroups/*").then(|| slow.clone()));
+    let address = world.address("holder");
+    let is_open = |world: &World| admits(&world.sim, "198.51.100.9", address, 80);
+    world.get("holder").annotations_hash += 1;
+    world.run_to(is_open).await;
+
+    world.get("older").ports[0].port = 81;
+    world.run_while(|world| !(is_open(world) && has_rule(world, "holder", 80))).await;
+    world.assert_served(&["holder", "older"]);
 }
 
 #[tokio::test(start_paused = true)]

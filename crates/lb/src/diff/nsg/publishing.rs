@@ -1,4 +1,4 @@
-//! When a Service's new address stays out of its status for the sake of the NSG.
+//! When a Service's new address stays out of its status, or its new rules off the load balancer, for the sake of the NSG.
 
 use std::collections::HashSet;
 
@@ -7,13 +7,13 @@ use azure_ccm_arm::ProvisioningState;
 use crate::{
     Pending, Uid,
     actual::{NsgIndex, Query},
-    diff::{Desired, Finding, Findings},
+    diff::{Desired, Finding, Findings, load_balancer::are_rules_in_place},
     inputs::Inputs,
     traceability,
 };
 
 /// An address is not published on entries that may not hold: those of a failed write, or those that a write under way for a
-/// neighbour may be removing or shadowing.
+/// neighbour may be removing or shadowing. Nor does a restricted Service get rules on entries that such a write may be widening.
 pub(super) fn await_reliable_entries(
     inputs: &Inputs<'_>,
     nsg: &NsgIndex,
@@ -32,7 +32,10 @@ pub(super) fn await_reliable_entries(
         if !is_being_written && !model.nsg_rules.needs_nsg() {
             continue;
         }
-        if model.frontends.iter().any(|frontend| !desired.parsed().has_published(frontend.address)) {
+        let is_unpublished = model.frontends.iter().any(|frontend| !desired.parsed().has_published(frontend.address));
+        let may_be_opened =
+            is_being_written && model.nsg_rules.is_restricted && !are_rules_in_place(inputs, desired.parsed(), model);
+        if is_unpublished || may_be_opened {
             findings.push((desired.uid().clone(), Finding::Waits(Pending::NsgRules)));
         }
     }
