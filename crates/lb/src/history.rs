@@ -157,6 +157,11 @@ impl ServiceRecord {
         all
     }
 
+    /// Whether the Service has never had our finalizer, before which nothing is made for it in Azure.
+    pub(crate) fn has_made_nothing(&self) -> bool {
+        self.history.is_new && self.parsed.service.stage == Stage::NeedsFinalizer
+    }
+
     /// Whether the Service pins an address that is not in its status.
     pub(crate) fn awaits_pin(&self, azure: &AzureState) -> bool {
         let pins = &self.parsed.refs.pins;

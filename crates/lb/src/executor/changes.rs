@@ -95,7 +95,8 @@ impl Engine {
     pub fn delete_service(&mut self, uid: &Uid) {
         let Some(record) = self.planner.inputs().services.get(uid) else { return };
         let service = &record.parsed.service;
-        if record.history.is_new && service.stage == Stage::NeedsFinalizer {
+        // The evidence that a namesake has handed over must outlast the Service.
+        if record.has_made_nothing() && record.history.predecessors_public_ips.is_empty() {
             self.drop_service(uid);
             return;
         }
@@ -108,7 +109,7 @@ impl Engine {
     /// what the Service has in Azure stays, as an orphan or for a successor.
     pub fn forget_service(&mut self, uid: &Uid) {
         match self.planner.inputs().services.get(uid) {
-            Some(record) if record.parsed.is_deleting() => self.delete_service(uid),
+            Some(record) if record.parsed.is_deleting() || record.has_made_nothing() => self.delete_service(uid),
             Some(_) => self.drop_service(uid),
             None => {}
         }

@@ -1,6 +1,7 @@
 //! Azure refuses to take a load balancer's last frontend. The load balancer has to go with it, or another frontend has to come.
 
 use azure_ccm_arm_sim::Fault;
+use azure_ccm_lb::Stage;
 use serde_json::{Value, json};
 
 use crate::{
@@ -129,4 +130,29 @@ async fn the_public_ip_of_a_last_frontend_goes_with_it_although_namesakes_came_a
     world.settle().await;
     world.assert_served(&["new"]);
     assert_eq!(world.sim.all("publicIPAddresses").len(), 1, "{}", world.state());
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_public_ip_of_a_last_frontend_goes_with_it_although_a_namesake_went_before_it_had_a_finalizer() {
+    for is_deletion_seen in [true, false] {
+        let mut world = World::new(by_ip());
+        world.add(service("old", &[80], &[]));
+        world.settle().await;
+        add_owners_pool(&world.sim);
+        world.delete("old");
+        world.settle().await;
+        world.add(service("old", &[80], &[]));
+        world.get("old").uid = "0badcafe-0000-4000-8000-000000000001".into();
+        world.get("old").stage = Stage::NeedsFinalizer;
+        world.settle().await;
+        if is_deletion_seen {
+            world.services.remove("old");
+        } else {
+            world.lose("old");
+        }
+        world.add(service("new", &[80], &[]));
+        world.settle().await;
+        world.assert_served(&["new"]);
+        assert_eq!(world.sim.all("publicIPAddresses").len(), 1, "{}", world.state());
+    }
 }
