@@ -47,6 +47,8 @@ pub(crate) struct Recent {
     pub(crate) frontend_addresses: BTreeSet<IpAddr>,
     pub(crate) additional_addresses: BTreeSet<IpAddr>,
     pub(crate) pinned: BTreeSet<FrontendIp>,
+    /// Public IPs that the Service has pinned while it was frozen. One whose last user leaves is kept in this Service's name.
+    pub(crate) awaited_public_ips: BTreeSet<ResourceId>,
     /// Ports and node ports.
     pub(crate) ports: BTreeSet<u16>,
     /// The Service's node ports, including those that only its rules in Azure have shown.
@@ -134,6 +136,14 @@ impl ServiceRecord {
         }
         let used = azure.load_balancers().iter().flat_map(|index| index.frontends_used_by(&self.parsed.name_prefix));
         self.history.recent.frontend_addresses.extend(used.filter_map(|frontend| azure.frontend_address(frontend)));
+    }
+
+    /// For a Service that has no model.
+    pub(crate) fn note_awaited_public_ips(&mut self, azure: &AzureState) {
+        let pins = &self.parsed.refs.pins;
+        let by_address = pins.addresses.iter().flat_map(|address| azure.public_ips.with_address(*address));
+        let ids = by_address.map(|public_ip| &public_ip.id).chain(&pins.public_ips);
+        self.history.recent.awaited_public_ips.extend(ids.cloned());
     }
 
     /// The node ports that the Service's rules in Azure send traffic to.

@@ -297,6 +297,9 @@ impl Planner {
         if let Some((record, node_ports)) = self.state.services.get_mut(uid).zip(node_ports) {
             record.history.recent.node_ports.extend(node_ports);
             record.note_addresses_of_deletion(&self.state.azure);
+            if plan.model.is_none() {
+                record.note_awaited_public_ips(&self.state.azure);
+            }
         }
         let Some(model) = &plan.model else { return };
         let inputs = self.state.inputs();

@@ -105,6 +105,23 @@ async fn a_service_whose_node_port_an_orphan_has_is_told_of_prune() {
     world.assert_fails("new", "prune");
 }
 
+#[tokio::test(start_paused = true)]
+async fn an_address_that_was_kept_for_a_frozen_service_goes_when_that_drops_its_pin() {
+    let mut world = World::new(by_ip());
+    world.add(service("web", &[80], &[]));
+    world.settle().await;
+    let address = world.address("web").to_string();
+    world.add(service("late", &[81], &[INTERNAL, ("azure-load-balancer-ipv4", &address)]));
+    world.settle().await;
+    world.delete("web");
+    world.settle().await;
+    assert_eq!(world.sim.get(&address_id("web"))["tags"]["k8s-azure-service"], "default/late");
+    world.get("late").annotations = service("late", &[81], &[INTERNAL]).annotations;
+    world.settle().await;
+    world.assert_served(&["late"]);
+    assert!(world.sim.all("publicIPAddresses").is_empty(), "{}", world.state());
+}
+
 fn has_rule(world: &World, service: &str, port: u16) -> bool {
     let load_balancer = world.sim.get(&load_balancer_id("kubernetes"));
     let name = format!("{}-TCP-{port}", name_prefix(service));
