@@ -18,7 +18,8 @@ const MAX_AZURE_READS: u32 = 200;
 const MAX_AZURE_WRITES: u32 = 40;
 /// One try in each `--route-reconciliation-period`, which is repeated once if its token is refused.
 const MAX_ROUTE_TABLE_WRITES: u32 = 120;
-/// One Node may be due its draining taint every 5 seconds, the lifting of another every 8, and a pod range every 15.
+/// By one process. It may try to lift a Node's taint every 8 seconds, to record its drain every 10, and to give it a pod
+/// range every 15, beside rarer writes.
 const MAX_KUBERNETES_WRITES: u32 = 240;
 
 /// By method and resource.
@@ -47,10 +48,11 @@ impl World {
         counts.add(format!("{} {}", call.method, call.path.to_lowercase()), max);
     }
 
-    pub(crate) fn count_kubernetes_request(&mut self, request: &Request) {
+    pub(crate) fn count_kubernetes_request(&mut self, process: u32, request: &Request) {
         let Some(counts) = &mut self.checks.request_counts else { return };
         if request.is_write() && request.kind != Some(Kind::Leases) {
-            counts.add(format!("{} {:?} {}", request.method, request.kind, request.name), MAX_KUBERNETES_WRITES);
+            let write = format!("{} {:?} {} by {process}", request.method, request.kind, request.name);
+            counts.add(write, MAX_KUBERNETES_WRITES);
         }
     }
 

@@ -105,7 +105,7 @@ impl Process {
 
     fn serve(&self, request: &Request) -> Reply {
         let mut world = self.world.lock();
-        world.count_kubernetes_request(request);
+        world.count_kubernetes_request(self.number, request);
         let (reply, written) = match world.outage.as_ref().and_then(|outage| outage.refusal_by_kubernetes(request)) {
             Some(status) => (Reply::refusal(status), None),
             None => world.kubernetes.serve(request),
