@@ -219,6 +219,21 @@ impl World {
         }
     }
 
+    /// A DNS label stays on a shared address when its Service leaves, since the clients of the other Services may use it. A user
+    /// who asks for it later stops asking, once told.
+    pub(crate) fn give_up_refused_labels(&mut self) {
+        for name in std::mem::take(&mut self.checks.refused_labels) {
+            let Some((service, spec)) = self.kubernetes.get(Kind::Services, &name).zip(self.specs.get(&name)) else {
+                continue;
+            };
+            let Some(label) = &spec.dns_label else { continue };
+            if Network::read(&self.azure).has_label_for_others(&name_prefix(service), label) {
+                let spec = ServiceSpec { dns_label: None, changed_at: Instant::now(), ..spec.clone() };
+                self.update_service("DNS label given up", &name, spec);
+            }
+        }
+    }
+
     fn turn_into_cluster_ip(&mut self, name: &str) {
         self.record_change("Service turned ClusterIP", name);
         self.record_wiped_status(name);

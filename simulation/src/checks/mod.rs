@@ -49,6 +49,8 @@ pub(crate) struct CheckState {
     pub(crate) tied_services: BTreeSet<String>,
     /// The Services that an event has told that their private link service would expose a neighbour.
     pub(crate) refused_links: BTreeSet<String>,
+    /// The Services that an event has told that another address has their DNS label.
+    pub(crate) refused_labels: BTreeSet<String>,
     /// Until then, the controllers may be starting anew with another config.
     pub(crate) reloading_until: Option<Instant>,
     /// When the last penalty ends that another client has incurred.

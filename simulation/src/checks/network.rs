@@ -214,6 +214,16 @@ impl Network {
         self.listeners_at(address).any(|listener| !listener.name().starts_with(prefix))
     }
 
+    /// Whether a DNS label is on an address that others than the Service with this name prefix use, and is no Service's own.
+    pub(crate) fn has_label_for_others(&self, prefix: &str, label: &str) -> bool {
+        self.public_ips.iter().any(|public_ip| {
+            let properties = &public_ip["properties"];
+            properties["dnsSettings"]["domainNameLabel"] == label
+                && public_ip["tags"]["k8s-azure-dns-label-service"].is_null()
+                && address(&properties["ipAddress"]).is_some_and(|at| self.has_rule_of_others(prefix, at))
+        })
+    }
+
     /// The NSG's verdict. By default it admits the virtual network and health probes alone.
     pub(super) fn admits(&self, client: Client, destination: IpAddr, protocol: &str, port: u16) -> bool {
         let source = client.address(destination);

@@ -132,6 +132,9 @@ impl Process {
         if request.kind.is_none() && text(&request.body["message"]).contains("would also expose") {
             world.checks.refused_links.insert(text(&request.body["involvedObject"]["name"]).into());
         }
+        if request.kind.is_none() && text(&request.body["message"]).contains("DnsRecordInUse") {
+            world.checks.refused_labels.insert(text(&request.body["involvedObject"]["name"]).into());
+        }
         if let Some(written) = written {
             world.check_kubernetes_write(self.number, &written);
         }

@@ -132,6 +132,7 @@ impl Scenario {
             world.prune_if_advised();
             world.let_tied_services_stay();
             world.give_up_refused_links();
+            world.give_up_refused_labels();
             let verdict = world.is_settled();
             if verdict.is_ok() || Instant::now() > deadline {
                 world.check(check, verdict);
