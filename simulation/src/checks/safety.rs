@@ -86,7 +86,12 @@ impl World {
                 Client::Stranger | Client::Office | Client::Probe => !specs.any(|spec| spec.admits_the_internet()),
             }
         };
-        let unasked = after.difference(before).find(is_unasked);
+        // A restored Service's rule that replaces its predecessor's lets nobody in who did not get in a moment before.
+        let replaces_an_orphan = |new: &Exposure| {
+            let is_same_way_in = |old: &Exposure| *new == Exposure { rule: new.rule.clone(), ..old.clone() };
+            before.iter().any(|old| self.checks.orphans.has_rule(&old.rule) && is_same_way_in(old))
+        };
+        let unasked = after.difference(before).filter(is_unasked).find(|new| !replaces_an_orphan(new));
         let verdict = require!(unasked.is_none(), "{} {} opens {unasked:?}", call.method, call.path);
         self.check("nobody is admitted unasked", verdict);
     }
