@@ -182,15 +182,12 @@ impl World {
                 self.checks.orphans.addresses.insert(at);
             }
         }
-        // An additional address may be another cluster's too, so only a Service's own ports are its to remove there. A port
-        // that it gives up around a restart can then no longer be tied to it.
+        // An additional address may be another cluster's too, so only a Service's own ports and sources are its to remove there.
+        // An entry whose port or sources it gives up around a restart can then no longer be tied to it.
         let nsg = network.nsg.to_string();
-        let mut additional: Vec<_> = self.kubernetes.all(Kind::Services).flat_map(published).collect();
-        let is_still_named = |address| self.specs.values().any(|spec| spec.additional_address() == Some(address));
-        additional.extend(self.checks.history.additional_addresses().filter(|address| !is_still_named(*address)));
+        let mut additional: Vec<_> = self.checks.history.additional_addresses().collect();
         additional
             .retain(|address| network.frontends().all(|frontend| network.frontend_address(frontend) != Some(*address)));
-        additional.retain(|address| self.checks.history.additional_addresses().any(|named| named == *address));
         additional.push(FREE_ADDRESS);
         let orphans = &mut self.checks.orphans;
         orphans.addresses.extend(additional.into_iter().filter(|address| nsg.contains(&format!("\"{address}\""))));
