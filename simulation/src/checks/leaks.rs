@@ -53,7 +53,12 @@ impl Orphans {
         let prefix = name_prefix(service);
         let listeners = network.listeners().filter(|listener| listener.name().starts_with(&prefix));
         let frontends = network.frontends().filter(|frontend| text(&frontend["name"]).starts_with(&prefix));
-        let public_ips = network.public_ips.iter().filter(|public_ip| text(&public_ip["name"]).contains(&prefix));
+        // A public IP that it inherited in an earlier restore is named after an orphan.
+        let is_its_own = |public_ip: &&Value| {
+            let is_inherited = self.explain_name(public_ip) && tagged_services(public_ip).any(|of| of == name(service));
+            is_inherited || text(&public_ip["name"]).contains(&prefix)
+        };
+        let public_ips: Vec<_> = network.public_ips.iter().filter(is_its_own).collect();
         self.addresses.extend(published(service));
         // The entries of an address that it had before may not have been removed yet. Those that a neighbour left on an address
         // that it pins stay while its own rules are being written.
@@ -65,7 +70,7 @@ impl Orphans {
             .extend(earlier.into_iter().chain(pinned).filter(|address| nsg.contains(&format!("\"{address}\""))));
         self.addresses.extend(listeners.map(|listener| listener.address));
         self.addresses.extend(frontends.filter_map(|frontend| network.frontend_address(frontend)));
-        self.addresses.extend(public_ips.filter_map(|public_ip| address(&public_ip["properties"]["ipAddress"])));
+        self.addresses.extend(public_ips.iter().filter_map(|public_ip| address(&public_ip["properties"]["ipAddress"])));
         let rules = children(&network.nsg, "securityRules").iter();
         let mut ports = rules.flat_map(|rule| either(rule, "destinationPortRange", "destinationPortRanges"));
         self.has_node_ports |= ports.any(is_node_port);
