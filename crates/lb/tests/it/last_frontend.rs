@@ -20,6 +20,17 @@ fn refuse_public_ips(world: &World) {
     });
 }
 
+/// The Service `old` has been deleted from a load balancer that has to stay.
+async fn with_an_abandoned_last_frontend() -> World {
+    let mut world = World::new(by_ip());
+    world.add(service("old", &[80], &[]));
+    world.settle().await;
+    add_owners_pool(&world.sim);
+    world.delete("old");
+    world.settle().await;
+    world
+}
+
 #[tokio::test(start_paused = true)]
 async fn a_service_that_is_on_its_way_takes_the_place_of_the_last_and_no_node_is_written() {
     let mut world = World::new(json!({}));
@@ -62,12 +73,7 @@ async fn the_last_service_does_not_wait_for_one_that_is_stuck() {
 
 #[tokio::test(start_paused = true)]
 async fn on_a_load_balancer_that_must_stay_the_last_frontend_goes_when_the_next_comes() {
-    let mut world = World::new(by_ip());
-    world.add(service("old", &[80], &[]));
-    world.settle().await;
-    add_owners_pool(&world.sim);
-    world.delete("old");
-    world.settle().await;
+    let mut world = with_an_abandoned_last_frontend().await;
     assert!(world.services.is_empty(), "{:?}", world.failure("old"));
     assert_eq!(children(&load_balancer(&world), "loadBalancingRules").len(), 0);
     assert_eq!(children(&load_balancer(&world), "frontendIPConfigurations").len(), 1);
@@ -96,12 +102,7 @@ async fn a_load_balancer_that_someone_prepared_stays_when_a_service_passes_it_by
 
 #[tokio::test(start_paused = true)]
 async fn the_public_ip_of_a_last_frontend_goes_with_it_although_a_namesake_came_between() {
-    let mut world = World::new(by_ip());
-    world.add(service("old", &[80], &[]));
-    world.settle().await;
-    add_owners_pool(&world.sim);
-    world.delete("old");
-    world.settle().await;
+    let mut world = with_an_abandoned_last_frontend().await;
     world.add(service("old", &[80], &[INTERNAL]));
     world.get("old").uid = "0badcafe-0000-4000-8000-000000000001".into();
     world.settle().await;
@@ -113,12 +114,7 @@ async fn the_public_ip_of_a_last_frontend_goes_with_it_although_a_namesake_came_
 
 #[tokio::test(start_paused = true)]
 async fn the_public_ip_of_a_last_frontend_goes_with_it_although_namesakes_came_and_went() {
-    let mut world = World::new(by_ip());
-    world.add(service("old", &[80], &[]));
-    world.settle().await;
-    add_owners_pool(&world.sim);
-    world.delete("old");
-    world.settle().await;
+    let mut world = with_an_abandoned_last_frontend().await;
     for number in 1..=2 {
         world.add(service("old", &[80], &[INTERNAL]));
         world.get("old").uid = format!("0badcaf{number}-0000-4000-8000-000000000001").as_str().into();
@@ -135,12 +131,7 @@ async fn the_public_ip_of_a_last_frontend_goes_with_it_although_namesakes_came_a
 #[tokio::test(start_paused = true)]
 async fn the_public_ip_of_a_last_frontend_goes_with_it_although_a_namesake_went_before_it_had_a_finalizer() {
     for is_deletion_seen in [true, false] {
-        let mut world = World::new(by_ip());
-        world.add(service("old", &[80], &[]));
-        world.settle().await;
-        add_owners_pool(&world.sim);
-        world.delete("old");
-        world.settle().await;
+        let mut world = with_an_abandoned_last_frontend().await;
         world.add(service("old", &[80], &[]));
         world.get("old").uid = "0badcafe-0000-4000-8000-000000000001".into();
         world.get("old").stage = Stage::NeedsFinalizer;

@@ -64,6 +64,16 @@ fn node(vm: &Vm, ready: &str) -> Value {
     })
 }
 
+/// A VM that has been deleted beside one that lives, and the built-in kinds to ask about it.
+fn deleted_vm() -> (Sim, Vm, Vec<Arc<dyn VmSet>>) {
+    let sim = Sim::new();
+    let vm = sim.add_vm("vm", "vm");
+    sim.add_vm("witness", "witness");
+    sim.delete_vm(&vm);
+    let kinds = azure_ccm_connect::built_in_kinds(&Default::default(), &conformance::inventory(&sim));
+    (sim, vm, kinds)
+}
+
 /// Runs the controller on one Node, and gives its writes to that Node: when, how, and with what body.
 async fn writes_to(
     node: Value,
@@ -182,11 +192,7 @@ async fn only_a_vm_that_is_shut_down_and_provisioned_is_tainted() {
 
 #[tokio::test(start_paused = true)]
 async fn a_node_is_deleted_only_once_it_is_old_enough_and_only_as_it_was_seen() {
-    let sim = Sim::new();
-    let vm = sim.add_vm("vm", "vm");
-    sim.add_vm("witness", "witness");
-    sim.delete_vm(&vm);
-    let kinds = azure_ccm_connect::built_in_kinds(&Default::default(), &conformance::inventory(&sim));
+    let (sim, vm, kinds) = deleted_vm();
     let mut young = node(&vm, "Unknown");
     assert_eq!(writes_to(young.clone(), &sim, kinds.clone(), GRACE - Duration::from_secs(5)).await, []);
 
@@ -200,11 +206,7 @@ async fn a_node_is_deleted_only_once_it_is_old_enough_and_only_as_it_was_seen() 
 
 #[tokio::test(start_paused = true)]
 async fn a_deletion_that_finds_the_node_changed_is_not_repeated_until_the_watch_shows_the_change() {
-    let sim = Sim::new();
-    let vm = sim.add_vm("vm", "vm");
-    sim.add_vm("witness", "witness");
-    sim.delete_vm(&vm);
-    let kinds = azure_ccm_connect::built_in_kinds(&Default::default(), &conformance::inventory(&sim));
+    let (sim, vm, kinds) = deleted_vm();
     let mut old = node(&vm, "Unknown");
     old["metadata"]["creationTimestamp"] = json!(clock::now() - GRACE * 2);
     let writes = writes_answered_with(StatusCode::CONFLICT, old, &sim, kinds, Duration::from_mins(10)).await;
@@ -213,11 +215,7 @@ async fn a_deletion_that_finds_the_node_changed_is_not_repeated_until_the_watch_
 
 #[tokio::test(start_paused = true)]
 async fn a_node_whose_grace_period_ends_during_a_check_does_not_wait_for_the_next() {
-    let sim = Sim::new();
-    let vm = sim.add_vm("vm", "vm");
-    sim.add_vm("witness", "witness");
-    sim.delete_vm(&vm);
-    let kinds = azure_ccm_connect::built_in_kinds(&Default::default(), &conformance::inventory(&sim));
+    let (sim, vm, kinds) = deleted_vm();
     let mut node = node(&vm, "Unknown");
     node["metadata"]["creationTimestamp"] = json!(clock::now() - GRACE + Duration::from_secs(2));
     // The first 404 is too early to count, so it takes three, five seconds apart.
