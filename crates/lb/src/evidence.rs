@@ -86,9 +86,7 @@ pub(crate) fn is_given_up(public_ip: &PublicIp, record: &ServiceRecord) -> bool 
     parsed.is_deleting()
         || parsed.has_published(address_of(public_ip))
         || address_of(public_ip).is_some_and(|address| history.recent.frontend_addresses.contains(&address))
-        || history.recent.public_ips.contains(&public_ip.id)
-        || history.recent.awaited_public_ips.contains(&public_ip.id)
-        || history.predecessors_public_ips.contains(&public_ip.id)
+        || history.former_public_ips().any(|id| *id == public_ip.id)
         || parsed.managed_ids().any(|(_, ids)| ids.alternate == public_ip.id)
 }
 

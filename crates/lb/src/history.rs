@@ -12,6 +12,7 @@ use crate::{
     Stage,
     actual::{AzureState, FrontendIp, LoadBalancerIndex, address_of},
     model::{FrontendAddress, ServiceModel},
+    problem::Problem,
     settings::ConfigurationId,
     spec::{IpTags, ParsedService},
 };
@@ -37,6 +38,8 @@ pub(crate) struct History {
     pub(crate) requested_ip_tags: Option<IpTags>,
     /// IP tags that Azure did not give the replacement.
     pub(crate) rewritten_ip_tags: Option<IpTags>,
+    /// The Service was last refused a port that another has. That other keeps the port if someone deletes its rule.
+    pub(crate) was_refused_port: bool,
     /// What the Service has asked for since it was last settled.
     pub(crate) recent: Recent,
 }
@@ -47,7 +50,8 @@ pub(crate) struct Recent {
     pub(crate) frontend_addresses: BTreeSet<IpAddr>,
     pub(crate) additional_addresses: BTreeSet<IpAddr>,
     pub(crate) pinned: BTreeSet<FrontendIp>,
-    /// Public IPs that the Service has pinned while it was frozen. One whose last user leaves is kept in this Service's name.
+    /// Public IPs that the Service has pinned while it had no model: it was frozen, or waited for a read or for its finalizer.
+    /// One whose last user leaves is kept in this Service's name.
     pub(crate) awaited_public_ips: BTreeSet<ResourceId>,
     /// Ports and node ports.
     pub(crate) ports: BTreeSet<u16>,
@@ -61,6 +65,11 @@ impl History {
         Self { is_new: parsed.service.stage == Stage::NeedsFinalizer && !parsed.is_published(), ..Self::default() }
     }
 
+    /// The public IPs that the Service gives up if it does not want them now.
+    pub(crate) fn former_public_ips(&self) -> impl Iterator<Item = &ResourceId> {
+        self.recent.public_ips.iter().chain(&self.recent.awaited_public_ips).chain(&self.predecessors_public_ips)
+    }
+
     pub(crate) fn note_request(&mut self, parsed: &ParsedService) {
         self.recent.ports.extend(parsed.port_numbers());
         self.recent.node_ports.extend(parsed.service.ports.iter().filter_map(|port| port.node_port));
@@ -71,8 +80,13 @@ impl History {
         self.recent.was_local |= parsed.service.is_local();
     }
 
+    pub(crate) fn note_problem(&mut self, problem: &Problem) {
+        self.was_refused_port = matches!(problem, Problem::PortTaken(..));
+    }
+
     pub(crate) fn note_model(&mut self, model: &ServiceModel) {
         self.configuration = Some(model.lb.configuration);
+        self.was_refused_port = false;
         self.recent.additional_addresses.extend(&model.additional_addresses);
         for frontend in &model.frontends {
             self.recent.frontend_addresses.extend(frontend.address);

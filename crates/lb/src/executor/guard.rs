@@ -180,8 +180,7 @@ fn service(inputs: &Inputs<'_>, record: &ServiceRecord) -> traffic::Service {
     let recent = &history.recent;
     let mut given_up: BTreeSet<_> =
         recent.frontend_addresses.iter().chain(&recent.additional_addresses).copied().collect();
-    let public_ips = recent.public_ips.iter().chain(&recent.awaited_public_ips).chain(&history.predecessors_public_ips);
-    given_up.extend(public_ips.filter_map(|id| address_of(inputs.azure.public_ips.get(id)?)));
+    given_up.extend(history.former_public_ips().filter_map(|id| address_of(inputs.azure.public_ips.get(id)?)));
     let state = match &parsed.spec {
         _ if parsed.is_deleting() => traffic::ServiceState::Deleting,
         Ok(_) => traffic::ServiceState::Active,

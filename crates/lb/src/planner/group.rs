@@ -58,12 +58,15 @@ pub(super) fn plan(
     mut records: Vec<&ServiceRecord>,
     capacity: &mut Capacity,
 ) -> (Vec<(Uid, ServicePlan)>, GroupWork) {
-    // A Service that has its rules has a better claim than one that is older. One that has yet to move to the address that it
-    // pins has its rules elsewhere, and must not take the port of one whose rule someone has deleted.
     let has_rules = |record: &ServiceRecord| {
         inputs.azure.load_balancers().iter().any(|index| index.has_rules_of(&record.parsed.name_prefix))
     };
-    records.sort_by_key(|record| (!record.parsed.is_published(), record.awaits_pin(inputs.azure), !has_rules(record)));
+    // A Service that has its rules has a better claim than one that is older. But it must not take the port of one whose rule
+    // someone has deleted: not if it was refused that port, and not if its rules are on another address than the one it pins.
+    records.sort_by_cached_key(|record| {
+        let is_unpublished = !record.parsed.is_published();
+        (is_unpublished, record.history.was_refused_port, record.awaits_pin(inputs.azure), !has_rules(record))
+    });
     let mut group = resolve_all(inputs, &records, capacity, HeldUp::default());
     // A port that a Service no longer asks for is free only if that Service can change, which shows once all are resolved.
     let is_stuck = |desired: &&Desired<'_>| {

@@ -300,6 +300,9 @@ impl Planner {
             if plan.model.is_none() {
                 record.note_awaited_public_ips(&self.state.azure);
             }
+            if let Some(problem) = &plan.problem {
+                record.history.note_problem(problem);
+            }
         }
         let Some(model) = &plan.model else { return };
         let inputs = self.state.inputs();

@@ -154,13 +154,22 @@ async fn a_service_whose_rule_is_deleted_does_not_lose_its_port_to_one_that_has_
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_service_whose_rule_is_deleted_does_not_lose_its_port_to_one_that_shares_the_address() {
+    let mut world = with_a_contested_port_whose_rule_is_deleted(&[PIN]).await;
+    world.run(400).await;
+    assert!(has_rule(&world, "holder", 80) && !has_rule(&world, "older", 80), "{}", world.state());
+    world.assert_served(&["holder"]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_restricted_service_gets_no_rule_while_a_neighbours_entry_for_its_port_is_being_written() {
     let mut world = with_a_contested_port_whose_rule_is_deleted(&[PIN]).await;
     let slow = Fault::SlowOperation(Duration::from_secs(10));
     world.sim.inject(move |call| (call.kind() == "PUT networksecuritygroups/*").then(|| slow.clone()));
     let address = world.address("holder");
     let is_open = |world: &World| admits(&world.sim, "198.51.100.9", address, 80);
-    world.get("holder").annotations_hash += 1;
+    // A new process cannot know who had the port, and gives it to the older Service.
+    world.restart();
     world.run_to(is_open).await;
 
     world.get("older").ports[0].port = 81;
