@@ -11,7 +11,7 @@ use tokio::time::Instant;
 
 use super::service_spec::{Borrowed, ServiceSpec, Typo, health_check_port};
 use crate::{
-    checks::{Network, name_prefix, published},
+    checks::{Network, Refusal, name_prefix, published},
     faults::one_in,
     kubernetes::{Kind, NAMESPACE},
     world::World,
@@ -193,7 +193,7 @@ impl World {
     pub(crate) fn let_tied_services_stay(&mut self) {
         let has_foreign_pool =
             self.foreign_parts.iter().any(|part| matches!(part.child, Some(("backendAddressPools", _))));
-        for name in std::mem::take(&mut self.checks.tied_services) {
+        for name in self.checks.take_told(Refusal::Move) {
             let Some(spec) =
                 self.specs.get(&name).filter(|spec| spec.is_on_blue && (spec.is_internal || has_foreign_pool))
             else {
@@ -206,7 +206,7 @@ impl World {
 
     /// A private link service would carry the ports of a neighbour on the same address too. The user stops asking for it, once told.
     pub(crate) fn give_up_refused_links(&mut self) {
-        for name in std::mem::take(&mut self.checks.refused_links) {
+        for name in self.checks.take_told(Refusal::PrivateLink) {
             let Some((service, spec)) = self.kubernetes.get(Kind::Services, &name).zip(self.specs.get(&name)) else {
                 continue;
             };
@@ -222,7 +222,7 @@ impl World {
     /// A DNS label stays on a shared address when its Service leaves, since the clients of the other Services may use it. A user
     /// who asks for it later stops asking, once told.
     pub(crate) fn give_up_refused_labels(&mut self) {
-        for name in std::mem::take(&mut self.checks.refused_labels) {
+        for name in self.checks.take_told(Refusal::DnsLabel) {
             let Some((service, spec)) = self.kubernetes.get(Kind::Services, &name).zip(self.specs.get(&name)) else {
                 continue;
             };

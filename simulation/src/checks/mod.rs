@@ -13,7 +13,11 @@ mod security_rule;
 mod settled;
 mod writes;
 
-use std::{collections::BTreeSet, net::IpAddr, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+    time::Duration,
+};
 
 use tokio::time::Instant;
 
@@ -45,12 +49,8 @@ pub(crate) struct CheckState {
     pub(crate) is_wrong_cluster: bool,
     /// An event has told the operator to run `prune`.
     pub(crate) is_prune_advised: bool,
-    /// The Services that an event has told that their address ties them to another load balancer than they ask for.
-    pub(crate) tied_services: BTreeSet<String>,
-    /// The Services that an event has told that their private link service would expose a neighbour.
-    pub(crate) refused_links: BTreeSet<String>,
-    /// The Services that an event has told that another address has their DNS label.
-    pub(crate) refused_labels: BTreeSet<String>,
+    /// The Services that an event has told of each refusal, and whose users have yet to act on it.
+    told: BTreeMap<Refusal, BTreeSet<String>>,
     /// Until then, the controllers may be starting anew with another config.
     pub(crate) reloading_until: Option<Instant>,
     /// When the last penalty ends that another client has incurred.
@@ -61,7 +61,38 @@ pub(crate) struct CheckState {
     pub(crate) orphans: leaks::Orphans,
 }
 
+/// A request of a Service that only its user can withdraw.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Refusal {
+    /// Its address ties it to another load balancer than it asks for.
+    Move,
+    /// Its private link service would expose a neighbour.
+    PrivateLink,
+    /// Another address has its DNS label.
+    DnsLabel,
+}
+
 impl CheckState {
+    /// Reads an event as a user would, who has only its text.
+    pub(crate) fn note_event(&mut self, object: &str, message: &str) {
+        self.is_prune_advised |= message.contains("prune");
+        let refusals = [
+            (Refusal::Move, "which may not take it"),
+            (Refusal::PrivateLink, "would also expose"),
+            (Refusal::DnsLabel, "DnsRecordInUse"),
+        ];
+        for (refusal, words) in refusals {
+            if message.contains(words) {
+                self.told.entry(refusal).or_default().insert(object.into());
+            }
+        }
+    }
+
+    /// The Services that have been told of `refusal` since the last call.
+    pub(crate) fn take_told(&mut self, refusal: Refusal) -> BTreeSet<String> {
+        self.told.remove(&refusal).unwrap_or_default()
+    }
+
     /// Gives the number of a new process.
     pub(crate) fn register_process(&mut self) -> u32 {
         self.process_count += 1;

@@ -123,17 +123,8 @@ impl Process {
                 );
             }
         }
-        if request.kind.is_none() && request.body["message"].as_str().is_some_and(|message| message.contains("prune")) {
-            world.checks.is_prune_advised = true;
-        }
-        if request.kind.is_none() && text(&request.body["message"]).contains("which may not take it") {
-            world.checks.tied_services.insert(text(&request.body["involvedObject"]["name"]).into());
-        }
-        if request.kind.is_none() && text(&request.body["message"]).contains("would also expose") {
-            world.checks.refused_links.insert(text(&request.body["involvedObject"]["name"]).into());
-        }
-        if request.kind.is_none() && text(&request.body["message"]).contains("DnsRecordInUse") {
-            world.checks.refused_labels.insert(text(&request.body["involvedObject"]["name"]).into());
+        if request.kind.is_none() {
+            world.checks.note_event(text(&request.body["involvedObject"]["name"]), text(&request.body["message"]));
         }
         if let Some(written) = written {
             world.check_kubernetes_write(self.number, &written);
