@@ -79,6 +79,13 @@ fn nobody_is_admitted_unasked() {
             world.web().additional_addresses.push(ip("20.9.9.9"));
             rules[0] = allow(500, &["Internet"], &[WEB, "20.9.9.9"], &["80"]);
         }, None),
+        ("an additional address that no VM has gets the deny rule", |world, rules| {
+            world.web().additional_addresses.push(ip("20.9.9.9"));
+            world.web().sources = Some(SourceRules { deny_all: true, ..ranges(&[OFFICE]) });
+            world.evidence.departed_addresses.insert(ip("20.9.9.9"));
+            rules.push(allow(502, &[OFFICE], &["20.9.9.9"], &["80"]));
+            rules.push(deny(4094, &["20.9.9.9"], &["*"]));
+        }, None),
         ("another Service's address is named as additional", |world, rules| {
             world.web().additional_addresses.push(ip(DB));
             world.web().ports.push(tcp(5432));

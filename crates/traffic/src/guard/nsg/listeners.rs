@@ -152,7 +152,9 @@ impl<'g, 'a> Directory<'g, 'a> {
             None => is_first_address || is_unlisted,
         };
         let pools: Vec<_> = (0..self.pools.len()).filter(has_member).collect();
-        let is_claimed = || !self.guard.claimants(Some(address), None).is_empty();
+        let is_claimed = || {
+            self.by_additional_address.contains_key(&address) || !self.guard.claimants(Some(address), None).is_empty()
+        };
         let was_node = has_departed || is_unlisted;
         if node.is_none() && !self.members.contains(&address) && pools.is_empty() && (!was_node || is_claimed()) {
             return Destination::Other(address);
