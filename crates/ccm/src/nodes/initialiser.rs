@@ -253,3 +253,50 @@ fn may_be_outdated(identity: &Identity, job: &Job<Work>, current: &NodeView) -> 
     let changed_meanwhile = !current.internal_ips().eq(job.node.internal_ips());
     answer_was_cached || changed_meanwhile
 }
+
+#[cfg(test)]
+mod tests {
+    use azure_ccm_arm::GroupId;
+    use azure_ccm_arm_sim::{GROUP, SUBSCRIPTION, Sim};
+    use azure_ccm_component::health::Health;
+    use azure_ccm_vmset::{Registry, conformance};
+    use clap::Parser;
+    use http::StatusCode;
+    use kube::Api;
+    use serde_json::json;
+    use tokio::time::timeout;
+
+    use super::*;
+    use crate::nodes::{recording_api_server, run_queue};
+
+    #[tokio::test(start_paused = true)]
+    async fn a_new_node_whose_patches_keep_conflicting_is_tried_about_once_a_minute() {
+        let sim = Sim::new();
+        let vm = sim.add_vm("vm", "vm");
+        let node = json!({
+            "metadata": {"name": vm.node_name, "uid": "the-uid", "resourceVersion": "7", "creationTimestamp": clock::now()},
+            "spec": {"providerID": vm.provider_id(), "taints": [{"key": UNINITIALIZED, "effect": "NoSchedule"}]},
+        });
+        let (client, writes) = recording_api_server::connect(node, StatusCode::CONFLICT);
+        let inventory = conformance::inventory(&sim);
+        let kinds = azure_ccm_connect::built_in_kinds(&Default::default(), &inventory);
+        let index = Index::default();
+        let initialiser = Initialiser {
+            flags: Arc::new(Flags::parse_from(["cloud-controller-manager"])),
+            machines: Machines {
+                registry: Registry::new(inventory, kinds),
+                own_group: GroupId::new(SUBSCRIPTION, GROUP),
+            },
+            index: index.clone(),
+            nodes: Nodes::new(client.clone()),
+            events: Recorder::new(client.clone(), "test"),
+            local_node: None,
+        };
+        tokio::spawn(index.clone().follow(Api::all(client), Default::default()));
+        let running = run_queue(initialiser, index, Health::default());
+        timeout(Duration::from_mins(15), running).await.expect_err("the controller has stopped");
+
+        let late = writes.lock().iter().filter(|(at, ..)| *at > Duration::from_mins(5)).count();
+        assert!((5..=20).contains(&late), "{late} patches in ten minutes");
+    }
+}

@@ -6,6 +6,8 @@ mod initialiser;
 mod ipam;
 mod lifecycle;
 mod queue;
+#[cfg(test)]
+mod recording_api_server;
 
 pub(crate) use self::{
     drain_events::report_draining,

@@ -12,8 +12,8 @@ use azure_ccm_vmset::{
     Detail, Error, Existence, Machine, ParentSet, PoolChange, PoolOutcome, PowerStatus, ProviderId, ProvisioningState,
     Read, Registry, Result, Search, VmSet, Write, conformance,
 };
-use http::{Method, Request, Response, StatusCode};
-use kube::{Api, Client, client::Body};
+use http::{Method, StatusCode};
+use kube::Api;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::{
@@ -24,7 +24,11 @@ use tokio::{
 use super::{Lifecycle, MAX_CHECK_INTERVAL, decision::SHUTDOWN_TAINT};
 use crate::{
     context::Machines,
-    nodes::{ExpectedDeletions, run_queue},
+    nodes::{
+        ExpectedDeletions,
+        recording_api_server::{self, NodeWrite},
+        run_queue,
+    },
 };
 
 const GRACE: Duration = Duration::from_mins(5);
@@ -74,13 +78,8 @@ fn deleted_vm() -> (Sim, Vm, Vec<Arc<dyn VmSet>>) {
     (sim, vm, kinds)
 }
 
-/// Runs the controller on one Node, and gives its writes to that Node: when, how, and with what body.
-async fn writes_to(
-    node: Value,
-    sim: &Sim,
-    kinds: Vec<Arc<dyn VmSet>>,
-    time: Duration,
-) -> Vec<(Duration, Method, Value)> {
+/// Runs the controller on one Node, and gives its writes to that Node.
+async fn writes_to(node: Value, sim: &Sim, kinds: Vec<Arc<dyn VmSet>>, time: Duration) -> Vec<NodeWrite> {
     writes_answered_with(StatusCode::OK, node, sim, kinds, time).await
 }
 
@@ -90,35 +89,8 @@ async fn writes_answered_with(
     sim: &Sim,
     kinds: Vec<Arc<dyn VmSet>>,
     time: Duration,
-) -> Vec<(Duration, Method, Value)> {
-    let writes = Arc::new(Mutex::new(Vec::new()));
-    let began = Instant::now();
-    let recorded = Arc::clone(&writes);
-    let server = tower::service_fn(move |request: Request<Body>| {
-        let writes = Arc::clone(&recorded);
-        let node = node.clone();
-        async move {
-            let (head, body) = request.into_parts();
-            let body = serde_json::from_slice(&body.collect_bytes().await.unwrap()).unwrap_or_default();
-            let answer = match head.method {
-                Method::GET if head.uri.query().is_some_and(|query| query.contains("watch=true")) => {
-                    std::future::pending().await
-                }
-                Method::GET => json!({"metadata": {"resourceVersion": "7"}, "items": [node]}),
-                _ if head.uri.path().contains("/events") => body,
-                method => {
-                    writes.lock().push((began.elapsed(), method, body));
-                    if !status.is_success() {
-                        let refusal = json!({"kind": "Status", "status": "Failure", "code": status.as_u16()});
-                        return Response::builder().status(status).body(Body::from(refusal.to_string().into_bytes()));
-                    }
-                    node
-                }
-            };
-            Ok(Response::new(Body::from(answer.to_string().into_bytes())))
-        }
-    });
-    let client = Client::new(server, "default");
+) -> Vec<NodeWrite> {
+    let (client, writes) = recording_api_server::connect(node, status);
     let index = Index::default();
     let lifecycle = Lifecycle {
         machines: Machines {
