@@ -29,6 +29,7 @@ mod report;
 mod results;
 mod timers;
 mod unkept;
+mod vacancy;
 mod writes;
 
 use std::{

@@ -2,7 +2,6 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap, HashSet},
-    net::IpAddr,
     sync::Arc,
     time::Duration,
 };
@@ -13,17 +12,16 @@ use tokio::time::Instant;
 use super::{
     absence::{self, Absence, LIST_LAG},
     azure::Reading,
+    vacancy::Vacancy,
 };
 use crate::{
-    actual::{AddressUse, Collection, Listing, Observation, PoolMembers, Presence, Query, ip_members, service_pools},
+    actual::{Collection, Listing, Observation, Presence, Query},
     history::ServiceRecord,
     inputs::Inputs,
 };
 
 /// However often users force a sync, a resource is read for that at most once in this time.
 const FORCED_READ_INTERVAL: Duration = Duration::from_secs(5);
-/// Between the two lists that show that no VM has an address.
-const VACANCY_INTERVAL: Duration = Duration::from_secs(10);
 /// What a Service waits on is read again at intervals that double, between these.
 const MIN_RECHECK: Duration = Duration::from_secs(2);
 const MAX_RECHECK: Duration = Duration::from_mins(1);
@@ -35,11 +33,12 @@ pub(super) struct Refresher {
     read_at: HashMap<Query, Instant>,
     /// What is to be read again, and from when on.
     stale: BTreeMap<Query, Instant>,
+    vacancy: Vacancy,
 }
 
 impl Refresher {
     pub(super) fn new() -> Self {
-        Self { started: Instant::now(), read_at: HashMap::new(), stale: BTreeMap::new() }
+        Self { started: Instant::now(), read_at: HashMap::new(), stale: BTreeMap::new(), vacancy: Vacancy::default() }
     }
 
     pub(super) fn stale(&self) -> impl Iterator<Item = (&Query, Instant)> {
@@ -208,8 +207,9 @@ impl Refresher {
             (_, Reading::Nsg(nsg)) => Observation::Nsg(nsg),
             (_, Reading::Zones(zones)) => Observation::Zones(zones),
             (_, Reading::VmAddresses(nics)) => {
-                absence.look_again_after(query, VACANCY_INTERVAL);
-                Observation::AddressUse(address_use(inputs, &nics))
+                let (verdicts, wait) = self.vacancy.judge(inputs, &nics);
+                absence.look_again_after(query, wait);
+                Observation::AddressUse(verdicts)
             }
             // A query is answered by a reading of its own kind.
             _ => return Vec::new(),
@@ -303,29 +303,4 @@ fn periodic_queries<'a>(inputs: &Inputs<'a>) -> impl Iterator<Item = Query> + us
         .chain(public_ips)
         .chain(private_links)
         .chain(subnets)
-}
-
-/// Says for each address in a pool or the NSG that no Node shows whether a VM has it.
-///
-/// Azure can leave many VMs out of its lists at once. The Nodes are the witness: lists that lack most of them prove nothing.
-fn address_use(inputs: &Inputs<'_>, nics: &HashMap<IpAddr, ResourceId>) -> HashMap<IpAddr, AddressUse> {
-    let Inputs { settings, azure, nodes, .. } = inputs;
-    let of_nodes: Vec<_> = nodes.members().filter_map(|node| node.addresses.first()).collect();
-    let shown = of_nodes.iter().filter(|address| nics.contains_key(address)).count();
-    let is_trusted = !nics.is_empty() && 2 * shown >= of_nodes.len();
-    let is_in_use = |address: &IpAddr| nics.contains_key(address) || !is_trusted;
-
-    let ours = azure.load_balancers().iter().flat_map(|index| service_pools(settings, index.document()));
-    let ours = PoolMembers::of(&ours.collect::<Vec<_>>());
-    let pools = azure.load_balancers().iter().flat_map(|index| index.pools());
-    let members = pools.flat_map(ip_members).map(|(address, _)| address);
-    let unknown = members.chain(azure.nsg().into_iter().flat_map(|nsg| nsg.destinations()));
-    let verdict = |address: IpAddr| match azure.address_use.get(&address) {
-        _ if ours.has(address, nics.get(&address)) && is_in_use(&address) => AddressUse::OfMember,
-        Some(AddressUse::OfMember) if is_in_use(&address) => AddressUse::OfMember,
-        _ if is_in_use(&address) => AddressUse::InUse,
-        Some(AddressUse::SeemsVacant | AddressUse::Vacant) => AddressUse::Vacant,
-        Some(AddressUse::InUse | AddressUse::OfMember) | None => AddressUse::SeemsVacant,
-    };
-    unknown.filter(|address| !nodes.has_address(*address)).map(|address| (address, verdict(address))).collect()
 }

@@ -57,6 +57,36 @@ async fn the_entries_of_a_node_go_although_it_and_the_port_changed_unseen() {
     }
 }
 
+/// Most Nodes have lost their VMs, so that the lists of VMs prove nothing. One more Node has gone unseen, with its VM.
+async fn with_a_deletion_while_most_vms_are_gone() -> World {
+    let mut world = World::empty(json!({}));
+    world.add_set("set", Mode::Uniform, 4);
+    world.add(service("web", &[80], &[ON_NODES]));
+    world.settle().await;
+    world.restart();
+    world.sim.delete_vm(&world.machines.remove(0).vm);
+    world.machines[..2].iter().for_each(|machine| world.sim.delete_vm(&machine.vm));
+    world.delete("web");
+    world.run(300).await;
+    world
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_entries_of_a_node_that_went_unseen_go_although_most_other_vms_went_too() {
+    let mut world = with_a_deletion_while_most_vms_are_gone().await;
+    world.machines.drain(..2);
+    world.settle().await;
+    assert!(world.services.is_empty() && !world.has("nsg "), "{}", world.state());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_deletion_does_not_wait_for_ever_for_lists_that_show_the_nodes() {
+    let mut world = with_a_deletion_while_most_vms_are_gone().await;
+    world.run(420).await;
+    assert!(world.services.is_empty(), "{}", world.state());
+    assert!(world.has("nsg "), "an entry went without evidence");
+}
+
 #[tokio::test(start_paused = true)]
 async fn a_pool_that_was_made_for_a_local_service_goes_although_no_rule_came_to_use_it() {
     let mut world = with_two_load_balancers();
