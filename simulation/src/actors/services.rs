@@ -219,8 +219,8 @@ impl World {
         }
     }
 
-    /// A DNS label stays on a shared address when its Service leaves, since the clients of the other Services may use it. A user
-    /// who asks for it later stops asking, once told.
+    /// A DNS label stays on a shared or retained address when its Service leaves, since clients may go on using it. A user who
+    /// asks for it later stops asking, once told.
     pub(crate) fn give_up_refused_labels(&mut self) {
         for name in self.checks.take_told(Refusal::DnsLabel) {
             let Some((service, spec)) = self.kubernetes.get(Kind::Services, &name).zip(self.specs.get(&name)) else {

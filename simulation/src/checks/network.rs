@@ -214,13 +214,16 @@ impl Network {
         self.listeners_at(address).any(|listener| !listener.name().starts_with(prefix))
     }
 
-    /// Whether a DNS label is on an address that others than the Service with this name prefix use, and is no Service's own.
+    /// Whether a DNS label is no Service's own, and is on an address that was retained or that others than the Service with this
+    /// name prefix use.
     pub(crate) fn has_label_for_others(&self, prefix: &str, label: &str) -> bool {
         self.public_ips.iter().any(|public_ip| {
             let properties = &public_ip["properties"];
+            let is_retained = !public_ip["tags"]["k8s-azure-retained-from"].is_null();
+            let is_shared = address(&properties["ipAddress"]).is_some_and(|at| self.has_rule_of_others(prefix, at));
             properties["dnsSettings"]["domainNameLabel"] == label
                 && public_ip["tags"]["k8s-azure-dns-label-service"].is_null()
-                && address(&properties["ipAddress"]).is_some_and(|at| self.has_rule_of_others(prefix, at))
+                && (is_retained || is_shared)
         })
     }
 
