@@ -56,6 +56,9 @@ pub(super) enum Reason {
 pub(super) struct Attempts {
     reason: Reason,
     count: u32,
+    /// How many of them were refused. Transient faults do not lengthen the wait after a refusal: a write that fails at the end of
+    /// an outage leaves its resource in state `Failed`, which may block a whole load balancer.
+    refusals: u32,
     retry_at: Instant,
     /// What users are told.
     failure: Option<Failure>,
@@ -95,13 +98,14 @@ impl Attempts {
     /// The attempts after one more has ended for `reason`. Successes and failures are counted apart.
     fn next(before: Option<&Self>, reason: Reason) -> Self {
         let is_same_series = |before: &&Self| (before.reason == Reason::Repeated) == (reason == Reason::Repeated);
-        let count = before.filter(is_same_series).map_or(0, |before| before.count) + 1;
-        Self { reason, count, retry_at: Instant::now(), failure: None }
+        let (count, refusals) = before.filter(is_same_series).map_or((0, 0), |before| (before.count, before.refusals));
+        Self { reason, count: count + 1, refusals, retry_at: Instant::now(), failure: None }
     }
 
     pub(super) fn after_refusal(before: Option<&Self>, reason: Reason, failure: Failure) -> Self {
         let mut attempts = Self::next(before, reason);
-        attempts.retry_at += AFTER_REFUSAL.delay(attempts.count - 1);
+        attempts.retry_at += AFTER_REFUSAL.delay(attempts.refusals);
+        attempts.refusals += 1;
         attempts.failure = Some(failure);
         attempts
     }

@@ -1,9 +1,15 @@
 //! A fault of Azure lasts: requests become rare, and the work is finished afterwards.
 
+use std::time::Duration;
+
 use azure_ccm_arm_sim::{Call, Fault};
 use serde_json::json;
 
-use crate::{services::service, world::World};
+use crate::{
+    azure::address_id,
+    services::{annotate, service},
+    world::World,
+};
 
 /// How many of the requests in ten minutes match, once the waits have had ten minutes to grow.
 async fn late_requests(world: &mut World, is_counted: impl Fn(&Call) -> bool) -> usize {
@@ -33,4 +39,23 @@ async fn nics_that_cannot_leave_a_load_balancer_that_cannot_go_are_rarely_writte
     world.sim.inject(|call| writes_nic(call).then_some(Fault::Reset));
     world.run(320).await;
     assert!(world.sim.all("loadBalancers").is_empty() && world.services.is_empty());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_public_ip_that_fails_at_the_end_of_an_outage_is_repaired_at_once() {
+    let mut world = World::new(json!({}));
+    world.add(service("web", &[80], &[]));
+    world.settle().await;
+    let writes_address = |call: &Call| call.kind() == "PUT publicipaddresses/*";
+    world.sim.inject(move |call| writes_address(call).then(|| Fault::code(503, "ServiceUnavailable")));
+    annotate(world.get("web"), "azure-dns-label-name", "web");
+    world.run(600).await;
+
+    let mut failure = Some(Fault::FailOperation);
+    world.sim.inject(move |call| failure.take_if(|_| writes_address(call)));
+    let has_failed = |world: &World| world.sim.get(&address_id("web"))["properties"]["provisioningState"] == "Failed";
+    world.run_until(Duration::from_mins(2), has_failed).await;
+    assert!(has_failed(&world));
+    world.run(15).await;
+    assert!(!has_failed(&world), "the public IP still blocks its load balancer");
 }
