@@ -112,6 +112,9 @@ pub struct PublicIpModel {
     pub replacement: Option<ResourceId>,
     #[serde(skip)]
     pub(crate) are_ip_tags_rewritten: bool,
+    /// The public IP exists and is not managed. One that was retained is the user's, although it keeps its generated name.
+    #[serde(skip)]
+    pub(crate) is_users_own: bool,
 }
 
 /// The private address of a frontend.
@@ -210,6 +213,11 @@ impl ServiceModel {
 }
 
 impl FrontendModel {
+    /// Whether the frontend has a managed public IP that the Service does not pin.
+    pub(crate) fn has_managed_public_ip(&self) -> bool {
+        !self.is_pinned && matches!(&self.source, FrontendAddress::Public(public_ip) if !public_ip.is_users_own)
+    }
+
     /// `None` for a private address that Azure has yet to choose.
     pub(crate) fn ip(&self) -> Option<FrontendIp> {
         match &self.source {

@@ -61,6 +61,7 @@ pub(super) fn resolve<'a>(
     if let Some(actual) = actual {
         check_fit(inputs, actual, family.family, existing.is_some())
             .map_err(|problem| Blocked::found_in(Query::PublicIp(actual.id.clone()), problem))?;
+        model.is_users_own = managed_for(inputs.settings, actual).is_none();
         if model.are_ip_tags_rewritten {
             warnings.push(Warning::IpTagsRewritten(actual.name.clone()));
         } else if model.replacement.is_none() && keeps_other_ip_tags(inputs, record, spec, actual) {
@@ -80,7 +81,14 @@ pub(super) fn resolve<'a>(
 
 impl PublicIpModel {
     fn of(id: &ResourceId) -> Self {
-        Self { id: id.clone(), ip_prefix: None, zones: Vec::new(), replacement: None, are_ip_tags_rewritten: false }
+        Self {
+            id: id.clone(),
+            ip_prefix: None,
+            zones: Vec::new(),
+            replacement: None,
+            are_ip_tags_rewritten: false,
+            is_users_own: false,
+        }
     }
 }
 

@@ -356,3 +356,38 @@ async fn new_sources_make_no_first_entry_for_a_public_address_that_an_unread_wri
     world.assert_served(&["web"]);
     assert!(!has_entries(&world), "{}", world.state());
 }
+
+/// `web` has retained its public IP, and is a load balancer again. It finds the public IP by its name, with no tag of the cluster's.
+async fn with_a_service_back_on_its_retained_address() -> World {
+    let mut world = World::new(by_ip());
+    world.add(service("web", &[80], &[("azure-pip-retain", "true")]));
+    world.settle().await;
+    world.delete("web");
+    world.settle().await;
+    world.add(service("web", &[80], &[RANGE, DENY]));
+    world
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_first_entries_of_a_retained_address_go_with_a_service_that_is_deleted_unseen() {
+    let mut world = with_a_service_back_on_its_retained_address().await;
+    world.run_to(|world| world.has("nsg ")).await;
+    world.delete("web");
+    world.restart();
+    world.settle().await;
+    assert!(world.services.is_empty() && !world.has("nsg "), "{}", world.state());
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_entries_of_a_retained_address_go_although_its_service_moves_across_a_restart() {
+    let mut world = with_a_service_back_on_its_retained_address().await;
+    world.settle().await;
+    world.sim.inject(|call| (call.kind() == "PUT networksecuritygroups/*").then(|| Fault::code(503, "Unavailable")));
+    make_internal(&mut world, "web");
+    world.run(60).await;
+    world.restart();
+    world.sim.heal();
+    world.settle().await;
+    world.assert_served(&["web"]);
+    assert!(!world.has("nsg "), "{}", world.state());
+}

@@ -25,7 +25,7 @@ use crate::{
     diff::{Desired, DesiredState, Finding, Findings, load_balancer::are_rules_in_place},
     evidence::{NsgTie, StaleNamedRule},
     inputs::Inputs,
-    model::{Blocked, FrontendAddress, ServiceModel},
+    model::{Blocked, FrontendModel, ServiceModel},
     names,
     spec::{self, NsgPort, NsgPorts, SecurityRuleSpec, SourceRules},
     traceability,
@@ -185,10 +185,7 @@ impl ClaimsBuilder<'_> {
         let rules = &model.nsg_rules;
         let is_in_place = are_rules_in_place(self.inputs, self.desired.parsed(), model);
         // An entry that is made ahead of its rule can be tied to the Service later only by a managed address or a Node's.
-        let is_managed = model
-            .frontends
-            .iter()
-            .all(|frontend| !frontend.is_pinned && matches!(frontend.source, FrontendAddress::Public(_)));
+        let is_managed = model.frontends.iter().all(FrontendModel::has_managed_public_ip);
         let is_new = live.is_empty() && model.additional_addresses.is_empty() && (is_managed || rules.targets_nodes);
         if !(is_in_place || is_new || rules.is_restricted) {
             self.keep_published();
