@@ -11,7 +11,7 @@ use crate::{
     model::{Blocked, require_listed},
     names::Namer,
     problem::Problem,
-    spec::ManagedIds,
+    spec::{self, ManagedIds},
 };
 
 /// What is read even with no Service, since orphans are reported. Any Service may have parts in any of these resources.
@@ -87,10 +87,7 @@ fn require_possible_public_ips(inputs: &Inputs<'_>, record: &ServiceRecord) -> R
     let group = &parsed.refs.public_ip_group;
     let listing = public_ips.listing(group);
     if !listing.is_some_and(Listing::is_listed) {
-        // Only a frontend shows that something was made in a group that cannot be read.
-        let was_used = attached_public_ips(inputs, record).any(|id| id.group().as_ref() == Some(group));
-        let is_managed = parsed.managed_ids().next().is_some();
-        if was_used && is_managed && matches!(listing, Some(Listing::Forbidden(_))) {
+        if matches!(listing, Some(Listing::Forbidden(_))) && may_have_public_ip_in(inputs, record, group) {
             return require_listed(listing, group, Query::PublicIps(group.clone()));
         }
         return Ok(());
@@ -112,6 +109,25 @@ fn require_possible_public_ips(inputs: &Inputs<'_>, record: &ServiceRecord) -> R
         Some(id) => Err(Blocked::Unread(Query::PublicIp(id))),
         None => Ok(()),
     }
+}
+
+/// Whether a public IP may have been made for a Service in a group that may not be read now. A Service that names a group
+/// to which the identity has never had access must still be able to go.
+fn may_have_public_ip_in(inputs: &Inputs<'_>, record: &ServiceRecord, group: &GroupId) -> bool {
+    let ServiceRecord { parsed, history } = record;
+    if parsed.managed_ids().next().is_none() {
+        return false;
+    }
+    let is_in_group = |id: &ResourceId| id.group().as_ref() == Some(group);
+    if attached_public_ips(inputs, record).chain(&history.recent.public_ips).any(is_in_group) {
+        return true;
+    }
+    // An earlier process may have removed the Service's frontend, and then failed to delete the public IP.
+    let frontends = inputs.azure.load_balancers().iter().flat_map(|index| index.frontends());
+    let mut public_ips = frontends.filter_map(|frontend| frontend.properties.public_ip.as_ref());
+    let is_group_in_use = public_ips.any(|public_ip| is_in_group(&public_ip.id));
+    let was_served = parsed.published_frontend_addresses().any(spec::is_public);
+    !history.is_new && (is_group_in_use || (was_served && *group == inputs.settings.public_ip_group))
 }
 
 /// What a Service would have been given while it asked for no address in particular.

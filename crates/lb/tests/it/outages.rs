@@ -59,3 +59,44 @@ async fn a_public_ip_that_fails_at_the_end_of_an_outage_is_repaired_at_once() {
     world.run(15).await;
     assert!(!has_failed(&world), "the public IP still blocks its load balancer");
 }
+
+fn forbid_public_ips(world: &World) {
+    let is_forbidden = |call: &Call| call.shape.starts_with("publicipaddresses");
+    world.sim.inject(move |call| is_forbidden(call).then(|| Fault::code(403, "AuthorizationFailed")));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_public_ip_goes_with_its_service_although_the_role_is_missing_across_a_restart() {
+    for turns_cluster_ip in [false, true] {
+        let mut world = World::new(json!({}));
+        world.add(service("web", &[80], &[]));
+        if turns_cluster_ip {
+            world.add(service("other", &[80], &[]));
+        }
+        world.settle().await;
+        forbid_public_ips(&world);
+        world.delete("web");
+        if turns_cluster_ip {
+            world.get("web").published.clear();
+        }
+        world.run(120).await;
+        world.restart();
+        world.run(120).await;
+        world.assert_fails("web", "AuthorizationFailed");
+        world.sim.heal();
+        world.run(120).await;
+        world.assert_clears().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_never_had_the_role_for_a_public_ip_can_be_deleted() {
+    let mut world = World::new(json!({}));
+    forbid_public_ips(&world);
+    world.add(service("web", &[80], &[]));
+    world.run(60).await;
+    world.restart();
+    world.delete("web");
+    world.run(60).await;
+    assert!(world.services.is_empty());
+}
