@@ -16,6 +16,8 @@ pub(crate) const RETRY_WINDOW: Duration = Duration::from_mins(10);
 const MAX_AZURE_READS: u32 = 200;
 /// One try a minute, which may collide and be repeated three times.
 const MAX_AZURE_WRITES: u32 = 40;
+/// A NIC may have two changes, each with tries of its own: its excluded Node leaves the pools, and one pool is being emptied.
+const MAX_NIC_WRITES: u32 = 2 * MAX_AZURE_WRITES;
 /// One try in each `--route-reconciliation-period`, which is repeated once if its token is refused.
 const MAX_ROUTE_TABLE_WRITES: u32 = 120;
 /// By one process. It may try to lift a Node's taint every 8 seconds, to record its drain every 10, and to give it a pod
@@ -42,6 +44,7 @@ impl World {
         let Some(counts) = &mut self.checks.request_counts else { return };
         let max = match call.is_write() {
             true if call.shape.starts_with("routetables") => MAX_ROUTE_TABLE_WRITES,
+            true if call.shape.starts_with("networkinterfaces") => MAX_NIC_WRITES,
             true => MAX_AZURE_WRITES,
             false => MAX_AZURE_READS,
         };
