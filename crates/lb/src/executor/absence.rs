@@ -6,13 +6,15 @@
 //!   meanwhile. Any other is [`Presence::SeemsAbsent`] until a second read.
 //! - Where much depends on it, the list of its group has to agree.
 //! - Lists lag, so no 404 counts for a resource that may have been made within [`LIST_LAG`]: one that we made, and a load
-//!   balancer or an NSG that we first saw, so lately. Just after a start, the same goes for a load balancer that there are signs of.
+//!   balancer or an NSG that we first saw, so lately. Just after a start, the same goes for a load balancer that there are signs of,
+//!   and for a public IP that a Service was waiting for when it was deleted.
 
 use std::{
     collections::{HashMap, HashSet},
     time::Duration,
 };
 
+use azure_ccm_arm::{ResourceId, network::Family};
 use tokio::time::Instant;
 
 use super::azure::{On404, SECOND_LOOK};
@@ -79,6 +81,15 @@ impl Absence {
         let is_unseen = matches!(inputs.azure.load_balancer(lb).presence(), Some(Presence::SeemsAbsent));
         if is_unseen && Instant::now() < listed_at && has_signs_of(inputs, lb) {
             self.unlisted.entry(Query::LoadBalancer(lb)).or_insert(listed_at);
+        }
+    }
+
+    /// An earlier process may likewise have made a public IP, which would outlive a Service that goes now.
+    pub(super) fn note_awaited(&mut self, inputs: &Inputs<'_>, id: &ResourceId) {
+        let listed_at = self.started + LIST_LAG;
+        let is_unseen = matches!(inputs.azure.public_ips.collection().presence(id), Some(Presence::SeemsAbsent));
+        if is_unseen && Instant::now() < listed_at && is_awaited_by_deleted_service(inputs, id) {
+            self.unlisted.entry(Query::PublicIp(id.clone())).or_insert(listed_at);
         }
     }
 
@@ -166,6 +177,18 @@ fn has_signs_of(inputs: &Inputs<'_>, lb: LbId) -> bool {
     }
     let mut published = services.all().flat_map(|record| record.parsed.published_frontend_addresses());
     published.any(|address| !spec::is_public(address) && azure.frontend_with_address(address).is_none())
+}
+
+/// Whether a Service that is being deleted asks for this public IP, and has no public address of its family.
+fn is_awaited_by_deleted_service(inputs: &Inputs<'_>, id: &ResourceId) -> bool {
+    let mut deleted = inputs.services.all().filter(|record| record.parsed.is_deleting() && !record.history.is_new);
+    deleted.any(|record| {
+        let is_published = |family| {
+            let mut published = record.parsed.published_frontend_addresses();
+            published.any(|address| Family::of(address) == family && spec::is_public(address))
+        };
+        record.parsed.managed_ids().any(|(family, ids)| ids.to_create[0] == *id && !is_published(family))
+    })
 }
 
 /// Whether a load balancer has answered 404 once, and an earlier process may have put a Service on it.

@@ -176,6 +176,7 @@ impl Refresher {
             }
             (Query::PublicIp(id), Reading::PublicIp(presence)) => {
                 let before = if is_written { None } else { azure.public_ips.collection().presence(&id) };
+                absence.note_awaited(inputs, &id);
                 let presence = absence.confirm(query, before, presence, began);
                 Observation::PublicIp(id, Some(presence))
             }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use azure_ccm_arm::network::Family;
-use azure_ccm_arm_sim::{Fault, Mode, ParentPut};
+use azure_ccm_arm_sim::{Call, Fault, Mode, ParentPut};
 use serde_json::json;
 
 use crate::{
@@ -458,4 +458,20 @@ async fn a_service_that_false_404s_put_on_two_internal_load_balancers_keeps_the_
     world.settle().await;
     assert_eq!(world.address("web"), address);
     assert_eq!(world.rule_count(), 1, "{}", world.state());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_public_ip_made_just_before_a_restart_goes_although_lists_lag_and_reads_answer_404() {
+    let mut world = World::new(by_ip());
+    world.sim.configure(|knobs| knobs.list_lag = Duration::from_secs(20));
+    world.add(service("web", &[80], &[]));
+    world.run_to(|world| world.has("address ")).await;
+    world.delete("web");
+    world.restart();
+    let is_hidden = |call: &Call| call.kind() == "GET publicipaddresses/*";
+    world.sim.inject(move |call| is_hidden(call).then(|| Fault::code(404, "ResourceNotFound")));
+    world.run(25).await;
+    world.sim.heal();
+    world.settle().await;
+    assert!(world.services.is_empty() && !world.has("address "), "{}", world.state());
 }
