@@ -6,15 +6,19 @@
 //!   meanwhile. Any other is [`Presence::SeemsAbsent`] until a second read.
 //! - Where much depends on it, the list of its group has to agree.
 //! - Lists lag, so no 404 counts for a resource that may have been made within [`LIST_LAG`]: one that we made, and a load
-//!   balancer or an NSG that we first saw, so lately. Just after a start, the same goes for a load balancer that there are signs of,
-//!   and for a public IP that a Service was waiting for when it was deleted.
+//!   balancer or an NSG that we first saw, so lately. Just after a start, the same goes for a load balancer that there are signs of.
+//! - A public IP that a deleted Service was waiting for may have been made just before a start too. That Service does not wait
+//!   for the lists: the public IP is looked for once more when they can show it, and the Service's record stays until then.
 
 use std::{
     collections::{HashMap, HashSet},
     time::Duration,
 };
 
-use azure_ccm_arm::{ResourceId, network::Family};
+use azure_ccm_arm::{
+    ResourceId,
+    network::{Family, PublicIp},
+};
 use tokio::time::Instant;
 
 use super::azure::{On404, SECOND_LOOK};
@@ -22,7 +26,7 @@ use crate::{
     actual::{Presence, Query},
     inputs::Inputs,
     settings::LbId,
-    spec,
+    spec::{self, ParsedService},
 };
 
 /// How far a list may be behind a GET.
@@ -39,6 +43,8 @@ pub(super) struct Absence {
     written: HashSet<Query>,
     /// Resources that may have been made lately, with the time from which lists show them.
     unlisted: HashMap<Query, Instant>,
+    /// Public IPs of deleted Services that have been looked for only while the lists could not show them yet.
+    missed_early: HashSet<ResourceId>,
 }
 
 impl Absence {
@@ -48,6 +54,7 @@ impl Absence {
             second_looks: HashMap::new(),
             written: HashSet::new(),
             unlisted: HashMap::new(),
+            missed_early: HashSet::new(),
         }
     }
 
@@ -84,13 +91,26 @@ impl Absence {
         }
     }
 
-    /// An earlier process may likewise have made a public IP, which would outlive a Service that goes now.
-    pub(super) fn note_awaited(&mut self, inputs: &Inputs<'_>, id: &ResourceId) {
+    /// Takes in a read of a public IP that `began` at some time. Gives the time at which it has to be read again, if it has to.
+    pub(super) fn note_public_ip(
+        &mut self,
+        inputs: &Inputs<'_>,
+        id: &ResourceId,
+        found: &Presence<PublicIp>,
+        began: Instant,
+    ) -> Option<Instant> {
         let listed_at = self.started + LIST_LAG;
-        let is_unseen = matches!(inputs.azure.public_ips.collection().presence(id), Some(Presence::SeemsAbsent));
-        if is_unseen && Instant::now() < listed_at && is_awaited_by_deleted_service(inputs, id) {
-            self.unlisted.entry(Query::PublicIp(id.clone())).or_insert(listed_at);
+        if began < listed_at && matches!(found, Presence::SeemsAbsent) && is_awaited_by_deleted_service(inputs, id) {
+            self.missed_early.insert(id.clone());
+            return Some(listed_at);
         }
+        self.missed_early.remove(id);
+        None
+    }
+
+    /// Whether a public IP of a Service is to be looked for once more.
+    pub(super) fn may_yet_find_public_ip_of(&self, parsed: &ParsedService) -> bool {
+        parsed.managed_ids().any(|(_, ids)| self.missed_early.contains(&ids.to_create[0]))
     }
 
     pub(super) fn deleted(&mut self, query: &Query) {
@@ -108,9 +128,12 @@ impl Absence {
         // An earlier process may have made a public IP and its frontend just before it ended.
         let may_be_of_earlier_process = is_attached(inputs, query) && self.started.elapsed() < LIST_LAG;
         let is_too_new_for_lists = may_be_of_earlier_process || listed_at.is_some_and(|time| Instant::now() < *time);
+        let is_last_look = matches!(query, Query::PublicIp(id) if self.missed_early.contains(id))
+            && self.started.elapsed() >= LIST_LAG;
+        let is_listed_by_now = is_last_look || (listed_at.is_some() && !is_too_new_for_lists);
         if is_too_new_for_lists && is_expected {
             On404::Fail
-        } else if is_expected || (listed_at.is_some() && !is_too_new_for_lists) || may_hide_services(inputs, query) {
+        } else if is_expected || is_listed_by_now || may_hide_services(inputs, query) {
             On404::CheckList
         } else {
             On404::SkipList

@@ -176,7 +176,9 @@ impl Refresher {
             }
             (Query::PublicIp(id), Reading::PublicIp(presence)) => {
                 let before = if is_written { None } else { azure.public_ips.collection().presence(&id) };
-                absence.note_awaited(inputs, &id);
+                if let Some(due) = absence.note_public_ip(inputs, &id, &presence, began) {
+                    self.invalidate_at(query.clone(), due);
+                }
                 let presence = absence.confirm(query, before, presence, began);
                 Observation::PublicIp(id, Some(presence))
             }

@@ -264,7 +264,7 @@ impl Engine {
     }
 
     /// The record of a Service that is gone is the evidence for its removals. It stays while a deletion may yet turn out to have
-    /// failed, and while the Service has the last frontend of a load balancer that must stay.
+    /// failed, while a public IP of the Service may yet be found, and while it has the last frontend of a load balancer that must stay.
     fn let_gone_services_go(&mut self, identity: &Identity) {
         for uid in self.changes.gone() {
             if self.status(&uid, identity, None).is_some_and(|status| status.progress != Progress::Cleared) {
@@ -275,8 +275,10 @@ impl Engine {
                 self.reporter.remove(&uid);
             }
             let inputs = self.planner.inputs();
-            let has_frontend = inputs.services.get(&uid).is_some_and(|record| record.has_last_frontend(inputs.azure));
-            if !has_frontend && self.past_writes.are_deletions_verified() {
+            let is_needed = inputs.services.get(&uid).is_some_and(|record| {
+                record.has_last_frontend(inputs.azure) || self.absence.may_yet_find_public_ip_of(&record.parsed)
+            });
+            if !is_needed && self.past_writes.are_deletions_verified() {
                 self.drop_service(&uid);
             }
         }

@@ -471,7 +471,9 @@ async fn a_public_ip_made_just_before_a_restart_goes_although_lists_lag_and_read
     let is_hidden = |call: &Call| call.kind() == "GET publicipaddresses/*";
     world.sim.inject(move |call| is_hidden(call).then(|| Fault::code(404, "ResourceNotFound")));
     world.run(25).await;
+    assert!(world.services.is_empty(), "the finalizer waits for the lists");
+    world.run(20).await;
     world.sim.heal();
-    world.settle().await;
-    assert!(world.services.is_empty() && !world.has("address "), "{}", world.state());
+    world.run(60).await;
+    assert!(!world.has("address "), "{}", world.state());
 }
