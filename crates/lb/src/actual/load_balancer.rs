@@ -245,6 +245,10 @@ impl LoadBalancerIndex {
         self.frontends().get(*self.frontends_by_name.get(name)?)
     }
 
+    pub(crate) fn frontend_of(&self, rule: &Rule) -> Option<&Frontend> {
+        self.frontend(&frontends_of(rule).next()?)
+    }
+
     pub(crate) fn frontend_with_ip(&self, ip: &FrontendIp) -> Option<&Frontend> {
         self.frontends().get(*self.frontends_by_ip.get(ip)?)
     }

@@ -477,3 +477,19 @@ async fn a_public_ip_made_just_before_a_restart_goes_although_lists_lag_and_read
     world.run(60).await;
     assert!(!world.has("address "), "{}", world.state());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_node_port_stays_denied_while_the_public_ip_of_its_service_cannot_be_read() {
+    let mut world = World::new(by_ip());
+    world.add(service("neighbour", &[81], &[INTERNAL, ON_NODES]));
+    world.settle().await;
+    world.sim.configure(|knobs| knobs.list_lag = 5 * MINUTE);
+    world.add(service("web", &[80], &[RANGE, DENY, ON_NODES]));
+    world.settle().await;
+    let node = world.machines[0].vm.addresses[0];
+    let port = world.services["web"].ports[0].node_port.unwrap();
+
+    world.restart();
+    world.sim.inject(|call| (call.kind() == "GET publicipaddresses/*").then(|| Fault::code(503, "Unavailable")));
+    world.run_while(|world| !admits(&world.sim, "10.0.9.9", node, port)).await;
+}

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, net::IpAddr};
 
 use azure_ccm_arm::network::{Family, Rule, SecurityRuleProtocol, TransportProtocol};
 
-use crate::{actual::frontends_of, history::ServiceRecord, inputs::Inputs, spec::NsgPorts};
+use crate::{history::ServiceRecord, inputs::Inputs, spec::NsgPorts};
 
 /// What the NSG sees as the destination of a load-balancing rule's traffic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -25,7 +25,7 @@ pub(super) fn live_ports(inputs: &Inputs<'_>, record: &ServiceRecord) -> BTreeMa
     let mut live = BTreeMap::<Target, LivePorts>::new();
     for index in inputs.azure.load_balancers() {
         for rule in index.rules_of(&parsed.name_prefix) {
-            let frontend = frontends_of(rule).next().and_then(|name| index.frontend(&name));
+            let frontend = index.frontend_of(rule);
             let Some(address) = frontend.and_then(|frontend| inputs.azure.frontend_address(frontend)) else { continue };
             let is_internal_ipv6 = index.lb.internal && address.is_ipv6();
             for target in targets(inputs, record, rule, address, is_internal_ipv6) {
