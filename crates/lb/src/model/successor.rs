@@ -69,7 +69,12 @@ pub(super) fn inherited_public_ip<'a>(
         let served_there = inputs.azure.public_ips.tagged_with(&parsed.key).filter(is_beside_it).count();
         let frontend = inputs.azure.frontend_with_public_ip(&public_ip.id);
         let has_own_rules = frontend.is_some_and(|(index, on)| index.is_used_by(&on.name, &parsed.name_prefix));
-        (!parsed.has_published(address_of(public_ip)), !has_own_rules, Reverse(served_there), lb, frontend.is_none())
+        let address = address_of(public_ip);
+        // On its way to another load balancer, the address has no rule. Its NSG entries show its use after a restart too.
+        let was_chosen = history.managed_public_ips.contains(&public_ip.id);
+        let has_entries = address.is_some_and(|address| inputs.azure.has_nsg_entries_for(address));
+        let use_by_service = (parsed.has_published(address), has_own_rules, was_chosen);
+        (Reverse(use_by_service), Reverse(served_there), lb, !has_entries, frontend.is_none())
     };
     inputs.azure.public_ips.tagged_with(&parsed.key).filter(is_inherited).min_by_key(disuse)
 }

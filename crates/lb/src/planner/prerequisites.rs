@@ -6,6 +6,7 @@ use azure_ccm_arm::{GroupId, ResourceId, network::Family};
 use crate::{
     Settings,
     actual::{AzureState, Listing, Presence, Query},
+    evidence::is_named_after,
     history::ServiceRecord,
     inputs::Inputs,
     model::{Blocked, require_listed},
@@ -36,13 +37,18 @@ pub(super) fn check(inputs: &Inputs<'_>, record: &ServiceRecord) -> Result<(), B
     Ok(())
 }
 
-/// A Service that is being deleted, or is nowhere to be seen although it has been served, may be on a load balancer that only
-/// seems absent, or on one that the cloud config no longer names.
+/// A Service that is being deleted, or is nowhere to be seen although it or a predecessor has been served, may be on a load
+/// balancer that only seems absent, or on one that the cloud config no longer names.
 fn require_load_balancers(inputs: &Inputs<'_>, record: &ServiceRecord) -> Result<(), Blocked> {
     let ServiceRecord { parsed, history } = record;
     let indexes = inputs.azure.load_balancers();
     let is_seen = indexes.iter().any(|index| index.has_rules_of(&parsed.name_prefix));
-    let may_be_hidden = if parsed.is_deleting() { !history.is_new } else { parsed.is_published() && !is_seen };
+    let has_predecessor = || {
+        let mut tagged = inputs.azure.public_ips.tagged_with(&parsed.key);
+        tagged.any(|public_ip| !is_named_after(inputs.settings, &public_ip.name, &parsed.name_prefix))
+    };
+    let may_be_hidden =
+        if parsed.is_deleting() { !history.is_new } else { !is_seen && (parsed.is_published() || has_predecessor()) };
     let is_written = |index: &crate::actual::LoadBalancerIndex| history.configuration == Some(index.lb.configuration);
     let mut doubtful = indexes.iter().filter(|index| !index.is_certain());
     if let Some(index) = doubtful.find(|index| may_be_hidden || (parsed.is_deleting() && is_written(index))) {

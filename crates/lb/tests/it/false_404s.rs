@@ -17,7 +17,7 @@ const PIN: (&str, &str) = ("azure-load-balancer-ipv4", "10.0.100.1");
 const LIST_LAG: Duration = Duration::from_secs(25);
 
 /// GETs of the resource get 404 for some seconds from now.
-fn deny(world: &World, id: String, seconds: u64) {
+pub fn deny(world: &World, id: String, seconds: u64) {
     let ends = Instant::now() + Duration::from_secs(seconds);
     let is_denied = move |call: &Call| !call.is_write() && call.path.eq_ignore_ascii_case(&id) && call.at < ends;
     world.sim.inject(move |call| is_denied(call).then(|| Fault::code(404, "ResourceNotFound")));

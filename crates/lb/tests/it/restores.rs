@@ -1,11 +1,14 @@
 //! A Service that comes back from a backup with a new UID keeps its address, and takes nothing from another.
 
+use std::net::IpAddr;
+
 use azure_ccm_arm::network::Family;
 use azure_ccm_arm_sim::{Mode, network_id};
 use serde_json::json;
 
 use crate::{
     azure::{address_id, admits, load_balancer_id, nsg_id, owners_address},
+    false_404s::deny,
     multiple::{self, ON, with_two_load_balancers},
     security::RANGE,
     services::{INTERNAL, ON_NODES, annotate, name_prefix, service},
@@ -197,4 +200,46 @@ async fn a_service_that_came_back_to_its_shared_address_keeps_it_through_a_resto
     world.assert_served(&["web", "guest"]);
     assert_eq!(world.address("web"), address);
     world.assert_clears().await;
+}
+
+/// `web` is restored with the wish to move to `blue`. A second public IP, which has never been used, is tagged for it too.
+async fn with_an_unused_public_ip_and_a_move(has_nsg_entries: bool) -> (World, IpAddr) {
+    let mut world = with_two_load_balancers();
+    world.add(service("web", &[80], &[(ON, "kubernetes")]));
+    if !has_nsg_entries {
+        annotate(world.get("web"), "azure-disable-load-balancer-nsg-rule", "true");
+    }
+    world.add(service("other", &[80], &[(ON, "blue")]));
+    world.settle().await;
+    let address = world.address("web");
+    let unused = network_id("publicIPAddresses", &format!("kubernetes-a{}", "0".repeat(31)));
+    owners_address(&world.sim, &unused, "198.51.100.7");
+    world.sim.edit(&unused, |document| document["tags"] = json!({"k8s-azure-service": "default/web"}));
+    annotate(world.restore("web"), ON, "blue");
+    world.restart();
+    (world, address)
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_restored_service_that_moves_keeps_the_address_that_was_in_use() {
+    for is_restarted in [false, true] {
+        // A process that saw the address in use needs no NSG entry to tell it from the other.
+        let (mut world, address) = with_an_unused_public_ip_and_a_move(is_restarted).await;
+        world.run_to(|world| !world.has("balancer kubernetes rule")).await;
+        if is_restarted {
+            world.restart();
+        }
+        world.settle().await;
+        assert!(world.is_served("web"), "{}", world.state());
+        assert_eq!(world.address("web"), address, "restarted: {is_restarted}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_restored_service_keeps_the_address_that_is_in_use_on_a_load_balancer_that_answers_404() {
+    let (mut world, address) = with_an_unused_public_ip_and_a_move(false).await;
+    deny(&world, load_balancer_id("kubernetes"), 4);
+    world.settle().await;
+    assert!(world.is_served("web"), "{}", world.state());
+    assert_eq!(world.address("web"), address);
 }
