@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, net::IpAddr};
 
 use azure_ccm_arm::network::{Family, Rule, SecurityRuleProtocol, TransportProtocol};
 
-use crate::{history::ServiceRecord, inputs::Inputs, spec::NsgPorts};
+use crate::{actual::pools_of, history::ServiceRecord, inputs::Inputs, names, spec::NsgPorts};
 
 /// What the NSG sees as the destination of a load-balancing rule's traffic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -25,10 +25,9 @@ pub(super) fn live_ports(inputs: &Inputs<'_>, record: &ServiceRecord) -> BTreeMa
     let mut live = BTreeMap::<Target, LivePorts>::new();
     for index in inputs.azure.load_balancers() {
         for rule in index.rules_of(&parsed.name_prefix) {
-            let frontend = index.frontend_of(rule);
-            let Some(address) = frontend.and_then(|frontend| inputs.azure.frontend_address(frontend)) else { continue };
-            let is_internal_ipv6 = index.lb.internal && address.is_ipv6();
-            for target in targets(inputs, record, rule, address, is_internal_ipv6) {
+            let Some(frontend) = index.frontend_of(rule) else { continue };
+            let address = inputs.azure.frontend_address(frontend);
+            for target in targets(inputs, record, rule, address, index.lb.internal) {
                 let entry = live.entry(target).or_default();
                 entry.is_internal = index.lb.internal;
                 add_ports(&mut entry.ports, record, rule, target);
@@ -38,15 +37,16 @@ pub(super) fn live_ports(inputs: &Inputs<'_>, record: &ServiceRecord) -> BTreeMa
     live
 }
 
+/// `address` is `None` while the frontend's public IP is unread. The rule's traffic reaches the Nodes all the same.
 fn targets(
     inputs: &Inputs<'_>,
     record: &ServiceRecord,
     rule: &Rule,
-    address: IpAddr,
-    is_internal_ipv6: bool,
-) -> Vec<Target> {
-    let frontend = Target::Frontend(address);
-    let nodes = Target::Nodes(Family::of(address));
+    address: Option<IpAddr>,
+    is_internal: bool,
+) -> impl Iterator<Item = Target> + use<> {
+    let family = address.map_or_else(|| family_of_pool(inputs, record, rule), Family::of);
+    let is_internal_ipv6 = is_internal && family == Family::V6;
     // HA ports and internal IPv6 have floating IP as Azure needs it, and NSG entries as the annotation has it. A deny rule
     // is for both.
     let targets_nodes = if is_ha_ports(rule) || is_internal_ipv6 {
@@ -54,15 +54,17 @@ fn targets(
     } else {
         rule.properties.floating_ip != Some(true)
     };
-    if targets_nodes && is_ha_ports(rule) {
-        vec![frontend, nodes]
-    } else if targets_nodes {
-        vec![nodes]
-    } else if is_internal_ipv6 && !is_ha_ports(rule) && inputs.may_have_node_entries(record) {
-        vec![frontend, nodes]
-    } else {
-        vec![frontend]
-    }
+    let is_on_frontend = !targets_nodes || is_ha_ports(rule);
+    let is_on_nodes = targets_nodes || (is_internal_ipv6 && !is_ha_ports(rule) && inputs.may_have_node_entries(record));
+    let frontend = address.filter(|_| is_on_frontend).map(Target::Frontend);
+    frontend.into_iter().chain(is_on_nodes.then_some(Target::Nodes(family)))
+}
+
+fn family_of_pool(inputs: &Inputs<'_>, record: &ServiceRecord, rule: &Rule) -> Family {
+    let cluster_pool = names::cluster_pool(&inputs.settings.cluster, Family::V6);
+    let local_pool = names::local_pool(&record.parsed.service, Family::V6);
+    let is_ipv6 = pools_of(rule).any(|pool| pool == cluster_pool || Some(pool) == local_pool);
+    if is_ipv6 { Family::V6 } else { Family::V4 }
 }
 
 fn add_ports(ports: &mut NsgPorts, record: &ServiceRecord, rule: &Rule, target: Target) {

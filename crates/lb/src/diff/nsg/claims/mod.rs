@@ -141,7 +141,6 @@ impl ClaimsBuilder<'_> {
             }
             DesiredState::Unchanged(blocked) => {
                 self.keep_published();
-                self.keep_node_ports_of_unread_addresses();
                 let is_frozen =
                     matches!(blocked, Blocked::Frozen { .. }) && self.desired.parsed().service.stage == Stage::Active;
                 for (target, live) in &live {
@@ -297,21 +296,6 @@ impl ClaimsBuilder<'_> {
         if parsed.is_published() {
             let destinations = parsed.service.published.as_slice().into();
             self.claims.push(Claim::Keep { destinations, ports: parsed.port_numbers(), keeps_deny_all: true });
-        }
-    }
-
-    /// A rule without floating IP sends traffic to the Nodes, also while its frontend's public IP has yet to be read.
-    fn keep_node_ports_of_unread_addresses(&mut self) {
-        let azure = self.inputs.azure;
-        let has_unread_address = |(index, rule): &(&LoadBalancerIndex, &Rule)| {
-            index.frontend_of(rule).is_some_and(|frontend| azure.frontend_address(frontend).is_none())
-        };
-        let rules = self.own_rules().filter(has_unread_address).map(|(_, rule)| &rule.properties);
-        let to_nodes = rules.filter(|rule| rule.floating_ip != Some(true));
-        let ports: BTreeSet<u16> = to_nodes.filter_map(|rule| port_number(rule.backend_port)).collect();
-        if !ports.is_empty() {
-            let destinations = self.inputs.nodes.all().flat_map(|node| &node.addresses).copied().collect();
-            self.claims.push(Claim::Keep { destinations, ports, keeps_deny_all: false });
         }
     }
 
