@@ -6,7 +6,7 @@
 
 use std::{collections::BTreeSet, net::IpAddr, sync::Arc};
 
-use azure_ccm_arm::{Name, network::PublicIp};
+use azure_ccm_arm::{Name, ResourceId, network::PublicIp};
 use azure_ccm_vmset::PoolTarget;
 
 use crate::{
@@ -27,6 +27,11 @@ pub(crate) fn managed_for(settings: &Settings, public_ip: &PublicIp) -> Option<V
     }
     names::prefix_in_public_ip(&public_ip.name, &settings.cluster)?;
     Some(tags::services(public_ip)).filter(|services| !services.is_empty())
+}
+
+/// Whether a public IP exists and is not managed. One that was retained is the user's, although it keeps its generated name.
+pub(crate) fn is_users_own(settings: &Settings, azure: &AzureState, public_ip: &ResourceId) -> bool {
+    azure.public_ips.get(public_ip).is_some_and(|actual| managed_for(settings, actual).is_none())
 }
 
 /// Whether a public IP in state `Failed` is ours to write again. A user's own is not, unless it was retained: the write that

@@ -6,7 +6,7 @@ use azure_ccm_arm::{ResourceId, network::Frontend};
 
 use crate::{
     actual::Query,
-    evidence::{is_named_after, managed_for},
+    evidence::{is_named_after, is_users_own},
     inputs::Inputs,
     model::{FrontendModel, ServiceModel},
     spec::ParsedService,
@@ -59,6 +59,5 @@ fn ties_entries(inputs: &Inputs<'_>, parsed: &ParsedService, frontend: &Frontend
 /// Whether a public IP was made for the Service, and has not been retained since.
 fn is_managed_for(inputs: &Inputs<'_>, parsed: &ParsedService, public_ip: &ResourceId) -> bool {
     let Inputs { settings, azure, .. } = inputs;
-    is_named_after(settings, &public_ip.name(), &parsed.name_prefix)
-        && azure.public_ips.get(public_ip).is_none_or(|actual| managed_for(settings, actual).is_some())
+    is_named_after(settings, &public_ip.name(), &parsed.name_prefix) && !is_users_own(settings, azure, public_ip)
 }

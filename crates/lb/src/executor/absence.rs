@@ -24,7 +24,9 @@ use tokio::time::Instant;
 use super::azure::{On404, SECOND_LOOK};
 use crate::{
     actual::{Presence, Query},
+    history::ServiceRecord,
     inputs::Inputs,
+    names,
     settings::LbId,
     spec::{self, ParsedService},
 };
@@ -204,14 +206,15 @@ fn has_signs_of(inputs: &Inputs<'_>, lb: LbId) -> bool {
 
 /// Whether a Service that is being deleted asks for this public IP, and has no public address of its family.
 fn is_awaited_by_deleted_service(inputs: &Inputs<'_>, id: &ResourceId) -> bool {
-    let mut deleted = inputs.services.all().filter(|record| record.parsed.is_deleting() && !record.history.is_new);
-    deleted.any(|record| {
-        let is_published = |family| {
-            let mut published = record.parsed.published_frontend_addresses();
-            published.any(|address| Family::of(address) == family && spec::is_public(address))
-        };
-        record.parsed.managed_ids().any(|(family, ids)| ids.to_create[0] == *id && !is_published(family))
-    })
+    let prefix = names::prefix_in_public_ip(&id.name(), &inputs.settings.cluster);
+    let record = prefix.and_then(|prefix| inputs.services.with_prefix_starting_with(&prefix));
+    let Some(ServiceRecord { parsed, history }) = record else { return false };
+    let is_published = |family| {
+        let mut published = parsed.published_frontend_addresses();
+        published.any(|address| Family::of(address) == family && spec::is_public(address))
+    };
+    let is_awaited = parsed.managed_ids().any(|(family, ids)| ids.to_create[0] == *id && !is_published(family));
+    parsed.is_deleting() && !history.is_new && is_awaited
 }
 
 /// Whether a load balancer has answered 404 once, and an earlier process may have put a Service on it.

@@ -112,7 +112,7 @@ pub struct PublicIpModel {
     pub replacement: Option<ResourceId>,
     #[serde(skip)]
     pub(crate) are_ip_tags_rewritten: bool,
-    /// The public IP exists and is not managed. One that was retained is the user's, although it keeps its generated name.
+    /// See [`crate::evidence::is_users_own`].
     #[serde(skip)]
     pub(crate) is_users_own: bool,
 }

@@ -12,7 +12,7 @@ use super::{
 use crate::{
     Warning,
     actual::{FrontendIp, Presence, Query, address_of, dns_label_of, ip_tags_of},
-    evidence::{managed_for, may_repair},
+    evidence::{is_users_own, managed_for, may_repair},
     history::ServiceRecord,
     inputs::Inputs,
     names,
@@ -56,12 +56,12 @@ pub(super) fn resolve<'a>(
             PublicIpModel::of(&found.ok_or_else(|| Blocked::found_in(Query::PublicIps(group.clone()), problem()))?.id)
         }
     };
+    model.is_users_own = is_users_own(inputs.settings, inputs.azure, &model.id);
     let actual = public_ips.get(&model.id);
     let existing = inputs.azure.frontend_with_public_ip(&model.id);
     if let Some(actual) = actual {
         check_fit(inputs, actual, family.family, existing.is_some())
             .map_err(|problem| Blocked::found_in(Query::PublicIp(actual.id.clone()), problem))?;
-        model.is_users_own = managed_for(inputs.settings, actual).is_none();
         if model.are_ip_tags_rewritten {
             warnings.push(Warning::IpTagsRewritten(actual.name.clone()));
         } else if model.replacement.is_none() && keeps_other_ip_tags(inputs, record, spec, actual) {
