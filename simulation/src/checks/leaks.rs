@@ -25,6 +25,8 @@ pub(crate) struct Orphans {
     /// The pools of their own that they had.
     pools: BTreeSet<String>,
     pub(crate) addresses: BTreeSet<IpAddr>,
+    /// The public IPs that were tagged for one of them alone, after whichever Service they are named.
+    public_ips: BTreeSet<String>,
     /// Whether one of them had NSG entries for Nodes, or rules that forward to node ports.
     has_node_ports: bool,
     /// Public IPs that no status had when a process started. If their Services want others by then, nothing tells them from
@@ -53,10 +55,14 @@ impl Orphans {
         let prefix = name_prefix(service);
         let listeners = network.listeners().filter(|listener| listener.name().starts_with(&prefix));
         let frontends = network.frontends().filter(|frontend| text(&frontend["name"]).starts_with(&prefix));
+        // A shared public IP passes to its last user when the Service that it is named after leaves.
+        let is_last_user = |public_ip: &&Value| tagged_services(public_ip).eq([name(service)]);
+        let passed_on = network.public_ips.iter().filter(is_last_user);
+        self.public_ips.extend(passed_on.map(|public_ip| text(&public_ip["name"]).to_owned()));
         // A public IP that it inherited in an earlier restore is named after an orphan.
         let is_its_own = |public_ip: &&Value| {
             let is_inherited = self.explain_name(public_ip) && tagged_services(public_ip).any(|of| of == name(service));
-            is_inherited || text(&public_ip["name"]).contains(&prefix)
+            is_inherited || is_last_user(public_ip) || text(&public_ip["name"]).contains(&prefix)
         };
         let public_ips: Vec<_> = network.public_ips.iter().filter(is_its_own).collect();
         self.addresses.extend(published(service));
@@ -289,6 +295,7 @@ impl World {
                     || is_retained
                     || awaits_its_service
                     || self.checks.orphans.stranded.contains(name)
+                    || self.checks.orphans.public_ips.contains(name)
                     || self.checks.orphans.explain_name(public_ip),
                 "{name} is left"
             )?;
