@@ -10,7 +10,7 @@ use crate::{
     history::ServiceRecord,
     inputs::Inputs,
     model::{Blocked, require_listed},
-    names::Namer,
+    names::{self, Namer},
     problem::Problem,
     spec::{self, ManagedIds},
 };
@@ -75,10 +75,18 @@ fn require_public_ips(inputs: &Inputs<'_>, record: &ServiceRecord) -> Result<(),
         match public_ips.listing(&group) {
             None => return Err(Blocked::Unread(Query::PublicIps(group))),
             Some(listing) if listing.is_listed() => return Err(Blocked::Unread(Query::PublicIp(id.clone()))),
+            // The frontend may be all that shows the Service to have this public IP, which would be left behind without it.
+            Some(listing @ Listing::Forbidden(_)) if has_generated_name(inputs.settings, id) => {
+                return require_listed(Some(listing), &group, Query::PublicIps(group.clone()));
+            }
             Some(_) => {}
         }
     }
     Ok(())
+}
+
+fn has_generated_name(settings: &Settings, public_ip: &ResourceId) -> bool {
+    names::prefix_in_public_ip(&public_ip.name(), &settings.cluster).is_some()
 }
 
 fn attached_public_ips<'a>(inputs: &Inputs<'a>, record: &'a ServiceRecord) -> impl Iterator<Item = &'a ResourceId> {
@@ -121,19 +129,21 @@ fn require_possible_public_ips(inputs: &Inputs<'_>, record: &ServiceRecord) -> R
 /// to which the identity has never had access must still be able to go.
 fn may_have_public_ip_in(inputs: &Inputs<'_>, record: &ServiceRecord, group: &GroupId) -> bool {
     let ServiceRecord { parsed, history } = record;
-    if parsed.managed_ids().next().is_none() {
-        return false;
-    }
     let is_in_group = |id: &ResourceId| id.group().as_ref() == Some(group);
-    if attached_public_ips(inputs, record).chain(&history.recent.public_ips).any(is_in_group) {
+    let mut known = attached_public_ips(inputs, record).chain(&history.recent.public_ips);
+    if known.any(|id| is_in_group(id) && has_generated_name(inputs.settings, id)) {
         return true;
     }
+    // A public Service that pins an address now may have had one of its own until a moment ago.
+    let is_default_group = *group == inputs.settings.public_ip_group;
+    let is_internal = parsed.source_rules.as_ref().is_some_and(|rules| rules.internal);
+    let was_served = parsed.published_frontend_addresses().any(spec::is_public);
+    let may_have_asked = parsed.managed_ids().next().is_some() || (is_default_group && (was_served || !is_internal));
     // An earlier process may have removed the Service's frontend, and then failed to delete the public IP.
     let frontends = inputs.azure.load_balancers().iter().flat_map(|index| index.frontends());
     let mut public_ips = frontends.filter_map(|frontend| frontend.properties.public_ip.as_ref());
     let is_group_in_use = public_ips.any(|public_ip| is_in_group(&public_ip.id));
-    let was_served = parsed.published_frontend_addresses().any(spec::is_public);
-    !history.is_new && (is_group_in_use || (was_served && *group == inputs.settings.public_ip_group))
+    may_have_asked && !history.is_new && (is_group_in_use || (was_served && is_default_group))
 }
 
 /// What a Service would have been given while it asked for no address in particular.

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::{
     azure::address_id,
-    services::{annotate, service},
+    services::{INTERNAL, annotate, service},
     world::World,
 };
 
@@ -99,4 +99,29 @@ async fn a_service_that_never_had_the_role_for_a_public_ip_can_be_deleted() {
     world.delete("web");
     world.run(60).await;
     assert!(world.services.is_empty());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_public_ip_goes_with_a_service_that_asked_for_another_address_while_the_role_was_missing() {
+    let pin = ("azure-load-balancer-ipv4", "198.51.100.7");
+    let other_group = ("azure-load-balancer-resource-group", "other");
+    for ((key, value), is_deleted_first) in [(pin, false), (pin, true), (INTERNAL, false), (other_group, false)] {
+        let mut world = World::new(json!({}));
+        world.add(service("web", &[80], &[]));
+        world.settle().await;
+        forbid_public_ips(&world);
+        annotate(world.get("web"), key, value);
+        if is_deleted_first {
+            world.delete("web");
+            world.run(120).await;
+        }
+        world.restart();
+        world.run(120).await;
+        world.delete("web");
+        world.run(120).await;
+        world.sim.heal();
+        world.run(600).await;
+        assert!(world.sim.all("publicIPAddresses").is_empty(), "{key}, {is_deleted_first}:\n{}", world.state());
+        world.assert_clears().await;
+    }
 }
