@@ -165,8 +165,13 @@ impl Writes {
     }
 
     pub(crate) fn is_writing_rules_for(&self, service: &Uid) -> bool {
-        self.of(service)
-            .any(|write| matches!(write.resource, Query::LoadBalancer(_)) && write.pending == Pending::Rules)
+        self.of_rules_for(service).is_some()
+    }
+
+    /// The load balancer on which a Service's rules are being written.
+    pub(crate) fn of_rules_for(&self, service: &Uid) -> Option<&Query> {
+        let of_rules = self.of(service).filter(|write| write.pending == Pending::Rules);
+        of_rules.map(|write| &write.resource).find(|resource| matches!(resource, Query::LoadBalancer(_)))
     }
 
     /// The Services that a write of this resource is for.

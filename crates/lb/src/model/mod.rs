@@ -14,6 +14,7 @@ mod private_ip;
 mod private_link;
 mod public_ip;
 mod successor;
+mod unread_rules;
 
 use std::{net::IpAddr, sync::Arc};
 
@@ -284,6 +285,7 @@ pub(crate) fn resolve(
         warnings,
     };
     additional::check(inputs, record, &model, allocations)?;
+    unread_rules::check(inputs, record, &model, allocations)?;
     public_ip::check_dns_label(inputs, record, &model, allocations)?;
     model.private_link = private_link::resolve(inputs, record, spec, &model, allocations)?;
     allocations.grant(inputs, record, &model)?;

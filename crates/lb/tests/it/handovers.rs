@@ -340,3 +340,34 @@ async fn a_shared_address_goes_although_its_deletion_waits_for_the_other_service
     world.assert_served(&["guest"]);
     assert!(world.sim.get(&address_id("web")).is_null(), "{}", world.state());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_port_is_not_opened_for_a_neighbour_while_its_holders_rule_is_being_written() {
+    let additional = [("azure-additional-public-ips", "192.0.2.7")];
+    let restricted = [PIN, ("azure-allowed-ip-ranges", "198.51.100.0/24")];
+    for annotations in [&additional[..], &restricted] {
+        let mut world = World::new(by_ip());
+        owners_address(&world.sim, &network_id("publicIPAddresses", "owner"), "192.0.2.7");
+        world.add(service("holder", &[80], &[PIN, RANGE]));
+        world.settle().await;
+        world.add(service("neighbour", &[80], &[]));
+        world.settle().await;
+        for (key, value) in annotations {
+            annotate(world.get("neighbour"), key, value);
+        }
+        world.settle().await;
+        let address = world.address("holder");
+        let prefix = name_prefix("holder");
+        world.sim.edit(&load_balancer_id("kubernetes"), |load_balancer| {
+            let rules = &mut load_balancer["properties"]["loadBalancingRules"];
+            retain(rules, |rule| !rule["name"].as_str().unwrap().starts_with(&prefix));
+        });
+        let slow = Fault::SlowOperation(Duration::from_secs(10));
+        world.sim.inject(move |call| (call.kind() == "PUT loadbalancers/*").then(|| slow.clone()));
+        world.run_until(Duration::from_mins(10), |world| has_rule(world, "holder", 80)).await;
+        assert!(has_rule(&world, "holder", 80));
+
+        annotate(world.get("holder"), "azure-load-balancer-internal", "yes!");
+        world.run_while(|world| !admits(&world.sim, "198.51.100.9", address, 80)).await;
+    }
+}
