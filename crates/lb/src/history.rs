@@ -197,9 +197,13 @@ impl ServiceRecord {
     pub(crate) fn has_last_frontend(&self, azure: &AzureState) -> bool {
         azure.load_balancers().iter().any(|index| {
             let [only] = index.frontends() else { return false };
-            let public_ip = only.properties.public_ip.as_ref();
-            let is_inherited = public_ip.is_some_and(|link| self.history.predecessors_public_ips.contains(&link.id));
-            !index.is_frontend_used(&only.name) && (is_inherited || self.frontends_on(index).next().is_some())
+            // A shared public IP passes to its last user, while its frontend keeps the name of the first.
+            let is_its_own = |id: &ResourceId| {
+                self.history.predecessors_public_ips.contains(id)
+                    || azure.public_ips.tagged_with(&self.parsed.key).any(|tagged| tagged.id == *id)
+            };
+            let has_its_public_ip = only.properties.public_ip.as_ref().is_some_and(|link| is_its_own(&link.id));
+            !index.is_frontend_used(&only.name) && (has_its_public_ip || self.frontends_on(index).next().is_some())
         })
     }
 

@@ -1,11 +1,11 @@
 //! Azure refuses to take a load balancer's last frontend. The load balancer has to go with it, or another frontend has to come.
 
-use azure_ccm_arm_sim::Fault;
+use azure_ccm_arm_sim::{Fault, network_id};
 use azure_ccm_lb::Stage;
 use serde_json::{Value, json};
 
 use crate::{
-    azure::{add_owners_pool, children, load_balancer_id},
+    azure::{add_owners_pool, children, load_balancer_id, owners_address},
     services::{INTERNAL, annotate, service},
     world::{World, by_ip},
 };
@@ -145,5 +145,30 @@ async fn the_public_ip_of_a_last_frontend_goes_with_it_although_a_namesake_went_
         world.settle().await;
         world.assert_served(&["new"]);
         assert_eq!(world.sim.all("publicIPAddresses").len(), 1, "{}", world.state());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_public_ip_of_a_last_frontend_goes_with_it_although_it_had_passed_to_another_service() {
+    for has_namesake in [false, true] {
+        let mut world = World::new(by_ip());
+        world.add(service("maker", &[80], &[]));
+        world.settle().await;
+        add_owners_pool(&world.sim);
+        let address = world.address("maker").to_string();
+        world.add(service("guest", &[81], &[("azure-load-balancer-ipv4", &address)]));
+        world.settle().await;
+        for name in ["maker", "guest"] {
+            world.delete(name);
+            world.settle().await;
+        }
+        assert!(world.services.is_empty());
+
+        let mut new = service(if has_namesake { "guest" } else { "new" }, &[80], &[("azure-pip-name", "owner")]);
+        new.uid = "0badcafe-0000-4000-8000-000000000002".into();
+        owners_address(&world.sim, &network_id("publicIPAddresses", "owner"), "192.0.2.7");
+        world.add(new);
+        world.settle().await;
+        assert_eq!(world.sim.all("publicIPAddresses").len(), 1, "{has_namesake}:\n{}", world.state());
     }
 }
