@@ -68,8 +68,14 @@ impl World {
             return Ok(());
         }
         let addresses = internal_addresses(node);
-        require!(addresses == machine.vm.addresses, "it shows {addresses:?} for {:?}", machine.vm.addresses)?;
-        require!(network.routes(node, &addresses), "{} are not routed to it", node["spec"]["podCIDRs"])?;
+        // A node manager stops with its VM, perhaps before it has replaced the addresses of an earlier VM of that name.
+        let may_be_outdated = is_stopped && machine.has_node_manager;
+        require!(
+            may_be_outdated || addresses == machine.vm.addresses,
+            "it shows {addresses:?} for {:?}",
+            machine.vm.addresses
+        )?;
+        require!(network.routes(node, &machine.vm.addresses), "{} are not routed to it", node["spec"]["podCIDRs"])?;
         require!(condition(node, "NetworkUnavailable") == "False", "it is not told that it is routed")
     }
 
