@@ -59,45 +59,59 @@ pub(super) fn choose(
     }
 }
 
-/// Whether an existing pool that has the name of a Service's own is that Service's, and not someone else's.
+/// Whose an existing pool is that has the name of a Service's own.
+#[derive(PartialEq, Eq)]
+enum Owner {
+    TheService,
+    SomeoneElse,
+    /// Only the addresses of the VMs can tell.
+    Unknown,
+}
+
+/// Whether an existing pool that has the name of a Service's own is known to be that Service's.
 pub(crate) fn is_local_pool_of(
     inputs: &Inputs<'_>,
     record: &ServiceRecord,
     index: &LoadBalancerIndex,
     name: &Name,
 ) -> bool {
-    let Some(pool) = index.pool(name) else { return false };
-    if !pool.properties.ip_configurations.is_empty() || inputs.settings.cluster_pool_family(name).is_some() {
-        return false;
+    index.pool(name).is_some_and(|pool| owner(inputs, record, index, pool) == Owner::TheService)
+}
+
+/// Whether the addresses of the VMs have to be read to tell if a pool is a Local Service's own.
+pub(crate) fn needs_vm_addresses(inputs: &Inputs<'_>, record: &ServiceRecord, index: &LoadBalancerIndex) -> bool {
+    let mut pools = record.parsed.local_pool_names().filter_map(|name| index.pool(&name));
+    inputs.settings.is_multiple() && pools.any(|pool| owner(inputs, record, index, pool) == Owner::Unknown)
+}
+
+fn owner(inputs: &Inputs<'_>, record: &ServiceRecord, index: &LoadBalancerIndex, pool: &Pool) -> Owner {
+    if !pool.properties.ip_configurations.is_empty() || inputs.settings.cluster_pool_family(&pool.name).is_some() {
+        return Owner::SomeoneElse;
     }
-    let uses_it = |rule: &&Rule| pools_of(rule).any(|used| used == *name);
+    let uses_it = |rule: &&Rule| pools_of(rule).any(|used| used == pool.name);
     if index.rules_of(&record.parsed.name_prefix).any(|rule| uses_it(&rule)) {
-        return true;
+        return Owner::TheService;
     }
-    let is_of_predecessor = |rule: &Rule| inputs.services.is_of_gone_service(&rule.name);
     if !inputs.settings.is_multiple() {
-        return false;
+        return Owner::SomeoneElse;
     }
-    if index.rules_using_pool(name) > 0 {
-        let is_local = record.parsed.service.is_local() || record.history.recent.was_local;
-        return is_local && index.all_rules().filter(uses_it).all(is_of_predecessor);
+    let is_local = record.parsed.service.is_local();
+    if index.rules_using_pool(&pool.name) > 0 {
+        let is_of_predecessor = |rule: &Rule| inputs.services.is_of_gone_service(&rule.name);
+        let is_inherited =
+            (is_local || record.history.recent.was_local) && index.all_rules().filter(uses_it).all(is_of_predecessor);
+        return if is_inherited { Owner::TheService } else { Owner::SomeoneElse };
     }
     // The pool is made before the rules move to it. While no process watched, the Service may have stopped being Local, and
     // the members' VMs may have been deleted.
-    let is_vacant = |address| inputs.azure.address_use.get(&address) == Some(&AddressUse::Vacant);
-    !has_only_unknown_members(inputs, pool)
-        || (record.parsed.service.is_local() && ip_members(pool).all(|(address, _)| is_vacant(address)))
-}
-
-/// Whether only the addresses of the VMs can tell if an unused pool with the name of a Local Service's own is that Service's.
-pub(crate) fn needs_vm_addresses(inputs: &Inputs<'_>, record: &ServiceRecord, index: &LoadBalancerIndex) -> bool {
-    let is_in_doubt = |pool: &Pool| {
-        index.rules_using_pool(&pool.name) == 0
-            && has_only_unknown_members(inputs, pool)
-            && ip_members(pool).any(|(address, _)| inputs.azure.is_use_undecided(address))
-    };
-    let mut pools = record.parsed.local_pool_names().filter_map(|name| index.pool(&name));
-    inputs.settings.is_multiple() && record.parsed.service.is_local() && pools.any(is_in_doubt)
+    let is_vacant = |(address, _)| inputs.azure.address_use.get(&address) == Some(&AddressUse::Vacant);
+    if !has_only_unknown_members(inputs, pool) || (is_local && ip_members(pool).all(is_vacant)) {
+        Owner::TheService
+    } else if is_local && ip_members(pool).any(|(address, _)| inputs.azure.is_use_undecided(address)) {
+        Owner::Unknown
+    } else {
+        Owner::SomeoneElse
+    }
 }
 
 /// Whether a pool has members, and none is known to be or to have been a Node.

@@ -13,15 +13,17 @@ pub(super) fn check(
     model: &ServiceModel,
     allocations: &Allocations<'_>,
 ) -> Result<(), Blocked> {
-    for (address, port) in entries_without_rules(inputs, record, model) {
-        let may_have_it = |other: &&&ServiceRecord| {
-            let recent = &other.history.recent;
-            recent.ports.contains(&port)
-                && recent.frontend_addresses.contains(&address)
-                && other.parsed.uid() != record.parsed.uid()
-        };
-        let mut neighbours = allocations.group.iter().filter(may_have_it);
-        if let Some(resource) = neighbours.find_map(|other| inputs.writes.of_rules_for(other.parsed.uid())) {
+    let entries = entries_without_rules(inputs, record, model);
+    if entries.is_empty() {
+        return Ok(());
+    }
+    for other in allocations.group.iter().filter(|other| other.parsed.uid() != record.parsed.uid()) {
+        let Some(resource) = inputs.writes.of_rules_for(other.parsed.uid()) else { continue };
+        let recent = &other.history.recent;
+        if entries
+            .iter()
+            .any(|(address, port)| recent.ports.contains(port) && recent.frontend_addresses.contains(address))
+        {
             return Err(Blocked::Unread(resource.clone()));
         }
     }
