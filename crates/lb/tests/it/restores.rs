@@ -243,3 +243,17 @@ async fn a_restored_service_keeps_the_address_that_is_in_use_on_a_load_balancer_
     assert!(world.is_served("web"), "{}", world.state());
     assert_eq!(world.address("web"), address);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_is_restored_with_its_status_keeps_the_private_address_that_azure_chose() {
+    let mut world = World::new(by_ip());
+    world.add(service("web", &[80], &[INTERNAL]));
+    world.settle().await;
+    let address = world.address("web");
+    world.restore("web").published = vec![address];
+    world.restart();
+    world.settle().await;
+    world.assert_served(&["web"]);
+    assert_eq!((world.address("web"), world.orphans), (address, 0));
+    world.assert_clears().await;
+}
