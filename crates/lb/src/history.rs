@@ -9,10 +9,10 @@ use azure_ccm_arm::{
 };
 
 use crate::{
-    Stage,
+    ReportedFailure, Stage,
     actual::{AzureState, FrontendIp, LoadBalancerIndex, address_of},
+    held_ports::HeldPorts,
     model::{FrontendAddress, ServiceModel},
-    problem::Problem,
     settings::ConfigurationId,
     spec::{IpTags, ParsedService},
 };
@@ -38,8 +38,9 @@ pub(crate) struct History {
     pub(crate) requested_ip_tags: Option<IpTags>,
     /// IP tags that Azure did not give the replacement.
     pub(crate) rewritten_ip_tags: Option<IpTags>,
-    /// The Service was last refused a port that another has. That other keeps the port if someone deletes its rule.
-    pub(crate) was_refused_port: bool,
+    /// An earlier process has reported that the Service's deletion failed.
+    pub(crate) has_deletion_failed_earlier: bool,
+    pub(crate) held_ports: HeldPorts,
     /// What the Service has asked for since it was last settled.
     pub(crate) recent: Recent,
 }
@@ -62,7 +63,11 @@ pub(crate) struct Recent {
 
 impl History {
     pub(crate) fn begin(parsed: &ParsedService) -> Self {
-        Self { is_new: parsed.service.stage == Stage::NeedsFinalizer && !parsed.is_published(), ..Self::default() }
+        Self {
+            is_new: parsed.service.stage == Stage::NeedsFinalizer && !parsed.is_published(),
+            has_deletion_failed_earlier: parsed.service.reported == Some(ReportedFailure::Deletion),
+            ..Self::default()
+        }
     }
 
     /// The public IPs that the Service gives up if it does not want them now.
@@ -80,13 +85,8 @@ impl History {
         self.recent.was_local |= parsed.service.is_local();
     }
 
-    pub(crate) fn note_problem(&mut self, problem: &Problem) {
-        self.was_refused_port = matches!(problem, Problem::PortTaken(..));
-    }
-
     pub(crate) fn note_model(&mut self, model: &ServiceModel) {
         self.configuration = Some(model.lb.configuration);
-        self.was_refused_port = false;
         self.recent.additional_addresses.extend(&model.additional_addresses);
         for frontend in &model.frontends {
             self.recent.frontend_addresses.extend(frontend.address);

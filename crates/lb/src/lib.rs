@@ -29,6 +29,7 @@ mod diff;
 mod drain;
 mod evidence;
 mod executor;
+mod held_ports;
 mod history;
 mod inputs;
 pub mod limits;
@@ -60,7 +61,7 @@ pub use crate::{
     node::{Lookup, Node, NodeFlags, VmSetRef},
     operation::OperationKind,
     planner::{IdentityMismatch, Orphan, OrphanGroup, OrphanKind},
-    service::{Port, Protocol, Service, Stage, Uid},
+    service::{Port, Protocol, ReportedFailure, Service, Stage, Uid},
     settings::Settings,
     status::{Failure, FailureKind, Pending, Progress, ServiceStatus},
     warning::Warning,

@@ -63,6 +63,8 @@ pub(crate) enum Problem {
     OutsideSubnet(IpAddr, Name),
     #[error("port {0} of its address is taken by rule {1}; choose another port or address")]
     PortTaken(u16, Name),
+    #[error("port {0} of its address belongs to Service {1}; choose another port or address")]
+    PortHeld(u16, Name),
     #[error(
         "port {0} is taken by rule {1}, whose Service is gone; remove that with `cloud-controller-manager prune`, or choose another port or address"
     )]
@@ -107,4 +109,10 @@ pub(crate) enum Problem {
     PrivateLinkTaken(Name, Name),
     #[error("private link service {0} is in the way, and this cluster did not make it for this address; delete it")]
     ForeignPrivateLink(ResourceId),
+}
+
+impl Problem {
+    pub(crate) fn is_port_taken(&self) -> bool {
+        matches!(self, Self::PortTaken(..) | Self::PortHeld(..) | Self::PortTakenByOrphan(..))
+    }
 }

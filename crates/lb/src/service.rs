@@ -48,6 +48,17 @@ pub struct Service {
     pub health_check_port: Option<u16>,
     /// The addresses in `status.loadBalancer.ingress`.
     pub published: Vec<IpAddr>,
+    /// What `status.conditions` say.
+    pub reported: Option<ReportedFailure>,
+}
+
+/// A failure in a Service's conditions that tells a new process what Azure cannot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ReportedFailure {
+    /// The Service was refused a port, so its ports are not all its own, although it may have the address.
+    PortTaken,
+    /// The Service's deletion failed, so it may have a public IP that no frontend leads to any more.
+    Deletion,
 }
 
 /// Where a Service is in its life.
@@ -127,10 +138,10 @@ impl Service {
 
     /// Whether `other` asks for the same, and differs in its status at most.
     pub fn is_same_request(&self, other: &Self) -> bool {
-        if self.published == other.published {
+        if self.published == other.published && self.reported == other.reported {
             return self == other;
         }
-        *self == Self { published: self.published.clone(), ..other.clone() }
+        *self == Self { published: self.published.clone(), reported: self.reported, ..other.clone() }
     }
 
     pub(crate) fn is_local(&self) -> bool {

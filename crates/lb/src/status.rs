@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, fmt, net::IpAddr, sync::Arc};
 use azure_ccm_arm::Name;
 use serde::Serialize;
 
-use crate::{Service, Stage, Warning, model::ServiceModel};
+use crate::{Service, Stage, Warning, model::ServiceModel, problem::Problem};
 
 /// Where one Service stands.
 #[derive(Clone, Debug, PartialEq)]
@@ -70,6 +70,8 @@ pub struct Failure {
     pub code: Option<Name>,
     /// The cause and the remedy.
     pub message: Arc<str>,
+    /// Whether the Service is frozen because it asks for a port that is another's.
+    pub is_port_taken: bool,
 }
 
 /// Where the cause of a [`Failure`] lies.
@@ -90,7 +92,11 @@ pub enum FailureKind {
 
 impl Failure {
     pub(crate) fn new(kind: FailureKind, message: impl fmt::Display) -> Self {
-        Self { kind, code: None, message: message.to_string().into() }
+        Self { kind, code: None, message: message.to_string().into(), is_port_taken: false }
+    }
+
+    pub(crate) fn frozen(problem: &Problem) -> Self {
+        Self { is_port_taken: problem.is_port_taken(), ..Self::new(FailureKind::Frozen, problem) }
     }
 }
 

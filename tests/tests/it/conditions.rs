@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use azure_ccm_arm_sim::Fault;
+use azure_ccm_arm_sim::{Fault, SUBSCRIPTION, json::retain, network_id};
 use azure_ccm_tests::{
     Api, Cluster,
     objects::{self, NODES, SERVICES, items, text},
@@ -96,5 +96,60 @@ async fn a_failure_is_shown_with_its_cause_until_it_ends() -> Result<()> {
     let degraded = await_condition(api, "web", "Degraded=True/Frozen").await?;
     assert!(text(&degraded["message"]).contains("from 4 to 100"), "{degraded}");
     assert_eq!(await_condition(api, "web", "Serving=True/Serving").await?, serving);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_new_process_learns_from_the_conditions_who_was_refused_a_port() -> Result<()> {
+    let cluster = cluster_with_a_node().await?;
+    let Cluster { api, sim, .. } = &cluster;
+    let manager = cluster.controller_manager(&[])?;
+    api.create(SERVICES, &objects::service("first", &[])).await?;
+    await_condition(api, "first", "Serving=True/Serving").await?;
+    let address = api.address("first").await?.unwrap();
+    let mut second = objects::service("second", &[("azure-load-balancer-ipv4", &address)]);
+    second["spec"]["ports"] = json!([{"port": 81}]);
+    api.create(SERVICES, &second).await?;
+    await_condition(api, "second", "Serving=True/Serving").await?;
+    let ports = json!([{"name": "own", "port": 80}, {"name": "taken", "port": 81}]);
+    api.patch(&format!("{SERVICES}/first"), json!({"spec": {"ports": ports}})).await?;
+    await_condition(api, "first", "Degraded=True/PortTaken").await?;
+
+    drop(manager);
+    let load_balancer = network_id("loadBalancers", "kubernetes");
+    let is_for_port = |rule: &Value| rule["properties"]["frontendPort"] == 81;
+    let rule_name = || {
+        let document = sim.get(&load_balancer);
+        let rule = items(&document["properties"]["loadBalancingRules"]).iter().find(|rule| is_for_port(rule));
+        rule.map(|rule| rule["name"].clone())
+    };
+    let before = rule_name();
+    sim.edit(&load_balancer, |document| {
+        retain(&mut document["properties"]["loadBalancingRules"], |rule| !is_for_port(rule));
+    });
+    let _manager = cluster.controller_manager(&[])?;
+    until("the port has a rule", async || Ok(rule_name().is_some())).await?;
+    assert_eq!(rule_name(), before);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_new_process_learns_from_the_conditions_that_a_public_ip_is_still_to_be_deleted() -> Result<()> {
+    let cluster = cluster_with_a_node().await?;
+    let Cluster { api, sim, .. } = &cluster;
+    sim.add_group(SUBSCRIPTION, "addresses");
+    let manager = cluster.controller_manager(&[])?;
+    api.create(SERVICES, &objects::service("web", &[("azure-load-balancer-resource-group", "addresses")])).await?;
+    await_condition(api, "web", "Serving=True/Serving").await?;
+    sim.inject(|call| call.path.contains("/addresses/").then(|| Fault::code(403, "AuthorizationFailed")));
+    api.delete(&format!("{SERVICES}/web")).await?;
+    await_condition(api, "web", "Degraded=True/AuthorizationFailed").await?;
+
+    drop(manager);
+    let _manager = cluster.controller_manager(&[])?;
+    let degraded = await_condition(api, "web", "Degraded=True/Frozen").await?;
+    assert!(text(&degraded["message"]).contains("resource group addresses cannot be read"), "{degraded}");
+    sim.heal();
+    until("the public IP is deleted", async || Ok(sim.all("publicIPAddresses").is_empty())).await?;
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use azure_ccm_lb::{Failure, FailureKind, Pending, Progress, ServiceStatus, Stage, Warning};
+use azure_ccm_lb::{Failure, FailureKind, Pending, Progress, ReportedFailure, ServiceStatus, Stage, Warning};
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -11,6 +11,8 @@ const SERVING: &str = "LoadBalancerServing";
 const PROVISIONING: &str = "LoadBalancerProvisioning";
 const DEGRADED: &str = "LoadBalancerDegraded";
 const TRUE: &str = "True";
+const DELETING: &str = "Deleting";
+const PORT_TAKEN: &str = "PortTaken";
 
 /// Every client that watches Services is sent each message.
 const MAX_MESSAGE_BYTES: usize = 2048;
@@ -80,6 +82,15 @@ impl Conditions {
         self.get(DEGRADED).filter(|condition| condition.status == TRUE)
     }
 
+    /// The failure in these conditions, if it is one that a new process cannot find again in Azure.
+    pub(super) fn reported_failure(&self) -> Option<ReportedFailure> {
+        let degraded = self.degraded()?;
+        if self.get(SERVING).is_some_and(|serving| serving.reason == DELETING) {
+            return Some(ReportedFailure::Deletion);
+        }
+        (degraded.reason == PORT_TAKEN).then_some(ReportedFailure::PortTaken)
+    }
+
     fn get(&self, kind: &str) -> Option<&Condition> {
         self.0.iter().find(|condition| condition.kind == kind)
     }
@@ -140,7 +151,7 @@ pub(crate) fn is_shortfall(warning: &Warning) -> bool {
 
 fn serving(status: &ServiceStatus) -> Condition {
     if status.service.stage == Stage::Deleting {
-        return Condition::new(SERVING, false, "Deleting", "The load balancer is being removed");
+        return Condition::new(SERVING, false, DELETING, "The load balancer is being removed");
     }
     // A Service whose change is pending or refused keeps what it has.
     let has_address = matches!(status.progress, Progress::Served(_)) || !status.service.published.is_empty();
@@ -169,7 +180,7 @@ fn provisioning(status: &ServiceStatus) -> Condition {
     let awaited: Vec<_> = awaited.map(ToString::to_string).collect();
     let message =
         if awaited.is_empty() { "Waiting for Azure".into() } else { format!("Waiting for {}", awaited.join(", ")) };
-    let reason = if status.service.stage == Stage::Deleting { "Deleting" } else { "Provisioning" };
+    let reason = if status.service.stage == Stage::Deleting { DELETING } else { "Provisioning" };
     Condition::new(PROVISIONING, true, reason, &message)
 }
 
@@ -185,6 +196,7 @@ fn degraded(status: &ServiceStatus) -> Condition {
 
 fn reason(failure: &Failure) -> &str {
     match failure.kind {
+        FailureKind::Frozen if failure.is_port_taken => PORT_TAKEN,
         FailureKind::Frozen => "Frozen",
         FailureKind::NoMembers => "NoPoolMembers",
         FailureKind::ClusterIdentity => "ClusterNameMismatch",

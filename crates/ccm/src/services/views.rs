@@ -61,13 +61,19 @@ impl View for ServiceView {
         };
         let mut own_status = if has_class { ServiceStatus::default() } else { status };
         let conditions = Conditions::among(own_status.conditions.take().unwrap_or_default());
-        let service = stage.map(|stage| Arc::new(service(&mut metadata, spec, own_status, stage)));
+        let service = stage.map(|stage| Arc::new(service(&mut metadata, spec, own_status, &conditions, stage)));
         let uid = metadata.uid.as_str().into();
         (metadata, Self { uid, has_class, service, conditions })
     }
 }
 
-fn service(metadata: &mut Meta, spec: ServiceSpec, status: ServiceStatus, stage: Stage) -> Service {
+fn service(
+    metadata: &mut Meta,
+    spec: ServiceSpec,
+    status: ServiceStatus,
+    conditions: &Conditions,
+    stage: Stage,
+) -> Service {
     let mut service = Service::default();
     service.namespace = metadata.namespace.clone().unwrap_or_default();
     service.name.clone_from(&metadata.name);
@@ -89,6 +95,7 @@ fn service(metadata: &mut Meta, spec: ServiceSpec, status: ServiceStatus, stage:
     }
     let ingress = status.load_balancer.and_then(|status| status.ingress).unwrap_or_default();
     service.published = ingress.iter().filter_map(|ingress| ingress.ip.as_ref()?.parse().ok()).collect();
+    service.reported = conditions.reported_failure();
     service
 }
 

@@ -233,7 +233,7 @@ impl Engine {
             .zip(self.changes.requested_at(uid))
             .is_none_or(|(query, since)| self.refresher.is_read_since(query, since));
         match &plan.problem {
-            Some(problem) if is_read => failure = Some(Failure::new(FailureKind::Frozen, problem)),
+            Some(problem) if is_read => failure = Some(Failure::frozen(problem)),
             Some(_) => {
                 pending.insert(Pending::Read);
             }

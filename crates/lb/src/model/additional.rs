@@ -8,6 +8,7 @@ use azure_ccm_arm::network::{Access, Family};
 use super::{Allocations, Blocked, NsgPort, ServiceModel, SourceRules};
 use crate::{
     actual::{Query, is_forwarded_port},
+    held_ports::AddressPort,
     history::ServiceRecord,
     inputs::Inputs,
     problem::Problem,
@@ -73,7 +74,10 @@ fn conflict(
                 return Some(format!("has port {} taken by rule {}", port.port, rule.name));
             }
         }
-        return None;
+        return parsed.service.ports.iter().find_map(|port| {
+            let holder = allocations.other_holder(AddressPort::of_port(address, port), record)?;
+            Some(format!("has port {} taken by Service {}", port.port, holder.parsed.key))
+        });
     }
     for public_ip in inputs.azure.public_ips.with_address(address) {
         let is_of_other_cluster = tags::names_cluster(public_ip, &inputs.settings.cluster) == Some(false);

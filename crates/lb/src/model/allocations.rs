@@ -9,7 +9,10 @@ use std::{
 use azure_ccm_arm::{Name, ResourceId, network::TransportProtocol};
 
 use super::{FrontendModel, PoolMembers, ServiceModel, SourceRules, placement};
-use crate::{Uid, actual::FrontendIp, history::ServiceRecord, inputs::Inputs, problem::Problem, settings::LbId};
+use crate::{
+    Uid, actual::FrontendIp, held_ports::AddressPort, history::ServiceRecord, inputs::Inputs, problem::Problem,
+    settings::LbId,
+};
 
 /// How much of each load balancer's limits is promised to Services whose parts have not been written. It spans all Services.
 #[derive(Debug, Default)]
@@ -35,6 +38,8 @@ pub(crate) struct Allocations<'a> {
     pub(super) frontends: HashMap<FrontendIp, (LbId, FrontendModel)>,
     /// With the name of the rule that has each.
     pub(super) ports: HashMap<FrontendIp, Vec<(TransportProtocol, u16, Name)>>,
+    /// By address: the ports that Services hold, whether or not their rules exist.
+    held_ports: HashMap<IpAddr, Vec<(AddressPort, &'a ServiceRecord)>>,
     /// With the Service that has each, and its sources.
     pub(super) additional_addresses: HashMap<IpAddr, Vec<(Name, Arc<SourceRules>)>>,
     /// By public IP: the Service that sets the label, and the label.
@@ -74,20 +79,36 @@ impl Capacity {
 impl<'a> Allocations<'a> {
     /// What the Services of `group` were promised before is taken back.
     pub(crate) fn new(capacity: &'a mut Capacity, group: &'a [&'a ServiceRecord]) -> Self {
+        let mut held_ports = HashMap::<_, Vec<_>>::new();
         for record in group {
             capacity.release(record.parsed.uid());
+            for held in record.history.held_ports.iter() {
+                held_ports.entry(held.address).or_default().push((held, *record));
+            }
         }
         Self {
             capacity,
             group,
             frontends: HashMap::new(),
             ports: HashMap::new(),
+            held_ports,
             additional_addresses: HashMap::new(),
             dns_labels: HashMap::new(),
             held_up: HeldUp::default(),
             local_pools: BTreeSet::new(),
             private_links: HashMap::new(),
         }
+    }
+
+    /// The Service that holds a port and still asks for it, unless `asking` holds that port too.
+    pub(super) fn other_holder(&self, wanted: AddressPort, asking: &ServiceRecord) -> Option<&'a ServiceRecord> {
+        if asking.history.held_ports.iter().any(|held| held == wanted) {
+            return None;
+        }
+        let is_in_the_way = |(held, holder): &&(AddressPort, &ServiceRecord)| {
+            held.overlaps(wanted) && holder.parsed.uid() != asking.parsed.uid() && held.is_asked_for_by(&holder.parsed)
+        };
+        self.held_ports.get(&wanted.address)?.iter().find(is_in_the_way).map(|(_, holder)| *holder)
     }
 
     /// Gives a Service all that its model has, unless that passes a limit of its load balancer.

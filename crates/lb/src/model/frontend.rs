@@ -7,6 +7,7 @@ use azure_ccm_arm::{Name, ResourceId, network::Rule};
 use super::{Allocations, Blocked, FrontendAddress, FrontendModel, ResolvedAddress, pool, zones};
 use crate::{
     actual::{FrontendIp, LoadBalancerIndex, Query, is_forwarded_port, pools_of, protocols_overlap},
+    held_ports::AddressPort,
     history::ServiceRecord,
     inputs::Inputs,
     names,
@@ -122,7 +123,7 @@ fn check_ports(
     let actual: Vec<&Rule> = if frontend.exists { index.rules_on(&frontend.name).collect() } else { Vec::new() };
     let (own, others): (Vec<&Rule>, Vec<&Rule>) = actual.into_iter().partition(|rule| parsed.is_owner_of(&rule.name));
     let promised = frontend.ip().and_then(|ip| allocations.ports.get(&ip)).map_or(&[][..], Vec::as_slice);
-    if others.is_empty() && promised.is_empty() {
+    if others.is_empty() && allocations.group.len() == 1 {
         return Ok(());
     }
     for wanted in frontend.rules.iter() {
@@ -154,6 +155,11 @@ fn check_ports(
             if is_same_port && protocols_overlap(*protocol, wanted.protocol) {
                 return Err(Problem::PortTaken(port, rule.clone()).into());
             }
+        }
+        if let Some(address) = frontend.address
+            && let Some(holder) = allocations.other_holder(AddressPort::of_rule(address, wanted), record)
+        {
+            return Err(Problem::PortHeld(port, holder.parsed.key.clone()).into());
         }
     }
     Ok(())

@@ -61,11 +61,10 @@ pub(super) fn plan(
     let has_rules = |record: &ServiceRecord| {
         inputs.azure.load_balancers().iter().any(|index| index.has_rules_of(&record.parsed.name_prefix))
     };
-    // A Service that has its rules has a better claim than one that is older. But it must not take the port of one whose rule
-    // someone has deleted: not if it was refused that port, and not if its rules are on another address than the one it pins.
+    // A Service that has its rules has a better claim than one that is older, unless they are not on the address that it pins.
     records.sort_by_cached_key(|record| {
         let is_unpublished = !record.parsed.is_published();
-        (is_unpublished, record.history.was_refused_port, record.awaits_pin(inputs.azure), !has_rules(record))
+        (is_unpublished, record.awaits_pin(inputs.azure), !has_rules(record))
     });
     let mut group = resolve_all(inputs, &records, capacity, HeldUp::default());
     // A port that a Service no longer asks for is free only if that Service can change, which shows once all are resolved.

@@ -274,6 +274,11 @@ impl Planner {
     }
 
     fn plan_group(&mut self, group: &BTreeSet<Uid>) {
+        for uid in group {
+            if let Some(ServiceRecord { parsed, history }) = self.state.services.get_mut(uid) {
+                history.held_ports.initialise(&self.state.azure, parsed);
+            }
+        }
         let inputs = self.state.inputs();
         let mut records: Vec<_> = group.iter().filter_map(|uid| inputs.services.get(uid)).collect();
         records.sort_by_cached_key(|record| age(record));
@@ -300,8 +305,8 @@ impl Planner {
             if plan.model.is_none() {
                 record.note_awaited_public_ips(&self.state.azure);
             }
-            if let Some(problem) = &plan.problem {
-                record.history.note_problem(problem);
+            if record.history.held_ports.update(&self.state.azure, &record.parsed, plan.model.as_deref()) {
+                self.outdated.services.insert(uid.clone());
             }
         }
         let Some(model) = &plan.model else { return };

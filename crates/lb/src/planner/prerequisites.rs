@@ -5,14 +5,14 @@ use azure_ccm_arm::{GroupId, ResourceId, network::Family};
 
 use crate::{
     Settings,
-    actual::{AzureState, Listing, Presence, Query},
+    actual::{AzureState, Listing, LoadBalancerIndex, Presence, Query},
     evidence::is_named_after,
     history::ServiceRecord,
     inputs::Inputs,
     model::{Blocked, require_listed},
     names::{self, Namer},
     problem::Problem,
-    spec::{self, ManagedIds},
+    spec::ManagedIds,
 };
 
 /// What is read even with no Service, since orphans are reported. Any Service may have parts in any of these resources.
@@ -47,11 +47,14 @@ fn require_load_balancers(inputs: &Inputs<'_>, record: &ServiceRecord) -> Result
         let mut tagged = inputs.azure.public_ips.tagged_with(&parsed.key);
         tagged.any(|public_ip| !is_named_after(inputs.settings, &public_ip.name, &parsed.name_prefix))
     };
-    let may_be_hidden =
-        if parsed.is_deleting() { !history.is_new } else { !is_seen && (parsed.is_published() || has_predecessor()) };
-    let is_written = |index: &crate::actual::LoadBalancerIndex| history.configuration == Some(index.lb.configuration);
-    let mut doubtful = indexes.iter().filter(|index| !index.is_certain());
-    if let Some(index) = doubtful.find(|index| may_be_hidden || (parsed.is_deleting() && is_written(index))) {
+    let may_be_hidden_on = |index: &LoadBalancerIndex| {
+        if parsed.is_deleting() {
+            !history.is_new || history.configuration == Some(index.lb.configuration)
+        } else {
+            !is_seen && (parsed.is_published() || has_predecessor())
+        }
+    };
+    if let Some(index) = indexes.iter().find(|index| !index.is_certain() && may_be_hidden_on(index)) {
         return Err(Blocked::Unread(Query::LoadBalancer(index.lb)));
     }
     let mut others = inputs.azure.other_load_balancers.iter().flatten();
@@ -99,11 +102,14 @@ fn require_possible_public_ips(inputs: &Inputs<'_>, record: &ServiceRecord) -> R
     let ServiceRecord { parsed, history } = record;
     let public_ips = inputs.azure.public_ips.collection();
     let group = &parsed.refs.public_ip_group;
-    let listing = public_ips.listing(group);
-    if !listing.is_some_and(Listing::is_listed) {
+    for group in [group, &inputs.settings.public_ip_group] {
+        let listing = public_ips.listing(group);
         if matches!(listing, Some(Listing::Forbidden(_))) && may_have_public_ip_in(inputs, record, group) {
             return require_listed(listing, group, Query::PublicIps(group.clone()));
         }
+    }
+    let listing = public_ips.listing(group);
+    if !listing.is_some_and(Listing::is_listed) {
         return Ok(());
     }
     let mut possible: Vec<ResourceId> = attached_public_ips(inputs, record).cloned().collect();
@@ -125,25 +131,23 @@ fn require_possible_public_ips(inputs: &Inputs<'_>, record: &ServiceRecord) -> R
     }
 }
 
-/// Whether a public IP may have been made for a Service in a group that may not be read now. A Service that names a group
-/// to which the identity has never had access must still be able to go.
+/// Whether a public IP may have been made for a Service in a group that may not be read now.
 fn may_have_public_ip_in(inputs: &Inputs<'_>, record: &ServiceRecord, group: &GroupId) -> bool {
     let ServiceRecord { parsed, history } = record;
     let is_in_group = |id: &ResourceId| id.group().as_ref() == Some(group);
-    let mut known = attached_public_ips(inputs, record).chain(&history.recent.public_ips);
-    if known.any(|id| is_in_group(id) && has_generated_name(inputs.settings, id)) {
+    let has_asked =
+        history.recent.public_ips.iter().any(|id| is_in_group(id) && has_generated_name(inputs.settings, id));
+    if has_asked || history.has_deletion_failed_earlier {
         return true;
     }
-    // A public Service that pins an address now may have had one of its own until a moment ago.
-    let is_default_group = *group == inputs.settings.public_ip_group;
-    let is_internal = parsed.source_rules.as_ref().is_some_and(|rules| rules.internal);
-    let was_served = parsed.published_frontend_addresses().any(spec::is_public);
-    let may_have_asked = parsed.managed_ids().next().is_some() || (is_default_group && (was_served || !is_internal));
-    // An earlier process may have removed the Service's frontend, and then failed to delete the public IP.
+    if history.is_new || *group != parsed.refs.public_ip_group {
+        return false;
+    }
+    // An earlier process may have made one, whatever the Service asks for by now. But a group in an annotation may be a typo, which
+    // must not keep the Service from going, so that group counts only if a frontend shows that it has been usable.
     let frontends = inputs.azure.load_balancers().iter().flat_map(|index| index.frontends());
     let mut public_ips = frontends.filter_map(|frontend| frontend.properties.public_ip.as_ref());
-    let is_group_in_use = public_ips.any(|public_ip| is_in_group(&public_ip.id));
-    may_have_asked && !history.is_new && (is_group_in_use || (was_served && is_default_group))
+    *group == inputs.settings.public_ip_group || public_ips.any(|public_ip| is_in_group(&public_ip.id))
 }
 
 /// What a Service would have been given while it asked for no address in particular.

@@ -145,20 +145,94 @@ async fn with_a_contested_port_whose_rule_is_deleted(first_annotations_of_older:
     world
 }
 
+const TIMEOUT: &str = "azure-load-balancer-tcp-idle-timeout";
+/// An annotation that cannot be read, and one that can but names nothing.
+const MISTAKES: [(&str, &str); 2] = [(TIMEOUT, "soon"), ("azure-pip-name", "missing")];
+
 #[tokio::test(start_paused = true)]
-async fn a_service_whose_rule_is_deleted_does_not_lose_its_port_to_one_that_has_yet_to_get_the_address() {
-    let mut world = with_a_contested_port_whose_rule_is_deleted(&[]).await;
-    world.run(400).await;
-    assert!(has_rule(&world, "holder", 80) && !has_rule(&world, "older", 80), "{}", world.state());
-    world.assert_served(&["holder"]);
+async fn a_service_whose_rule_is_deleted_gets_its_port_back() {
+    for (annotations_of_older, restarts) in [(&[][..], false), (&[][..], true), (&[PIN], false), (&[PIN], true)] {
+        let mut world = with_a_contested_port_whose_rule_is_deleted(annotations_of_older).await;
+        if restarts {
+            world.restart();
+        }
+        world.run(400).await;
+        assert!(has_rule(&world, "holder", 80) && !has_rule(&world, "older", 80), "{restarts}:\n{}", world.state());
+        world.assert_served(&["holder"]);
+    }
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_service_whose_rule_is_deleted_does_not_lose_its_port_to_one_that_shares_the_address() {
+async fn a_frozen_service_whose_rule_is_deleted_keeps_its_port() {
+    for ((key, value), restarts) in MISTAKES.into_iter().flat_map(|mistake| [(mistake, 0), (mistake, 2)]) {
+        let mut world = with_a_contested_port_whose_rule_is_deleted(&[PIN]).await;
+        let address = world.address("holder").to_string();
+        let annotations = world.get("holder").annotations.clone();
+        annotate(world.get("holder"), key, value);
+        for _ in 0..restarts {
+            world.restart();
+            world.settle().await;
+        }
+        world.add(service("newcomer", &[80], &[PIN]));
+        world.add(service("borrower", &[80], &[("azure-additional-public-ips", &address)]));
+        world.run(400).await;
+        for name in ["older", "newcomer", "borrower"] {
+            world.assert_fails(name, "Service default/holder");
+        }
+
+        world.get("holder").annotations = annotations;
+        world.settle().await;
+        world.assert_served(&["holder"]);
+        world.assert_clears().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_is_refused_one_port_keeps_another_whose_rule_is_deleted() {
     let mut world = with_a_contested_port_whose_rule_is_deleted(&[PIN]).await;
+    world.get("holder").ports = service("holder", &[80, 81], &[]).ports;
     world.run(400).await;
-    assert!(has_rule(&world, "holder", 80) && !has_rule(&world, "older", 80), "{}", world.state());
-    world.assert_served(&["holder"]);
+    world.restart();
+    world.settle().await;
+    world.assert_fails("older", "Service default/holder");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_port_without_a_rule_is_free_once_its_service_goes_or_gives_it_up() {
+    let changes: [fn(&mut World); 3] = [
+        |world| world.delete("holder"),
+        |world| world.get("holder").annotations.clear(),
+        |world| {
+            annotate(world.get("holder"), TIMEOUT, "5");
+            world.get("holder").ports[0].port = 82;
+        },
+    ];
+    for change in changes {
+        let mut world = with_a_contested_port_whose_rule_is_deleted(&[PIN]).await;
+        annotate(world.get("holder"), TIMEOUT, "soon");
+        world.run(400).await;
+        change(&mut world);
+        world.settle().await;
+        world.assert_served(&["older"]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_frozen_service_has_no_claim_to_a_port_that_it_only_asks_for() {
+    let mut world = World::new(by_ip());
+    owners_address(&world.sim, &network_id("publicIPAddresses", "owner"), "192.0.2.7");
+    world.add(service("frozen", &[81], &[PIN]));
+    world.add(service("holder", &[80], &[PIN]));
+    world.settle().await;
+    world.get("frozen").ports[0].port = 80;
+    annotate(world.get("frozen"), TIMEOUT, "soon");
+    world.add(service("heir", &[80], &[PIN]));
+    world.settle().await;
+    world.restart();
+    world.settle().await;
+    world.delete("holder");
+    world.settle().await;
+    world.assert_served(&["heir"]);
 }
 
 #[tokio::test(start_paused = true)]
@@ -168,8 +242,9 @@ async fn a_restricted_service_gets_no_rule_while_a_neighbours_entry_for_its_port
     world.sim.inject(move |call| (call.kind() == "PUT networksecuritygroups/*").then(|| slow.clone()));
     let address = world.address("holder");
     let is_open = |world: &World| admits(&world.sim, "198.51.100.9", address, 80);
-    // A new process cannot know who had the port, and gives it to the older Service.
+    // Without conditions, a new process cannot know who had the port, and gives it to the older Service.
     world.restart();
+    world.get("older").reported = None;
     world.run_to(is_open).await;
 
     world.get("older").ports[0].port = 81;
@@ -370,4 +445,19 @@ async fn a_port_is_not_opened_for_a_neighbour_while_its_holders_rule_is_being_wr
         annotate(world.get("holder"), "azure-load-balancer-internal", "yes!");
         world.run_while(|world| !admits(&world.sim, "198.51.100.9", address, 80)).await;
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_frozen_service_holds_no_port_on_an_address_that_its_rules_have_left() {
+    let mut world = World::new(by_ip());
+    owners_address(&world.sim, &network_id("publicIPAddresses", "owner"), "192.0.2.7");
+    world.add(service("moved", &[80], &[]));
+    world.settle().await;
+    // The Service has just come from the owner's address, and its status has yet to follow.
+    world.get("moved").published = vec!["192.0.2.7".parse().unwrap()];
+    annotate(world.get("moved"), TIMEOUT, "soon");
+    world.restart();
+    world.add(service("heir", &[80], &[PIN]));
+    world.settle().await;
+    world.assert_served(&["heir"]);
 }

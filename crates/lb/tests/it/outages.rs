@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use azure_ccm_arm_sim::{Call, Fault};
+use azure_ccm_arm_sim::{Call, Fault, SUBSCRIPTION};
+use azure_ccm_lb::Stage;
 use serde_json::json;
 
 use crate::{
@@ -89,23 +90,64 @@ async fn a_public_ip_goes_with_its_service_although_the_role_is_missing_across_a
     }
 }
 
+const OTHER_GROUP: (&str, &str) = ("azure-load-balancer-resource-group", "other");
+
 #[tokio::test(start_paused = true)]
 async fn a_service_that_never_had_the_role_for_a_public_ip_can_be_deleted() {
-    let mut world = World::new(json!({}));
-    forbid_public_ips(&world);
-    world.add(service("web", &[80], &[]));
-    world.run(60).await;
-    world.restart();
-    world.delete("web");
-    world.run(60).await;
-    assert!(world.services.is_empty());
+    for (annotations, restarts) in [(&[][..], false), (&[OTHER_GROUP], true)] {
+        let mut world = World::new(json!({}));
+        forbid_public_ips(&world);
+        world.add(service("web", &[80], annotations));
+        for stage in [Stage::NeedsFinalizer, Stage::Active] {
+            world.get("web").stage = stage;
+            world.run(30).await;
+        }
+        if restarts {
+            world.restart();
+        }
+        world.delete("web");
+        world.run(60).await;
+        assert!(world.services.is_empty(), "{annotations:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_public_ip_that_has_lost_its_frontend_goes_with_its_service_once_the_role_is_back() {
+    let turn_cluster_ip: fn(&mut World) = |world| {
+        world.get("web").published.clear();
+        world.delete("web");
+    };
+    let turn_internal: fn(&mut World) = |world| annotate(world.get("web"), INTERNAL.0, INTERNAL.1);
+    let delete: fn(&mut World) = |world| world.delete("web");
+    let cases =
+        [(&[][..], turn_cluster_ip), (&[], turn_internal), (&[OTHER_GROUP], turn_cluster_ip), (&[OTHER_GROUP], delete)];
+    let mut leaks = Vec::new();
+    for (case, (annotations, change)) in cases.into_iter().enumerate() {
+        let mut world = World::new(json!({}));
+        world.sim.add_group(SUBSCRIPTION, OTHER_GROUP.1);
+        world.add(service("web", &[80], annotations));
+        world.settle().await;
+        forbid_public_ips(&world);
+        change(&mut world);
+        for _ in 0..2 {
+            world.run(120).await;
+            world.restart();
+        }
+        world.delete_all();
+        world.run(120).await;
+        world.sim.heal();
+        world.run(600).await;
+        if !world.services.is_empty() || !world.sim.all("publicIPAddresses").is_empty() {
+            leaks.push(case);
+        }
+    }
+    assert_eq!(leaks, [0; 0]);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_public_ip_goes_with_a_service_that_asked_for_another_address_while_the_role_was_missing() {
     let pin = ("azure-load-balancer-ipv4", "198.51.100.7");
-    let other_group = ("azure-load-balancer-resource-group", "other");
-    for ((key, value), is_deleted_first) in [(pin, false), (pin, true), (INTERNAL, false), (other_group, false)] {
+    for ((key, value), is_deleted_first) in [(pin, false), (pin, true), (INTERNAL, false), (OTHER_GROUP, false)] {
         let mut world = World::new(json!({}));
         world.add(service("web", &[80], &[]));
         world.settle().await;

@@ -11,8 +11,8 @@ use azure_ccm_arm_sim::{GROUP, LOCATION, Mode, SUBSCRIPTION, Sim, Vm};
 use azure_ccm_config::Config;
 use azure_ccm_inventory::Policy;
 use azure_ccm_lb::{
-    Engine, Lookup, Node, NodeFlags, OrphanGroup, Progress, PruneError, Service, ServiceStatus, Settings, Stage, Uid,
-    VmSetRef,
+    Engine, Lookup, Node, NodeFlags, OrphanGroup, Progress, PruneError, ReportedFailure, Service, ServiceStatus,
+    Settings, Stage, Uid, VmSetRef,
 };
 use azure_ccm_vmset::{Registry, VmSet, conformance};
 use serde_json::{Value, json};
@@ -169,9 +169,22 @@ impl World {
 
     /// Kills the process, with whatever it is doing, and starts another.
     pub fn restart(&mut self) {
+        self.write_conditions();
         (self.settings, self.engine) = start(&self.sim, self.cluster, &self.config);
         self.given_services.clear();
         self.given_nodes.clear();
+    }
+
+    /// Only a new process makes use of conditions, so they are written just before one starts.
+    fn write_conditions(&mut self) {
+        for status in self.engine.statuses() {
+            let Some(service) = self.services.get_mut(&status.service.name) else { continue };
+            service.reported = match &status.failure {
+                Some(_) if status.service.stage == Stage::Deleting => Some(ReportedFailure::Deletion),
+                Some(failure) if failure.is_port_taken => Some(ReportedFailure::PortTaken),
+                _ => None,
+            };
+        }
     }
 
     pub fn reconfigure(&mut self, config: Value) {
