@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokio::{sync::watch, time::Instant};
 
-use crate::{FetchError, Freshness, Mark, Policy, Snapshot};
+use crate::{FetchError, Freshness, Mark, Policy, Snapshot, failure::Failure};
 
 pub(crate) type Outcome<V, E> = Result<Snapshot<V>, E>;
 
@@ -12,12 +12,6 @@ pub(crate) type Outcome<V, E> = Result<Snapshot<V>, E>;
 pub(crate) struct Fetch<V, E> {
     pub(crate) began: Mark,
     pub(crate) outcome: watch::Receiver<Option<Outcome<V, E>>>,
-}
-
-struct Failure<E> {
-    error: E,
-    began: Instant,
-    ended: Instant,
 }
 
 pub(crate) struct Entry<V, E> {
@@ -95,8 +89,7 @@ impl<V, E: FetchError> Entry<V, E> {
             Some(until) if now < until => self.stale(freshness, policy).map(Ok),
             Some(_) => None,
             None => {
-                let too_early = matches!(freshness, Freshness::Since(since) if failure.began < since);
-                let applies = policy.retains_for(freshness) && !too_early && now < failure.ended + Policy::FAILURE_TTL;
+                let applies = policy.retains_for(freshness) && failure.answers(freshness, now);
                 applies.then(|| Err(failure.error.clone()))
             }
         }
@@ -133,7 +126,7 @@ impl<V, E: FetchError> Entry<V, E> {
                     self.keep_until(until + Policy::MIN_RETENTION);
                 }
                 if began.sequence >= self.version {
-                    self.failure = Some(Box::new(Failure { error: error.clone(), began: began.at, ended: now }));
+                    self.failure = Some(Box::new(Failure::new(error.clone(), began.at, now, self.failure.as_deref())));
                 }
                 Err(error)
             }

@@ -6,6 +6,7 @@
 
 mod cache;
 mod entry;
+mod failure;
 mod policy;
 mod snapshot;
 mod usage;

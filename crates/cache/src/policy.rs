@@ -30,8 +30,6 @@ pub struct Policy {
 
 impl Policy {
     const ABSENCE_TTL: Duration = Duration::from_secs(5);
-    /// Long enough that a queue of readers does not repeat a refused request one by one.
-    pub(crate) const FAILURE_TTL: Duration = Duration::from_secs(1);
     pub(crate) const MIN_RETENTION: Duration = Duration::from_mins(5);
     /// Keeps sums of instants and durations from overflowing.
     const MAX_TTL: Duration = Duration::from_hours(24 * 365);

@@ -1,7 +1,7 @@
 use std::{sync::Arc, time::Duration};
 
 use azure_ccm_cache::{
-    Freshness::{Any, Since, Ttl},
+    Freshness::{self, Any, Since, Ttl},
     Policy,
 };
 use futures::future::join_all;
@@ -62,6 +62,40 @@ async fn absence_and_failure_are_remembered_briefly() {
         pass(5).await;
         assert_eq!(source.value(Any).await, Some(2));
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_source_that_keeps_failing_is_asked_rarely_however_many_read() {
+    let kinds: [fn() -> Freshness; 2] = [|| Ttl, || Since(Instant::now())];
+    for freshness in kinds {
+        let source = Source::new();
+        source.answer.set(Err(Fault::Broken));
+        let read_for = async |time| {
+            let (began, fetches) = (Instant::now(), source.fetches.get());
+            while began.elapsed() < time {
+                assert_eq!(source.read(0, freshness()).await.unwrap_err(), Fault::Broken);
+                pass(1).await;
+            }
+            source.fetches.get() - fetches
+        };
+        read_for(Duration::from_mins(3)).await;
+        assert!((1..=4).contains(&read_for(Duration::from_mins(1)).await));
+        source.answer.set(Ok(Some(2)));
+        pass(15).await;
+        assert_eq!(source.value(freshness()).await, Some(2));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn failures_that_are_far_apart_are_each_remembered_briefly() {
+    let source = Source::new();
+    source.answer.set(Err(Fault::Broken));
+    for pause in [200, 1] {
+        source.read(0, Ttl).await.unwrap_err();
+        pass(pause).await;
+    }
+    source.answer.set(Ok(Some(2)));
+    assert_eq!(source.value(Ttl).await, Some(2));
 }
 
 #[tokio::test(start_paused = true)]
