@@ -7,10 +7,12 @@ use std::{
 
 use azure_ccm_arm_sim::json::{address, children, either, items, linked_name, text};
 use serde_json::Value;
+use tokio::time::Instant;
 
 use super::{
     network::{Network, name_prefix, published},
     require,
+    writes::STALENESS,
 };
 use crate::{
     actors::{FOREIGN_PREFIX, FREE_ADDRESS, OTHER_CLUSTER, OWNERS_PUBLIC_IP},
@@ -32,6 +34,8 @@ pub(crate) struct Orphans {
     /// Public IPs that no status had when a process started. If their Services want others by then, nothing tells them from
     /// what upstream left, which a takeover must not delete. They go with their Services at the latest.
     unpublished: BTreeSet<String>,
+    /// When each public IP was last seen on a last frontend that has no rules and has to stay.
+    last_frontends_seen: BTreeMap<String, Instant>,
     /// The public IPs of last frontends that could not go when their Services did.
     on_last_frontends: BTreeSet<String>,
     /// Those of them that a restart has made orphans.
@@ -108,6 +112,18 @@ impl Orphans {
             pools.filter(|other| other["name"] == pool).count()
         };
         self.pools.retain(|pool| count(pool) > 1 || uses(&of_orphans, pool) || !uses(&of_services, pool));
+    }
+
+    pub(super) fn note_last_frontends(&mut self, network: &Network) {
+        for load_balancer in &network.load_balancers {
+            let [frontend] = children(load_balancer, "frontendIPConfigurations") else { continue };
+            if self.has_to_stay(load_balancer)
+                && children(load_balancer, "loadBalancingRules").is_empty()
+                && let Some(public_ip) = network.public_ip_of(frontend)
+            {
+                self.last_frontends_seen.insert(text(&public_ip["name"]).into(), Instant::now());
+            }
+        }
     }
 
     /// A load balancer with another's pool, or an orphan's, has to stay, and Azure refuses to take its last frontend.
@@ -226,15 +242,11 @@ impl World {
 
     /// A Service is let go although its frontend has to stay, and only the running process then knows whose the public IP was.
     pub(super) fn record_release(&mut self) {
-        let network = Network::read(&self.azure);
-        for load_balancer in &network.load_balancers {
-            let [frontend] = children(load_balancer, "frontendIPConfigurations") else { continue };
-            let must_stay = self.checks.orphans.has_to_stay(load_balancer);
-            if must_stay && children(load_balancer, "loadBalancingRules").is_empty() {
-                let name = network.public_ip_of(frontend).map(|public_ip| text(&public_ip["name"]).to_owned());
-                self.checks.orphans.on_last_frontends.extend(name);
-            }
-        }
+        let orphans = &mut self.checks.orphans;
+        orphans.note_last_frontends(&Network::read(&self.azure));
+        // Another Service's write may replace the frontend while the removal of the finalizer is on its way.
+        orphans.last_frontends_seen.retain(|_, seen| seen.elapsed() < STALENESS);
+        orphans.on_last_frontends.extend(orphans.last_frontends_seen.keys().cloned());
     }
 
     /// A Service that turns into a ClusterIP Service loses its status at once. If it has just moved off an address, then only the

@@ -24,7 +24,7 @@ use crate::{
 
 pub(super) const SHUTDOWN: &str = "node.cloudprovider.kubernetes.io/shutdown";
 /// What was true this long ago may still be acted on: the life of a proof or a reading, and the slowest connection.
-const STALENESS: Duration = Duration::from_secs(15);
+pub(super) const STALENESS: Duration = Duration::from_secs(15);
 
 /// The truth just before a write arrives.
 pub(crate) struct Before {
@@ -229,6 +229,7 @@ impl World {
         if call.path.contains("/Microsoft.Compute/") {
             self.check_scale_sets(&write);
         }
+        self.checks.orphans.note_last_frontends(&before.network);
         let after = self.snapshot();
         self.check_nothing_breaks(&write, before, &after);
         self.check_nothing_is_opened(call, &before.exposures, &after.exposures);
