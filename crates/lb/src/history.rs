@@ -54,6 +54,8 @@ pub(crate) struct Recent {
     /// Public IPs that the Service has pinned while it had no model: it was frozen, or waited for a read or for its finalizer.
     /// One whose last user leaves is kept in this Service's name.
     pub(crate) awaited_public_ips: BTreeSet<ResourceId>,
+    /// Likewise, the addresses of private frontends. One whose last user leaves is kept for this Service.
+    pub(crate) awaited_private_addresses: BTreeSet<IpAddr>,
     /// Ports and node ports.
     pub(crate) ports: BTreeSet<u16>,
     /// The Service's node ports, including those that only its rules in Azure have shown.
@@ -153,11 +155,13 @@ impl ServiceRecord {
     }
 
     /// For a Service that has no model.
-    pub(crate) fn note_awaited_public_ips(&mut self, azure: &AzureState) {
+    pub(crate) fn note_awaited_pins(&mut self, azure: &AzureState) {
         let pins = &self.parsed.refs.pins;
         let by_address = pins.addresses.iter().flat_map(|address| azure.public_ips.with_address(*address));
         let ids = by_address.map(|public_ip| &public_ip.id).chain(&pins.public_ips);
         self.history.recent.awaited_public_ips.extend(ids.cloned());
+        let has_frontend = |address: &&IpAddr| azure.frontend_with_ip(&FrontendIp::Private(**address)).is_some();
+        self.history.recent.awaited_private_addresses.extend(pins.addresses.iter().filter(has_frontend));
     }
 
     /// The node ports that the Service's rules in Azure send traffic to.

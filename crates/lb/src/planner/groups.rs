@@ -77,6 +77,7 @@ pub(super) fn shared_by(inputs: &Inputs<'_>, record: &ServiceRecord) -> BTreeSet
     let mut addresses: Vec<IpAddr> = parsed.service.published.clone();
     addresses.extend(refs.pins.addresses.iter().chain(&refs.additional_addresses));
     addresses.extend(history.recent.frontend_addresses.iter().chain(&history.recent.additional_addresses));
+    addresses.extend(&history.recent.awaited_private_addresses);
     let mut public_ips: Vec<&ResourceId> = refs.pins.public_ips.iter().chain(&history.recent.public_ips).collect();
     public_ips.extend(azure.public_ips.tagged_with(&parsed.key).map(|public_ip| &public_ip.id));
     for frontend in azure.load_balancers().iter().flat_map(|index| record.frontends_on(index)) {

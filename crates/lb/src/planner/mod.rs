@@ -303,7 +303,7 @@ impl Planner {
             record.history.recent.node_ports.extend(node_ports);
             record.note_addresses_of_deletion(&self.state.azure);
             if plan.model.is_none() {
-                record.note_awaited_public_ips(&self.state.azure);
+                record.note_awaited_pins(&self.state.azure);
             }
             if record.history.held_ports.update(&self.state.azure, &record.parsed, plan.model.as_deref()) {
                 self.outdated.services.insert(uid.clone());

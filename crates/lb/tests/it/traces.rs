@@ -338,6 +338,44 @@ async fn a_last_frontend_without_rules_stays_for_a_restored_service_that_pins_it
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_frontend_without_rules_stays_for_as_long_as_a_frozen_service_pins_its_private_address() {
+    const PINNED: (&str, &str) = ("azure-load-balancer-ipv4", "10.0.100.1");
+    let id = load_balancer_id("kubernetes-internal");
+    let has_frontend = |world: &World| world.sim.get(&id).to_string().contains(PINNED.1);
+    let mut lost = Vec::new();
+    for has_neighbour in [false, true] {
+        let mut world = World::new(by_ip());
+        world.add(service("web", &[80], &[INTERNAL, PINNED]));
+        if has_neighbour {
+            world.add(service("neighbour", &[82], &[INTERNAL, PINNED]));
+        }
+        world.settle().await;
+        annotate(world.restore("web"), INTERNAL.0, "yes!");
+        world.sim.edit(&id, |document| {
+            let properties = &mut document["properties"];
+            retain(&mut properties["loadBalancingRules"], |rule| rule["properties"]["frontendPort"] != 80);
+            retain(&mut properties["probes"], |probe| !probe["name"].as_str().unwrap().ends_with("-80"));
+        });
+        world.restart();
+        if has_neighbour {
+            world.delete("neighbour");
+        }
+        world.add(service("other", &[81], &[INTERNAL]));
+        world.settle().await;
+        if !has_frontend(&world) {
+            lost.push(has_neighbour);
+        }
+
+        world.get("web").annotations = service("web", &[80], &[INTERNAL]).annotations;
+        world.settle().await;
+        world.assert_served(&["web", "other"]);
+        assert!(!has_frontend(&world), "{}", world.state());
+        world.assert_clears().await;
+    }
+    assert_eq!(lost, [false; 0]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn new_sources_make_no_first_entry_for_a_public_address_that_an_unread_write_has_left() {
     let mut world = with_owners_address();
     world.sim.refuse_updates(&nsg_id(), 400, "BadRequest");

@@ -14,7 +14,7 @@ use crate::{
     evidence,
     history::ServiceRecord,
     inputs::Inputs,
-    model::{self, ServiceModel},
+    model::{self, Blocked, ServiceModel},
     names,
     spec::ParsedService,
     traceability,
@@ -32,10 +32,9 @@ impl ServiceDiff<'_> {
         // A private address would be lost to a Service that has yet to put its rules there.
         let is_awaited_by = |record: &ServiceRecord| {
             let parsed = &record.parsed;
-            let is_pinned = private_address(only).is_some_and(|address| parsed.refs.pins.addresses.contains(&address));
             parsed.uid() != self.desired.uid()
                 && !parsed.is_deleting()
-                && ((is_pinned && parsed.spec.is_ok()) || has_published_private(parsed, only))
+                && (pins_private(parsed, only) || has_published_private(parsed, only))
         };
         let is_abandoned = owner.is_none_or(|owner| owner.parsed.is_deleting())
             && !index.is_frontend_used(&only.name)
@@ -137,10 +136,11 @@ impl ServiceDiff<'_> {
 
     /// Once a Service has no rule on a frontend that it shared, only its pin, its status or its history ties it to that.
     fn unused_frontends_tied_by_address(&self, index: &LoadBalancerIndex) -> Vec<Name> {
-        let parsed = self.desired.parsed();
+        let ServiceRecord { parsed, history } = self.desired.record;
         let pins = &parsed.refs.pins;
         let mut addresses: Vec<_> = parsed.published_frontend_addresses().collect();
-        addresses.extend(pins.addresses.iter().chain(&self.desired.record.history.recent.frontend_addresses));
+        addresses.extend(pins.addresses.iter().chain(&history.recent.frontend_addresses));
+        addresses.extend(&history.recent.awaited_private_addresses);
         let by_address = addresses.into_iter().filter_map(|address| self.inputs.azure.frontend_with_address(address));
         let mut frontends: Vec<_> =
             by_address.filter(|(on, _)| on.lb == index.lb).map(|(_, frontend)| frontend).collect();
@@ -165,7 +165,12 @@ impl ServiceDiff<'_> {
         let is_owner = other.parsed().is_owner_of(name);
         let has_published_it =
             index.frontend(name).is_some_and(|frontend| has_published_private(other.parsed(), frontend));
+        let pins_it = !other.parsed().is_deleting()
+            && index.frontend(name).is_some_and(|frontend| pins_private(other.parsed(), frontend));
+        let takes_address = self.desired.model().is_some_and(|model| has_address_of(index, name, model));
         match &other.state {
+            // A restored Service has no status, and cannot put its rules on its address while it is frozen.
+            DesiredState::Unchanged(Blocked::Frozen { .. }) if pins_it && !takes_address => true,
             DesiredState::Unchanged(_) if (is_owner || has_published_it) && !other.parsed().is_deleting() => true,
             DesiredState::Model(model)
                 if model.lb == index.lb && model.frontends.iter().any(|wanted| wanted.name == *name) =>
@@ -175,7 +180,6 @@ impl ServiceDiff<'_> {
                 is_owner || has_published_it || model.nsg_rules.is_restricted || wants_no_rules || has_link()
             }
             DesiredState::Model(_) | DesiredState::Removed | DesiredState::Unchanged(_) => {
-                let takes_address = self.desired.model().is_some_and(|model| has_address_of(index, name, model));
                 !takes_address
                     && index.frontend(name).is_some_and(|frontend| self.ties_entries_to(other, index, frontend))
             }
@@ -211,6 +215,10 @@ impl ServiceDiff<'_> {
 /// A private address is lost with its frontend, also to a Service whose rules someone has removed.
 fn has_published_private(parsed: &ParsedService, frontend: &Frontend) -> bool {
     parsed.published_frontend_addresses().any(|address| Some(address) == private_address(frontend))
+}
+
+fn pins_private(parsed: &ParsedService, frontend: &Frontend) -> bool {
+    private_address(frontend).is_some_and(|address| parsed.refs.pins.addresses.contains(&address))
 }
 
 fn has_address_of(index: &LoadBalancerIndex, frontend: &Name, model: &ServiceModel) -> bool {
