@@ -33,6 +33,7 @@ impl<E> Failure<E> {
     /// Whether a read gets this failure instead of a fetch of its own.
     pub(crate) fn answers(&self, freshness: Freshness, now: Instant) -> bool {
         let ttl = ((self.ended - self.outage_began) / OUTAGE_PER_TTL).clamp(MIN_TTL, MAX_TTL);
+        // A read that wants a newer answer gets a fetch of its own, but not in an outage: such reads would never pause.
         let is_lasting = ttl > MIN_TTL;
         let is_too_old = matches!(freshness, Freshness::Since(since) if self.began < since);
         now < self.ended + ttl && (is_lasting || !is_too_old)

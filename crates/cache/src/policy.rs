@@ -11,7 +11,7 @@ pub enum Freshness {
     Any,
     /// A value within its time to live or, while the source throttles, an older one marked stale.
     Ttl,
-    /// A value whose fetch began at or after this instant. Never stale.
+    /// A value whose fetch began at or after this instant. Never stale. While fetches keep failing, an earlier one's failure will do.
     Since(Instant),
 }
 

@@ -9,7 +9,7 @@ use azure_ccm_arm::{
 };
 
 use crate::{
-    ReportedFailure, Stage,
+    Stage,
     actual::{AzureState, FrontendIp, LoadBalancerIndex, address_of},
     held_ports::HeldPorts,
     model::{FrontendAddress, ServiceModel},
@@ -38,8 +38,8 @@ pub(crate) struct History {
     pub(crate) requested_ip_tags: Option<IpTags>,
     /// IP tags that Azure did not give the replacement.
     pub(crate) rewritten_ip_tags: Option<IpTags>,
-    /// An earlier process has reported that the Service's deletion failed.
-    pub(crate) has_deletion_failed_earlier: bool,
+    /// An earlier process has failed to delete the Service for lack of a role.
+    pub(crate) was_deletion_forbidden: bool,
     pub(crate) held_ports: HeldPorts,
     /// What the Service has asked for since it was last settled.
     pub(crate) recent: Recent,
@@ -67,7 +67,8 @@ impl History {
     pub(crate) fn begin(parsed: &ParsedService) -> Self {
         Self {
             is_new: parsed.service.stage == Stage::NeedsFinalizer && !parsed.is_published(),
-            has_deletion_failed_earlier: parsed.service.reported == Some(ReportedFailure::Deletion),
+            was_deletion_forbidden: parsed.service.reported.is_deletion_forbidden,
+            held_ports: HeldPorts::reported(parsed),
             ..Self::default()
         }
     }
@@ -188,6 +189,14 @@ impl ServiceRecord {
     /// Whether the Service has never had our finalizer, before which nothing is made for it in Azure.
     pub(crate) fn has_made_nothing(&self) -> bool {
         self.history.is_new && self.parsed.service.stage == Stage::NeedsFinalizer
+    }
+
+    /// Whether an earlier process may have made an internal load balancer for the Service, of which no sign is to be seen.
+    pub(crate) fn may_have_unseen_load_balancer(&self, azure: &AzureState) -> bool {
+        let Self { parsed, history } = self;
+        let may_be_internal = parsed.source_rules.as_ref().is_none_or(|rules| rules.internal);
+        let is_seen = || azure.load_balancers().iter().any(|index| index.has_parts_of(&parsed.name_prefix));
+        may_be_internal && !history.is_new && !parsed.is_published() && !is_seen()
     }
 
     /// Whether the Service pins an address that is not in its status.

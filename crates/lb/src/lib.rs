@@ -58,10 +58,11 @@ pub use crate::{
     executor::{
         Engine, FinishedWrite, GuardRefusal, NodeFailure, PruneError, PruneStep, ReconcileResult, RetainedPublicIp,
     },
+    held_ports::AddressPort,
     node::{Lookup, Node, NodeFlags, VmSetRef},
     operation::OperationKind,
     planner::{IdentityMismatch, Orphan, OrphanGroup, OrphanKind},
-    service::{Port, Protocol, ReportedFailure, Service, Stage, Uid},
+    service::{Port, Protocol, Reported, Service, Stage, Uid},
     settings::Settings,
     status::{Failure, FailureKind, Pending, Progress, ServiceStatus},
     warning::Warning,

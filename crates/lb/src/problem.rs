@@ -110,9 +110,3 @@ pub(crate) enum Problem {
     #[error("private link service {0} is in the way, and this cluster did not make it for this address; delete it")]
     ForeignPrivateLink(ResourceId),
 }
-
-impl Problem {
-    pub(crate) fn is_port_taken(&self) -> bool {
-        matches!(self, Self::PortTaken(..) | Self::PortHeld(..) | Self::PortTakenByOrphan(..))
-    }
-}

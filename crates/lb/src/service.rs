@@ -8,6 +8,8 @@ use azure_ccm_arm::{
 };
 use serde::Serialize;
 
+use crate::AddressPort;
+
 /// A Service's UID.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
 pub struct Uid(Arc<str>);
@@ -49,16 +51,17 @@ pub struct Service {
     /// The addresses in `status.loadBalancer.ingress`.
     pub published: Vec<IpAddr>,
     /// What `status.conditions` say.
-    pub reported: Option<ReportedFailure>,
+    pub reported: Reported,
 }
 
-/// A failure in a Service's conditions that tells a new process what Azure cannot.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ReportedFailure {
-    /// The Service was refused a port, so its ports are not all its own, although it may have the address.
-    PortTaken,
-    /// The Service's deletion failed, so it may have a public IP that no frontend leads to any more.
-    Deletion,
+/// What a Service's conditions tell a new process that Azure cannot.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Reported {
+    /// The latest [`ServiceStatus::held_ports`](crate::ServiceStatus::held_ports).
+    pub held_ports: Vec<AddressPort>,
+    /// The Service's deletion has failed for lack of a role, so it may have a public IP that no frontend leads to any more.
+    pub is_deletion_forbidden: bool,
 }
 
 /// Where a Service is in its life.
@@ -141,7 +144,7 @@ impl Service {
         if self.published == other.published && self.reported == other.reported {
             return self == other;
         }
-        *self == Self { published: self.published.clone(), reported: self.reported, ..other.clone() }
+        *self == Self { published: self.published.clone(), reported: self.reported.clone(), ..other.clone() }
     }
 
     pub(crate) fn is_local(&self) -> bool {

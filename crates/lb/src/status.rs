@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, fmt, net::IpAddr, sync::Arc};
 use azure_ccm_arm::Name;
 use serde::Serialize;
 
-use crate::{Service, Stage, Warning, model::ServiceModel, problem::Problem};
+use crate::{AddressPort, Service, Stage, Warning, model::ServiceModel};
 
 /// Where one Service stands.
 #[derive(Clone, Debug, PartialEq)]
@@ -15,6 +15,8 @@ pub struct ServiceStatus {
     pub service: Arc<Service>,
     /// What the Service is to have. `None` while it is frozen, being deleted, or waits for a read.
     pub model: Option<Arc<ServiceModel>>,
+    /// The ports that are the Service's, even if someone has deleted their rules. They are sorted.
+    pub held_ports: Vec<AddressPort>,
     /// What is not yet as the model has it.
     pub pending: BTreeSet<Pending>,
     /// What may be written to the Service in Kubernetes.
@@ -70,8 +72,6 @@ pub struct Failure {
     pub code: Option<Name>,
     /// The cause and the remedy.
     pub message: Arc<str>,
-    /// Whether the Service is frozen because it asks for a port that is another's.
-    pub is_port_taken: bool,
 }
 
 /// Where the cause of a [`Failure`] lies.
@@ -92,11 +92,7 @@ pub enum FailureKind {
 
 impl Failure {
     pub(crate) fn new(kind: FailureKind, message: impl fmt::Display) -> Self {
-        Self { kind, code: None, message: message.to_string().into(), is_port_taken: false }
-    }
-
-    pub(crate) fn frozen(problem: &Problem) -> Self {
-        Self { is_port_taken: problem.is_port_taken(), ..Self::new(FailureKind::Frozen, problem) }
+        Self { kind, code: None, message: message.to_string().into() }
     }
 }
 

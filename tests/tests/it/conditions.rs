@@ -100,7 +100,7 @@ async fn a_failure_is_shown_with_its_cause_until_it_ends() -> Result<()> {
 }
 
 #[tokio::test]
-async fn a_new_process_learns_from_the_conditions_who_was_refused_a_port() -> Result<()> {
+async fn a_new_process_learns_from_the_conditions_whose_a_port_is() -> Result<()> {
     let cluster = cluster_with_a_node().await?;
     let Cluster { api, sim, .. } = &cluster;
     let manager = cluster.controller_manager(&[])?;
@@ -110,10 +110,11 @@ async fn a_new_process_learns_from_the_conditions_who_was_refused_a_port() -> Re
     let mut second = objects::service("second", &[("azure-load-balancer-ipv4", &address)]);
     second["spec"]["ports"] = json!([{"port": 81}]);
     api.create(SERVICES, &second).await?;
-    await_condition(api, "second", "Serving=True/Serving").await?;
+    let serving = await_condition(api, "second", "Serving=True/Serving").await?;
+    assert!(text(&serving["message"]).ends_with(&format!("Ports: {address} 81/TCP")), "{serving}");
     let ports = json!([{"name": "own", "port": 80}, {"name": "taken", "port": 81}]);
     api.patch(&format!("{SERVICES}/first"), json!({"spec": {"ports": ports}})).await?;
-    await_condition(api, "first", "Degraded=True/PortTaken").await?;
+    await_condition(api, "first", "Degraded=True/Frozen").await?;
 
     drop(manager);
     let load_balancer = network_id("loadBalancers", "kubernetes");

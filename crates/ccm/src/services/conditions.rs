@@ -2,20 +2,22 @@
 
 use std::time::Duration;
 
-use azure_ccm_lb::{Failure, FailureKind, Pending, Progress, ReportedFailure, ServiceStatus, Stage, Warning};
+use azure_ccm_lb::{Failure, FailureKind, Pending, Progress, Reported, ServiceStatus, Stage, Warning};
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+
+use super::port_list;
 
 const SERVING: &str = "LoadBalancerServing";
 const PROVISIONING: &str = "LoadBalancerProvisioning";
 const DEGRADED: &str = "LoadBalancerDegraded";
 const TRUE: &str = "True";
 const DELETING: &str = "Deleting";
-const PORT_TAKEN: &str = "PortTaken";
+const FROZEN: &str = "Frozen";
 
-/// Every client that watches Services is sent each message.
-const MAX_MESSAGE_BYTES: usize = 2048;
+/// Every client that watches Services is sent each message. This has room for the ports of the 300 rules that Azure allows.
+const MAX_MESSAGE_BYTES: usize = 4096;
 const MAX_REASON_BYTES: usize = 1024;
 
 /// The wait before an outcome is written. It lets the watch show a patch that has just carried the same conditions.
@@ -82,13 +84,15 @@ impl Conditions {
         self.get(DEGRADED).filter(|condition| condition.status == TRUE)
     }
 
-    /// The failure in these conditions, if it is one that a new process cannot find again in Azure.
-    pub(super) fn reported_failure(&self) -> Option<ReportedFailure> {
-        let degraded = self.degraded()?;
-        if self.get(SERVING).is_some_and(|serving| serving.reason == DELETING) {
-            return Some(ReportedFailure::Deletion);
-        }
-        (degraded.reason == PORT_TAKEN).then_some(ReportedFailure::PortTaken)
+    /// What a new process takes from these conditions.
+    pub(super) fn reported(&self) -> Reported {
+        let mut reported = Reported::default();
+        let Some(serving) = self.get(SERVING) else { return reported };
+        reported.held_ports = port_list::read(&serving.message);
+        // Without a role, the deletion of a public IP is refused, and a process that cannot even list it freezes the Service.
+        let lacks_role = |degraded: &Condition| ["AuthorizationFailed", FROZEN].contains(&degraded.reason.as_str());
+        reported.is_deletion_forbidden = serving.reason == DELETING && self.degraded().is_some_and(lacks_role);
+        reported
     }
 
     fn get(&self, kind: &str) -> Option<&Condition> {
@@ -156,13 +160,12 @@ fn serving(status: &ServiceStatus) -> Condition {
     // A Service whose change is pending or refused keeps what it has.
     let has_address = matches!(status.progress, Progress::Served(_)) || !status.service.published.is_empty();
     let lacks_members = status.failure.as_ref().is_some_and(|failure| failure.kind == FailureKind::NoMembers);
-    if has_address && !lacks_members {
-        return Condition::new(SERVING, true, "Serving", "The addresses in the status lead to the Nodes");
-    }
-    match &status.failure {
-        Some(failure) => Condition::new(SERVING, false, reason(failure), "LoadBalancerDegraded has the cause"),
-        None => Condition::new(SERVING, false, "Provisioning", "The Service has no address yet"),
-    }
+    let (is_serving, reason, message) = match &status.failure {
+        _ if has_address && !lacks_members => (true, "Serving", "The addresses in the status lead to the Nodes"),
+        Some(failure) => (false, reason(failure), "LoadBalancerDegraded has the cause"),
+        None => (false, "Provisioning", "The Service has no address yet"),
+    };
+    Condition::new(SERVING, is_serving, reason, &port_list::append(message, &status.held_ports))
 }
 
 fn provisioning(status: &ServiceStatus) -> Condition {
@@ -196,8 +199,7 @@ fn degraded(status: &ServiceStatus) -> Condition {
 
 fn reason(failure: &Failure) -> &str {
     match failure.kind {
-        FailureKind::Frozen if failure.is_port_taken => PORT_TAKEN,
-        FailureKind::Frozen => "Frozen",
+        FailureKind::Frozen => FROZEN,
         FailureKind::NoMembers => "NoPoolMembers",
         FailureKind::ClusterIdentity => "ClusterNameMismatch",
         FailureKind::Guard => "GuardRefused",

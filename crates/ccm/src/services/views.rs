@@ -95,7 +95,7 @@ fn service(
     }
     let ingress = status.load_balancer.and_then(|status| status.ingress).unwrap_or_default();
     service.published = ingress.iter().filter_map(|ingress| ingress.ip.as_ref()?.parse().ok()).collect();
-    service.reported = conditions.reported_failure();
+    service.reported = conditions.reported();
     service
 }
 

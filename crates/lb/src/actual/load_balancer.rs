@@ -27,6 +27,8 @@ pub(crate) struct LoadBalancerIndex {
     pub(crate) id: ResourceId,
     /// `None` until the load balancer has been read.
     presence: Option<Presence<LoadBalancer>>,
+    /// The load balancer is absent, but an earlier process may have made it too lately for a list to show it.
+    pub(crate) may_be_unlisted: bool,
     /// What was read, or else the empty load balancer that a first write starts from.
     document: Arc<LoadBalancer>,
     /// By the name prefix of a Service. Like the maps below, it holds positions in the document's lists.
@@ -153,6 +155,7 @@ impl LoadBalancerIndex {
             lb: reference.lb,
             id: reference.id.clone(),
             presence,
+            may_be_unlisted: false,
             document: Arc::clone(&document),
             owned: HashMap::new(),
             frontends_by_name: positions(&properties.frontends),

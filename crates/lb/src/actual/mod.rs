@@ -64,6 +64,8 @@ pub(crate) enum Presence<T> {
 #[derive(Debug)]
 pub(crate) enum Observation {
     LoadBalancer(LbId, Presence<LoadBalancer>),
+    /// Sets [`LoadBalancerIndex::may_be_unlisted`], until the load balancer is next read.
+    MayBeUnlisted(LbId),
     /// `None` forgets what was read.
     OtherLoadBalancers(Option<Vec<OtherLoadBalancer>>),
     Nsg(Option<Arc<SecurityGroup>>),
@@ -164,6 +166,7 @@ impl AzureState {
                 let reference = &settings.load_balancer_refs()[lb.position()];
                 self.load_balancers[lb.position()] = LoadBalancerIndex::new(settings, reference, Some(presence));
             }
+            Observation::MayBeUnlisted(lb) => self.load_balancers[lb.position()].may_be_unlisted = true,
             Observation::OtherLoadBalancers(others) => self.other_load_balancers = others,
             Observation::Nsg(Some(document)) => self.nsg = NsgState::Present(Arc::new(NsgIndex::new(document))),
             Observation::Nsg(None) => self.nsg = NsgState::Absent,

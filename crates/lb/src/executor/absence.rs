@@ -9,6 +9,8 @@
 //!   balancer or an NSG that we first saw, so lately. Just after a start, the same goes for a load balancer that there are signs of.
 //! - A public IP that a deleted Service was waiting for may have been made just before a start too. That Service does not wait
 //!   for the lists: the public IP is looked for once more when they can show it, and the Service's record stays until then.
+//! - An internal load balancer leaves no sign until an address is published. Just after a start it may be made all the same, but a
+//!   Service that may be on it keeps its finalizer until the load balancer has been looked for when the lists can show it.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -17,7 +19,7 @@ use std::{
 
 use azure_ccm_arm::{
     ResourceId,
-    network::{Family, PublicIp},
+    network::{Family, LoadBalancer, PublicIp},
 };
 use tokio::time::Instant;
 
@@ -45,8 +47,8 @@ pub(super) struct Absence {
     written: HashSet<Query>,
     /// Resources that may have been made lately, with the time from which lists show them.
     unlisted: HashMap<Query, Instant>,
-    /// Public IPs of deleted Services that have been looked for only while the lists could not show them yet.
-    missed_early: HashSet<ResourceId>,
+    /// What an earlier process may have made, and has been looked for only while the lists could not show it yet.
+    missed_early: HashSet<Query>,
 }
 
 impl Absence {
@@ -102,17 +104,43 @@ impl Absence {
         began: Instant,
     ) -> Option<Instant> {
         let listed_at = self.started + LIST_LAG;
+        let query = Query::PublicIp(id.clone());
         if began < listed_at && matches!(found, Presence::SeemsAbsent) && is_awaited_by_deleted_service(inputs, id) {
-            self.missed_early.insert(id.clone());
+            self.missed_early.insert(query);
             return Some(listed_at);
         }
-        self.missed_early.remove(id);
+        self.missed_early.remove(&query);
         None
+    }
+
+    /// Takes in a read of a load balancer that `began` at some time. Gives whether it was found absent too early to be sure.
+    pub(super) fn is_absent_too_early(
+        &mut self,
+        inputs: &Inputs<'_>,
+        lb: LbId,
+        found: &Presence<LoadBalancer>,
+        began: Instant,
+    ) -> bool {
+        let query = Query::LoadBalancer(lb);
+        let listed_at = self.started + LIST_LAG;
+        let is_deleted_by_us = inputs.azure.load_balancer(lb).exists();
+        let is_too_early = began < listed_at
+            && lb.internal
+            && matches!(found, Presence::Absent)
+            && !is_deleted_by_us
+            && inputs.services.all().any(|record| record.may_have_unseen_load_balancer(inputs.azure));
+        if is_too_early {
+            self.second_looks.insert(query.clone(), listed_at);
+            self.missed_early.insert(query);
+        } else {
+            self.missed_early.remove(&query);
+        }
+        is_too_early
     }
 
     /// Whether a public IP of a Service is to be looked for once more.
     pub(super) fn may_yet_find_public_ip_of(&self, parsed: &ParsedService) -> bool {
-        parsed.managed_ids().any(|(_, ids)| self.missed_early.contains(&ids.to_create[0]))
+        parsed.managed_ids().any(|(_, ids)| self.missed_early.contains(&Query::PublicIp(ids.to_create[0].clone())))
     }
 
     pub(super) fn deleted(&mut self, query: &Query) {
@@ -130,8 +158,7 @@ impl Absence {
         // An earlier process may have made a public IP and its frontend just before it ended.
         let may_be_of_earlier_process = is_attached(inputs, query) && self.started.elapsed() < LIST_LAG;
         let is_too_new_for_lists = may_be_of_earlier_process || listed_at.is_some_and(|time| Instant::now() < *time);
-        let is_last_look = matches!(query, Query::PublicIp(id) if self.missed_early.contains(id))
-            && self.started.elapsed() >= LIST_LAG;
+        let is_last_look = self.missed_early.contains(query) && self.started.elapsed() >= LIST_LAG;
         let is_listed_by_now = is_last_look || (listed_at.is_some() && !is_too_new_for_lists);
         if is_too_new_for_lists && is_expected {
             On404::Fail

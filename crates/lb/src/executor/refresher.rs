@@ -167,12 +167,15 @@ impl Refresher {
                 let before = if is_written { None } else { azure.load_balancer(lb).presence() };
                 absence.note_signs_of(inputs, lb);
                 let presence = absence.confirm(query, before, presence, began);
+                let may_be_unlisted = absence.is_absent_too_early(inputs, lb, &presence, began);
                 // A load balancer can be made only once its absence is certain, and a Service should not have to wait for that.
                 if let Some(due) = absence.earliest_read(query) {
                     self.invalidate_at(query.clone(), due);
                 }
                 self.invalidate_freed_public_ips(inputs, lb, &presence);
-                Observation::LoadBalancer(lb, presence)
+                let mut observations = vec![Observation::LoadBalancer(lb, presence)];
+                observations.extend(may_be_unlisted.then_some(Observation::MayBeUnlisted(lb)));
+                return observations;
             }
             (Query::PublicIp(id), Reading::PublicIp(presence)) => {
                 let before = if is_written { None } else { azure.public_ips.collection().presence(&id) };

@@ -221,7 +221,8 @@ impl Engine {
 
     /// `failure` is that of a read or a write which the Service waits for.
     fn status(&self, uid: &Uid, identity: &Identity, failure: Option<&Failure>) -> Option<ServiceStatus> {
-        let service = &self.planner.inputs().services.get(uid)?.parsed.service;
+        let record = self.planner.inputs().services.get(uid)?;
+        let service = &record.parsed.service;
         let plan = self.planner.service_plan(uid)?;
         let mut pending = plan.pending.clone();
         let mut failure = failure.cloned();
@@ -233,7 +234,7 @@ impl Engine {
             .zip(self.changes.requested_at(uid))
             .is_none_or(|(query, since)| self.refresher.is_read_since(query, since));
         match &plan.problem {
-            Some(problem) if is_read => failure = Some(Failure::frozen(problem)),
+            Some(problem) if is_read => failure = Some(Failure::new(FailureKind::Frozen, problem)),
             Some(_) => {
                 pending.insert(Pending::Read);
             }
@@ -257,6 +258,7 @@ impl Engine {
             progress: status::progress(service.stage, plan.model.as_deref(), &pending, failure.as_ref()),
             service: Arc::clone(service),
             model: plan.model.clone(),
+            held_ports: record.history.held_ports.all().to_vec(),
             pending,
             failure,
             warnings: self.planner.warnings_of(uid),

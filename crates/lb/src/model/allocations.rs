@@ -82,8 +82,8 @@ impl<'a> Allocations<'a> {
         let mut held_ports = HashMap::<_, Vec<_>>::new();
         for record in group {
             capacity.release(record.parsed.uid());
-            for held in record.history.held_ports.iter() {
-                held_ports.entry(held.address).or_default().push((held, *record));
+            for held in record.history.held_ports.all() {
+                held_ports.entry(held.address).or_default().push((*held, *record));
             }
         }
         Self {
@@ -102,7 +102,7 @@ impl<'a> Allocations<'a> {
 
     /// The Service that holds a port and still asks for it, unless `asking` holds that port too.
     pub(super) fn other_holder(&self, wanted: AddressPort, asking: &ServiceRecord) -> Option<&'a ServiceRecord> {
-        if asking.history.held_ports.iter().any(|held| held == wanted) {
+        if asking.history.held_ports.all().contains(&wanted) {
             return None;
         }
         let is_in_the_way = |(held, holder): &&(AddressPort, &ServiceRecord)| {

@@ -274,11 +274,6 @@ impl Planner {
     }
 
     fn plan_group(&mut self, group: &BTreeSet<Uid>) {
-        for uid in group {
-            if let Some(ServiceRecord { parsed, history }) = self.state.services.get_mut(uid) {
-                history.held_ports.initialise(&self.state.azure, parsed);
-            }
-        }
         let inputs = self.state.inputs();
         let mut records: Vec<_> = group.iter().filter_map(|uid| inputs.services.get(uid)).collect();
         records.sort_by_cached_key(|record| age(record));

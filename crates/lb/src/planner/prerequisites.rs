@@ -57,6 +57,12 @@ fn require_load_balancers(inputs: &Inputs<'_>, record: &ServiceRecord) -> Result
     if let Some(index) = indexes.iter().find(|index| !index.is_certain() && may_be_hidden_on(index)) {
         return Err(Blocked::Unread(Query::LoadBalancer(index.lb)));
     }
+    if parsed.is_deleting()
+        && let Some(index) = indexes.iter().find(|index| index.may_be_unlisted)
+        && record.may_have_unseen_load_balancer(inputs.azure)
+    {
+        return Err(Blocked::Unread(Query::LoadBalancer(index.lb)));
+    }
     let mut others = inputs.azure.other_load_balancers.iter().flatten();
     match others.find(|other| other.name_prefixes.contains(&parsed.name_prefix)) {
         Some(other) if !is_seen => {
@@ -137,17 +143,20 @@ fn may_have_public_ip_in(inputs: &Inputs<'_>, record: &ServiceRecord, group: &Gr
     let is_in_group = |id: &ResourceId| id.group().as_ref() == Some(group);
     let has_asked =
         history.recent.public_ips.iter().any(|id| is_in_group(id) && has_generated_name(inputs.settings, id));
-    if has_asked || history.has_deletion_failed_earlier {
+    if has_asked || history.was_deletion_forbidden {
         return true;
     }
-    if history.is_new || *group != parsed.refs.public_ip_group {
+    if history.is_new {
         return false;
     }
-    // An earlier process may have made one, whatever the Service asks for by now. But a group in an annotation may be a typo, which
-    // must not keep the Service from going, so that group counts only if a frontend shows that it has been usable.
+    // An earlier process may have made one, whatever the Service asks for by now.
+    if *group == inputs.settings.public_ip_group {
+        return true;
+    }
+    // A group in an annotation may be a typo, which must not keep the Service from going. It counts if a frontend shows it in use.
     let frontends = inputs.azure.load_balancers().iter().flat_map(|index| index.frontends());
     let mut public_ips = frontends.filter_map(|frontend| frontend.properties.public_ip.as_ref());
-    *group == inputs.settings.public_ip_group || public_ips.any(|public_ip| is_in_group(&public_ip.id))
+    parsed.managed_ids().next().is_some() && public_ips.any(|public_ip| is_in_group(&public_ip.id))
 }
 
 /// What a Service would have been given while it asked for no address in particular.

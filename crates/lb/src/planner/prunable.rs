@@ -9,7 +9,13 @@ use azure_ccm_arm::{Name, ResourceId};
 use serde::Serialize;
 
 use super::{Identity, Orphan, OrphanKind, Planner, identity};
-use crate::{actual::address_of, inputs::Inputs, names, settings::LbId};
+use crate::{
+    actual::{AzureState, FrontendIp, address_of},
+    inputs::Inputs,
+    names,
+    settings::LbId,
+    spec::ParsedService,
+};
 
 /// What one Service has left behind.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
@@ -34,6 +40,16 @@ struct Claims {
 }
 
 impl Claims {
+    /// A private address is lost with its frontend, which may be a predecessor's while a restored Service is frozen.
+    fn add_private_frontends(&mut self, azure: &AzureState, parsed: &ParsedService) {
+        if parsed.is_deleting() {
+            return;
+        }
+        let addresses = parsed.published_frontend_addresses().chain(parsed.refs.pins.addresses.iter().copied());
+        let frontends = addresses.filter_map(|address| azure.frontend_with_ip(&FrontendIp::Private(address)));
+        self.ids.extend(frontends.map(|(_, frontend)| frontend.id.clone()));
+    }
+
     fn covers(&self, inputs: &Inputs<'_>, orphan: &Orphan) -> bool {
         let is_claimed = |prefix: &Name| self.name_prefixes.iter().any(|claimed| prefix.starts_with(claimed.as_str()));
         let link = inputs.azure.private_links.get(&orphan.id);
@@ -81,6 +97,7 @@ impl Planner {
             }
             // The controller manager is at work on this Service, or will be once the Service is mended.
             claims.name_prefixes.insert(parsed.name_prefix.clone());
+            claims.add_private_frontends(azure, parsed);
             for public_ip in azure.public_ips.tagged_with(&parsed.key) {
                 claims.ids.insert(public_ip.id.clone());
                 claims.name_prefixes.extend(names::prefix_in_public_ip(&public_ip.name, &settings.cluster));

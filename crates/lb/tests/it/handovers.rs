@@ -139,10 +139,14 @@ async fn with_a_contested_port_whose_rule_is_deleted(first_annotations_of_older:
     annotate(world.get("older"), PIN.0, PIN.1);
     world.settle().await;
     assert!(world.failure("older").is_some());
+    delete_rules_for_port_80(&world);
+    world
+}
+
+fn delete_rules_for_port_80(world: &World) {
     world.sim.edit(&load_balancer_id("kubernetes"), |load_balancer| {
         retain(&mut load_balancer["properties"]["loadBalancingRules"], |rule| rule["properties"]["frontendPort"] != 80);
     });
-    world
 }
 
 const TIMEOUT: &str = "azure-load-balancer-tcp-idle-timeout";
@@ -198,6 +202,20 @@ async fn a_service_that_is_refused_one_port_keeps_another_whose_rule_is_deleted(
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_port_stays_with_its_service_although_a_neighbour_asks_for_it_while_no_process_runs() {
+    let mut world = World::new(by_ip());
+    owners_address(&world.sim, &network_id("publicIPAddresses", "owner"), "192.0.2.7");
+    world.add(service("older", &[81], &[PIN]));
+    world.add(service("holder", &[80], &[PIN]));
+    world.settle().await;
+    world.restart();
+    world.get("older").ports[0].port = 80;
+    delete_rules_for_port_80(&world);
+    world.settle().await;
+    assert!(has_rule(&world, "holder", 80), "{}", world.state());
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_port_without_a_rule_is_free_once_its_service_goes_or_gives_it_up() {
     let changes: [fn(&mut World); 3] = [
         |world| world.delete("holder"),
@@ -222,17 +240,14 @@ async fn a_frozen_service_has_no_claim_to_a_port_that_it_only_asks_for() {
     let mut world = World::new(by_ip());
     owners_address(&world.sim, &network_id("publicIPAddresses", "owner"), "192.0.2.7");
     world.add(service("frozen", &[81], &[PIN]));
-    world.add(service("holder", &[80], &[PIN]));
     world.settle().await;
     world.get("frozen").ports[0].port = 80;
     annotate(world.get("frozen"), TIMEOUT, "soon");
-    world.add(service("heir", &[80], &[PIN]));
     world.settle().await;
     world.restart();
+    world.add(service("newcomer", &[80], &[PIN]));
     world.settle().await;
-    world.delete("holder");
-    world.settle().await;
-    world.assert_served(&["heir"]);
+    world.assert_served(&["newcomer"]);
 }
 
 #[tokio::test(start_paused = true)]
@@ -244,7 +259,7 @@ async fn a_restricted_service_gets_no_rule_while_a_neighbours_entry_for_its_port
     let is_open = |world: &World| admits(&world.sim, "198.51.100.9", address, 80);
     // Without conditions, a new process cannot know who had the port, and gives it to the older Service.
     world.restart();
-    world.get("older").reported = None;
+    world.get("holder").reported.held_ports.clear();
     world.run_to(is_open).await;
 
     world.get("older").ports[0].port = 81;
@@ -445,19 +460,4 @@ async fn a_port_is_not_opened_for_a_neighbour_while_its_holders_rule_is_being_wr
         annotate(world.get("holder"), "azure-load-balancer-internal", "yes!");
         world.run_while(|world| !admits(&world.sim, "198.51.100.9", address, 80)).await;
     }
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_frozen_service_holds_no_port_on_an_address_that_its_rules_have_left() {
-    let mut world = World::new(by_ip());
-    owners_address(&world.sim, &network_id("publicIPAddresses", "owner"), "192.0.2.7");
-    world.add(service("moved", &[80], &[]));
-    world.settle().await;
-    // The Service has just come from the owner's address, and its status has yet to follow.
-    world.get("moved").published = vec!["192.0.2.7".parse().unwrap()];
-    annotate(world.get("moved"), TIMEOUT, "soon");
-    world.restart();
-    world.add(service("heir", &[80], &[PIN]));
-    world.settle().await;
-    world.assert_served(&["heir"]);
 }

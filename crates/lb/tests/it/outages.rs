@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use azure_ccm_arm_sim::{Call, Fault, SUBSCRIPTION};
+use azure_ccm_arm_sim::{Call, Fault, GROUP, SUBSCRIPTION, network_id};
 use azure_ccm_lb::Stage;
 use serde_json::json;
 
 use crate::{
-    azure::address_id,
+    azure::{address_id, owners_address},
     services::{INTERNAL, annotate, service},
     world::World,
 };
@@ -61,8 +61,9 @@ async fn a_public_ip_that_fails_at_the_end_of_an_outage_is_repaired_at_once() {
     assert!(!has_failed(&world), "the public IP still blocks its load balancer");
 }
 
-fn forbid_public_ips(world: &World) {
-    let is_forbidden = |call: &Call| call.shape.starts_with("publicipaddresses");
+fn forbid_public_ips(world: &World, group: &str) {
+    let group = format!("/{group}/");
+    let is_forbidden = move |call: &Call| call.shape.starts_with("publicipaddresses") && call.path.contains(&group);
     world.sim.inject(move |call| is_forbidden(call).then(|| Fault::code(403, "AuthorizationFailed")));
 }
 
@@ -75,7 +76,7 @@ async fn a_public_ip_goes_with_its_service_although_the_role_is_missing_across_a
             world.add(service("other", &[80], &[]));
         }
         world.settle().await;
-        forbid_public_ips(&world);
+        forbid_public_ips(&world, GROUP);
         world.delete("web");
         if turns_cluster_ip {
             world.get("web").published.clear();
@@ -94,9 +95,9 @@ const OTHER_GROUP: (&str, &str) = ("azure-load-balancer-resource-group", "other"
 
 #[tokio::test(start_paused = true)]
 async fn a_service_that_never_had_the_role_for_a_public_ip_can_be_deleted() {
-    for (annotations, restarts) in [(&[][..], false), (&[OTHER_GROUP], true)] {
+    for (group, annotations, restarts) in [(GROUP, &[][..], false), (OTHER_GROUP.1, &[OTHER_GROUP], true)] {
         let mut world = World::new(json!({}));
-        forbid_public_ips(&world);
+        forbid_public_ips(&world, group);
         world.add(service("web", &[80], annotations));
         for stage in [Stage::NeedsFinalizer, Stage::Active] {
             world.get("web").stage = stage;
@@ -119,15 +120,21 @@ async fn a_public_ip_that_has_lost_its_frontend_goes_with_its_service_once_the_r
     };
     let turn_internal: fn(&mut World) = |world| annotate(world.get("web"), INTERNAL.0, INTERNAL.1);
     let delete: fn(&mut World) = |world| world.delete("web");
-    let cases =
-        [(&[][..], turn_cluster_ip), (&[], turn_internal), (&[OTHER_GROUP], turn_cluster_ip), (&[OTHER_GROUP], delete)];
+    let name_other_group: fn(&mut World) = |world| annotate(world.get("web"), OTHER_GROUP.0, OTHER_GROUP.1);
+    let cases = [
+        (&[][..], turn_cluster_ip),
+        (&[], turn_internal),
+        (&[], name_other_group),
+        (&[OTHER_GROUP], turn_cluster_ip),
+        (&[OTHER_GROUP], delete),
+    ];
     let mut leaks = Vec::new();
     for (case, (annotations, change)) in cases.into_iter().enumerate() {
         let mut world = World::new(json!({}));
         world.sim.add_group(SUBSCRIPTION, OTHER_GROUP.1);
         world.add(service("web", &[80], annotations));
         world.settle().await;
-        forbid_public_ips(&world);
+        forbid_public_ips(&world, if annotations.is_empty() { GROUP } else { OTHER_GROUP.1 });
         change(&mut world);
         for _ in 0..2 {
             world.run(120).await;
@@ -151,7 +158,7 @@ async fn a_public_ip_goes_with_a_service_that_asked_for_another_address_while_th
         let mut world = World::new(json!({}));
         world.add(service("web", &[80], &[]));
         world.settle().await;
-        forbid_public_ips(&world);
+        forbid_public_ips(&world, GROUP);
         annotate(world.get("web"), key, value);
         if is_deleted_first {
             world.delete("web");
@@ -166,4 +173,20 @@ async fn a_public_ip_goes_with_a_service_that_asked_for_another_address_while_th
         assert!(world.sim.all("publicIPAddresses").is_empty(), "{key}, {is_deleted_first}:\n{}", world.state());
         world.assert_clears().await;
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_on_a_users_public_ip_can_be_deleted_without_a_role_on_its_group() {
+    let mut world = World::new(json!({}));
+    world.sim.add_group(SUBSCRIPTION, OTHER_GROUP.1);
+    let id = network_id("publicIPAddresses", "owner").replace(GROUP, OTHER_GROUP.1);
+    owners_address(&world.sim, &id, "192.0.2.7");
+    world.add(service("web", &[80], &[OTHER_GROUP, ("azure-pip-name", "owner")]));
+    world.settle().await;
+    world.assert_served(&["web"]);
+    forbid_public_ips(&world, OTHER_GROUP.1);
+    world.restart();
+    world.delete("web");
+    world.run(120).await;
+    assert!(world.services.is_empty(), "{:?}", world.failure("web"));
 }

@@ -9,7 +9,7 @@ use serde_json::json;
 use crate::{
     azure::{add_owners_pool, address_id, children, load_balancer_id, members, model_names_a_pool, nsg_id, push},
     multiple,
-    services::{INTERNAL, ON_NODES, name_prefix, service},
+    services::{INTERNAL, ON_NODES, annotate, name_prefix, service},
     world::{World, by_ip},
 };
 
@@ -86,6 +86,27 @@ async fn what_a_restored_service_will_take_over_stays_even_if_it_was_listed() {
         world.writes();
         assert_eq!(world.prune(&found, |_| {}).await, 0);
         assert_eq!(world.writes(), [""; 0]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_private_address_stays_for_a_frozen_service_that_is_restored_with_its_pin_or_its_status() {
+    for is_pinned in [true, false] {
+        let mut world = World::new(json!({}));
+        world.add(service("web", &[80], &[INTERNAL]));
+        world.settle().await;
+        let address = world.address("web");
+        let restored = world.restore("web");
+        annotate(restored, "azure-load-balancer-tcp-idle-timeout", "soon");
+        if is_pinned {
+            annotate(restored, "azure-load-balancer-ipv4", &address.to_string());
+        } else {
+            restored.published = vec![address];
+        }
+        let found = world.survey().await.unwrap();
+        world.prune(&found, |_| {}).await;
+        let document = world.sim.get(&load_balancer_id("kubernetes-internal"));
+        assert!(document.to_string().contains(&format!("\"{address}\"")), "{is_pinned}:\n{}", world.state());
     }
 }
 

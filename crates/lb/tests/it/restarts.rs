@@ -479,6 +479,36 @@ async fn a_public_ip_made_just_before_a_restart_goes_although_lists_lag_and_read
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_load_balancer_made_just_before_a_restart_goes_although_lists_lag_and_reads_answer_404() {
+    let mut world = World::new(by_ip());
+    world.sim.configure(|knobs| knobs.list_lag = Duration::from_secs(20));
+    world.add(service("web", &[80], &[INTERNAL]));
+    world.run_to(|world| world.has("balancer ")).await;
+    // A frozen Service does not make the load balancer again.
+    annotate(world.get("web"), "azure-load-balancer-tcp-idle-timeout", "soon");
+    world.restart();
+    let is_hidden = |call: &Call| call.kind() == "GET loadbalancers/*";
+    world.sim.inject(move |call| is_hidden(call).then(|| Fault::code(404, "ResourceNotFound")));
+    world.run(10).await;
+    world.delete("web");
+    world.run(35).await;
+    world.sim.heal();
+    world.run(120).await;
+    assert!(world.services.is_empty() && !world.has("balancer "), "{}", world.state());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_new_process_makes_the_first_internal_load_balancer_without_waiting_for_the_lists() {
+    let mut world = World::new(by_ip());
+    world.add(service("going", &[81], &[INTERNAL]));
+    world.delete("going");
+    world.add(service("web", &[80], &[INTERNAL]));
+    world.run(20).await;
+    world.assert_served(&["web"]);
+    assert!(!world.services.contains_key("going"));
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_node_port_stays_denied_while_the_public_ip_of_its_service_cannot_be_read() {
     let mut world = World::new(by_ip());
     world.add(service("neighbour", &[81], &[INTERNAL, ON_NODES]));

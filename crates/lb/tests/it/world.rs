@@ -11,7 +11,7 @@ use azure_ccm_arm_sim::{GROUP, LOCATION, Mode, SUBSCRIPTION, Sim, Vm};
 use azure_ccm_config::Config;
 use azure_ccm_inventory::Policy;
 use azure_ccm_lb::{
-    Engine, Lookup, Node, NodeFlags, OrphanGroup, Progress, PruneError, ReportedFailure, Service, ServiceStatus,
+    Engine, Failure, Lookup, Node, NodeFlags, OrphanGroup, Progress, PruneError, Reported, Service, ServiceStatus,
     Settings, Stage, Uid, VmSetRef,
 };
 use azure_ccm_vmset::{Registry, VmSet, conformance};
@@ -178,12 +178,12 @@ impl World {
     /// Only a new process makes use of conditions, so they are written just before one starts.
     fn write_conditions(&mut self) {
         for status in self.engine.statuses() {
-            let Some(service) = self.services.get_mut(&status.service.name) else { continue };
-            service.reported = match &status.failure {
-                Some(_) if status.service.stage == Stage::Deleting => Some(ReportedFailure::Deletion),
-                Some(failure) if failure.is_port_taken => Some(ReportedFailure::PortTaken),
-                _ => None,
-            };
+            let service = self.services.get_mut(&status.service.name);
+            let Some(service) = service.filter(|service| service.uid == status.service.uid) else { continue };
+            let lacks_role = |failure: &Failure| failure.message.contains("AuthorizationFailed");
+            service.reported.held_ports.clone_from(&status.held_ports);
+            service.reported.is_deletion_forbidden =
+                status.service.stage == Stage::Deleting && status.failure.as_ref().is_some_and(lacks_role);
         }
     }
 
@@ -333,6 +333,7 @@ impl World {
         let mut restored = self.lose(name);
         restored.uid = "0badcafe-0000-4000-8000-000000000001".into();
         restored.published.clear();
+        restored.reported = Reported::default();
         self.add(restored);
         self.get(name)
     }
