@@ -8,6 +8,7 @@ use azure_ccm_arm::network::{Family, Rule, TransportProtocol};
 use crate::{
     Port,
     actual::{AzureState, frontends_of, is_forwarded_port, protocols_overlap},
+    inputs::Inputs,
     model::{RuleSpec, ServiceModel},
     spec::ParsedService,
 };
@@ -41,7 +42,7 @@ impl AddressPort {
         self.address == other.address && is_same_port && protocols_overlap(self.protocol, other.protocol)
     }
 
-    /// Whether a Service asks for this port. One whose request cannot be read keeps all that it has.
+    /// Whether a Service asks for this port, on any address of its family. One whose request cannot be read keeps all that it has.
     pub(crate) fn is_asked_for_by(self, parsed: &ParsedService) -> bool {
         if parsed.is_deleting() {
             return false;
@@ -58,9 +59,11 @@ impl AddressPort {
         rules.iter().any(|rule| Self::of_rule(self.address, rule) == self)
     }
 
-    fn has_rule(self, azure: &AzureState) -> bool {
-        let Some((index, frontend)) = azure.frontend_with_address(self.address) else { return false };
-        index.rules_on(&frontend.name).any(|rule| is_forwarded_port(rule, self.protocol, self.port))
+    /// The rule of a Service that is gone does not count: a restored Service finds its predecessor's there.
+    fn has_rule(self, inputs: &Inputs<'_>) -> bool {
+        let Some((index, frontend)) = inputs.azure.frontend_with_address(self.address) else { return false };
+        let mut rules = index.rules_on(&frontend.name).filter(|rule| is_forwarded_port(rule, self.protocol, self.port));
+        rules.any(|rule| !inputs.services.is_of_gone_service(&rule.name))
     }
 }
 
@@ -74,20 +77,24 @@ impl HeldPorts {
         &self.0
     }
 
-    /// Gives whether a port that has no rule became free, since a neighbour may wait for that.
-    pub(crate) fn update(&mut self, azure: &AzureState, parsed: &ParsedService, model: Option<&ServiceModel>) -> bool {
+    /// What the Service holds after a plan, and whether it has freed a port that has no rule, for which a neighbour may wait.
+    pub(crate) fn after_plan(
+        &self,
+        inputs: &Inputs<'_>,
+        parsed: &ParsedService,
+        model: Option<&ServiceModel>,
+    ) -> (Self, bool) {
         let is_wanted = |port: &AddressPort| match model {
             Some(model) => port.is_in_model(model),
             None => port.is_asked_for_by(parsed),
         };
-        let mut held = ports_of_rules(azure, parsed);
+        let mut held = ports_of_rules(inputs.azure, parsed);
         // A port on which someone else has a rule by now is lost.
-        let without_rules = self.0.iter().filter(|port| !held.contains(port) && !port.has_rule(azure));
+        let without_rules = self.0.iter().filter(|port| !held.contains(port) && !port.has_rule(inputs));
         let (kept, freed): (Vec<AddressPort>, Vec<AddressPort>) = without_rules.copied().partition(is_wanted);
         held.retain(is_wanted);
         held.extend(kept);
-        self.0 = held.into_iter().collect();
-        !freed.is_empty()
+        (Self(held.into_iter().collect()), !freed.is_empty())
     }
 }
 

@@ -9,8 +9,9 @@ use azure_ccm_arm::{
 };
 
 use crate::{
-    Stage,
+    Reported, Settings, Stage,
     actual::{AzureState, FrontendIp, LoadBalancerIndex, address_of},
+    evidence::managed_for,
     held_ports::HeldPorts,
     model::{FrontendAddress, ServiceModel},
     settings::ConfigurationId,
@@ -38,8 +39,8 @@ pub(crate) struct History {
     pub(crate) requested_ip_tags: Option<IpTags>,
     /// IP tags that Azure did not give the replacement.
     pub(crate) rewritten_ip_tags: Option<IpTags>,
-    /// An earlier process has failed to delete the Service for lack of a role.
-    pub(crate) was_deletion_forbidden: bool,
+    /// An earlier process began the Service's deletion, and reported [`Reported::has_public_ip_to_delete`].
+    pub(crate) had_public_ip_to_delete: bool,
     pub(crate) held_ports: HeldPorts,
     /// What the Service has asked for since it was last settled.
     pub(crate) recent: Recent,
@@ -67,7 +68,7 @@ impl History {
     pub(crate) fn begin(parsed: &ParsedService) -> Self {
         Self {
             is_new: parsed.service.stage == Stage::NeedsFinalizer && !parsed.is_published(),
-            was_deletion_forbidden: parsed.service.reported.is_deletion_forbidden,
+            had_public_ip_to_delete: parsed.service.reported.has_public_ip_to_delete,
             held_ports: HeldPorts::reported(parsed),
             ..Self::default()
         }
@@ -86,6 +87,7 @@ impl History {
         let published = published.filter(|address| !self.recent.additional_addresses.contains(address));
         self.recent.frontend_addresses.extend(published);
         self.recent.was_local |= parsed.service.is_local();
+        self.had_public_ip_to_delete &= parsed.is_deleting();
     }
 
     pub(crate) fn note_model(&mut self, model: &ServiceModel) {
@@ -184,6 +186,18 @@ impl ServiceRecord {
         all.sort_by_key(|public_ip| &public_ip.id);
         all.dedup_by_key(|public_ip| &public_ip.id);
         all
+    }
+
+    pub(crate) fn to_report(&self, settings: &Settings, azure: &AzureState) -> Reported {
+        let Self { parsed, history } = self;
+        let group = &parsed.refs.public_ip_group;
+        let is_managed_there = |public_ip: &PublicIp| {
+            public_ip.id.group().as_ref() == Some(group) && managed_for(settings, public_ip).is_some()
+        };
+        let has_public_ip_to_delete = parsed.is_deleting()
+            && *group != settings.public_ip_group
+            && (history.had_public_ip_to_delete || self.public_ips(azure).into_iter().any(is_managed_there));
+        Reported { held_ports: history.held_ports.all().to_vec(), has_public_ip_to_delete }
     }
 
     /// Whether the Service has never had our finalizer, before which nothing is made for it in Azure.

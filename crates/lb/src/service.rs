@@ -58,10 +58,11 @@ pub struct Service {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Reported {
-    /// The latest [`ServiceStatus::held_ports`](crate::ServiceStatus::held_ports).
+    /// The ports that are the Service's, even if someone has deleted their rules. They are sorted.
     pub held_ports: Vec<AddressPort>,
-    /// The Service's deletion has failed for lack of a role, so it may have a public IP that no frontend leads to any more.
-    pub is_deletion_forbidden: bool,
+    /// The Service is being deleted, and has a public IP in the group that its annotation names. A new process that may not list
+    /// that group could not tell it from a typo.
+    pub has_public_ip_to_delete: bool,
 }
 
 /// Where a Service is in its life.

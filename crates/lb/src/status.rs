@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, fmt, net::IpAddr, sync::Arc};
 use azure_ccm_arm::Name;
 use serde::Serialize;
 
-use crate::{AddressPort, Service, Stage, Warning, model::ServiceModel};
+use crate::{Reported, Service, Stage, Warning, model::ServiceModel};
 
 /// Where one Service stands.
 #[derive(Clone, Debug, PartialEq)]
@@ -15,8 +15,8 @@ pub struct ServiceStatus {
     pub service: Arc<Service>,
     /// What the Service is to have. `None` while it is frozen, being deleted, or waits for a read.
     pub model: Option<Arc<ServiceModel>>,
-    /// The ports that are the Service's, even if someone has deleted their rules. They are sorted.
-    pub held_ports: Vec<AddressPort>,
+    /// What the Service's conditions are to tell the next process.
+    pub to_report: Reported,
     /// What is not yet as the model has it.
     pub pending: BTreeSet<Pending>,
     /// What may be written to the Service in Kubernetes.

@@ -13,8 +13,8 @@ const SERVING: &str = "LoadBalancerServing";
 const PROVISIONING: &str = "LoadBalancerProvisioning";
 const DEGRADED: &str = "LoadBalancerDegraded";
 const TRUE: &str = "True";
-const DELETING: &str = "Deleting";
-const FROZEN: &str = "Frozen";
+/// The reason of [`SERVING`] that stands for [`Reported::has_public_ip_to_delete`].
+const DELETING_PUBLIC_IP: &str = "DeletingPublicIP";
 
 /// Every client that watches Services is sent each message. This has room for the ports of the 300 rules that Azure allows.
 const MAX_MESSAGE_BYTES: usize = 4096;
@@ -89,9 +89,7 @@ impl Conditions {
         let mut reported = Reported::default();
         let Some(serving) = self.get(SERVING) else { return reported };
         reported.held_ports = port_list::read(&serving.message);
-        // Without a role, the deletion of a public IP is refused, and a process that cannot even list it freezes the Service.
-        let lacks_role = |degraded: &Condition| ["AuthorizationFailed", FROZEN].contains(&degraded.reason.as_str());
-        reported.is_deletion_forbidden = serving.reason == DELETING && self.degraded().is_some_and(lacks_role);
+        reported.has_public_ip_to_delete = serving.reason == DELETING_PUBLIC_IP;
         reported
     }
 
@@ -155,7 +153,8 @@ pub(crate) fn is_shortfall(warning: &Warning) -> bool {
 
 fn serving(status: &ServiceStatus) -> Condition {
     if status.service.stage == Stage::Deleting {
-        return Condition::new(SERVING, false, DELETING, "The load balancer is being removed");
+        let reason = if status.to_report.has_public_ip_to_delete { DELETING_PUBLIC_IP } else { "Deleting" };
+        return Condition::new(SERVING, false, reason, "The load balancer is being removed");
     }
     // A Service whose change is pending or refused keeps what it has.
     let has_address = matches!(status.progress, Progress::Served(_)) || !status.service.published.is_empty();
@@ -165,7 +164,7 @@ fn serving(status: &ServiceStatus) -> Condition {
         Some(failure) => (false, reason(failure), "LoadBalancerDegraded has the cause"),
         None => (false, "Provisioning", "The Service has no address yet"),
     };
-    Condition::new(SERVING, is_serving, reason, &port_list::append(message, &status.held_ports))
+    Condition::new(SERVING, is_serving, reason, &port_list::append(message, &status.to_report.held_ports))
 }
 
 fn provisioning(status: &ServiceStatus) -> Condition {
@@ -183,7 +182,7 @@ fn provisioning(status: &ServiceStatus) -> Condition {
     let awaited: Vec<_> = awaited.map(ToString::to_string).collect();
     let message =
         if awaited.is_empty() { "Waiting for Azure".into() } else { format!("Waiting for {}", awaited.join(", ")) };
-    let reason = if status.service.stage == Stage::Deleting { DELETING } else { "Provisioning" };
+    let reason = if status.service.stage == Stage::Deleting { "Deleting" } else { "Provisioning" };
     Condition::new(PROVISIONING, true, reason, &message)
 }
 
@@ -199,7 +198,7 @@ fn degraded(status: &ServiceStatus) -> Condition {
 
 fn reason(failure: &Failure) -> &str {
     match failure.kind {
-        FailureKind::Frozen => FROZEN,
+        FailureKind::Frozen => "Frozen",
         FailureKind::NoMembers => "NoPoolMembers",
         FailureKind::ClusterIdentity => "ClusterNameMismatch",
         FailureKind::Guard => "GuardRefused",

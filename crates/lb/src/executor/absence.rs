@@ -114,7 +114,7 @@ impl Absence {
     }
 
     /// Takes in a read of a load balancer that `began` at some time. Gives whether it was found absent too early to be sure.
-    pub(super) fn is_absent_too_early(
+    pub(super) fn note_load_balancer(
         &mut self,
         inputs: &Inputs<'_>,
         lb: LbId,

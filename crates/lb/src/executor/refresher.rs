@@ -167,7 +167,7 @@ impl Refresher {
                 let before = if is_written { None } else { azure.load_balancer(lb).presence() };
                 absence.note_signs_of(inputs, lb);
                 let presence = absence.confirm(query, before, presence, began);
-                let may_be_unlisted = absence.is_absent_too_early(inputs, lb, &presence, began);
+                let may_be_unlisted = absence.note_load_balancer(inputs, lb, &presence, began);
                 // A load balancer can be made only once its absence is certain, and a Service should not have to wait for that.
                 if let Some(due) = absence.earliest_read(query) {
                     self.invalidate_at(query.clone(), due);

@@ -221,7 +221,8 @@ impl Engine {
 
     /// `failure` is that of a read or a write which the Service waits for.
     fn status(&self, uid: &Uid, identity: &Identity, failure: Option<&Failure>) -> Option<ServiceStatus> {
-        let record = self.planner.inputs().services.get(uid)?;
+        let inputs = self.planner.inputs();
+        let record = inputs.services.get(uid)?;
         let service = &record.parsed.service;
         let plan = self.planner.service_plan(uid)?;
         let mut pending = plan.pending.clone();
@@ -258,7 +259,7 @@ impl Engine {
             progress: status::progress(service.stage, plan.model.as_deref(), &pending, failure.as_ref()),
             service: Arc::clone(service),
             model: plan.model.clone(),
-            held_ports: record.history.held_ports.all().to_vec(),
+            to_report: record.to_report(inputs.settings, inputs.azure),
             pending,
             failure,
             warnings: self.planner.warnings_of(uid),

@@ -84,10 +84,11 @@ fn current_frontend<'a>(
     let shared = kept.filter_map(|ip| inputs.azure.frontend_with_ip(&ip)).filter(|(index, frontend)| {
         let is_gone = |name| inputs.services.is_of_gone_service(name);
         let is_inherited = is_gone(&frontend.name) && index.rules_on(&frontend.name).all(|rule| is_gone(&rule.name));
+        let holds_port = history.held_ports.all().iter().any(|held| Some(held.address) == private_address(frontend));
         !parsed.is_owner_of(&frontend.name)
             && is_of_family(frontend)
             && (is_in_subnet(frontend) || !source.is_subnet_annotated)
-            && (is_inherited || index.is_used_by(&frontend.name, &parsed.name_prefix))
+            && (is_inherited || holds_port || index.is_used_by(&frontend.name, &parsed.name_prefix))
     });
     // While one load balancer seemed absent, a new Service may have been given a second frontend on another.
     own.chain(shared).min_by_key(|(index, frontend)| {

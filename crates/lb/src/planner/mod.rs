@@ -286,8 +286,21 @@ impl Planner {
             self.plans.set_work(oldest, work);
         }
         for (uid, plan) in plans {
+            self.update_held_ports(&uid, &plan);
             self.update_history(&uid, &plan);
             self.outdated.pools |= self.plans.set(&uid, Some(plan));
+        }
+    }
+
+    fn update_held_ports(&mut self, uid: &Uid, plan: &ServicePlan) {
+        let inputs = self.state.inputs();
+        let Some(ServiceRecord { parsed, history }) = inputs.services.get(uid) else { return };
+        let (held_ports, has_freed_port) = history.held_ports.after_plan(&inputs, parsed, plan.model.as_deref());
+        if let Some(record) = self.state.services.get_mut(uid) {
+            record.history.held_ports = held_ports;
+        }
+        if has_freed_port {
+            self.outdated.services.insert(uid.clone());
         }
     }
 
@@ -299,9 +312,6 @@ impl Planner {
             record.note_addresses_of_deletion(&self.state.azure);
             if plan.model.is_none() {
                 record.note_awaited_pins(&self.state.azure);
-            }
-            if record.history.held_ports.update(&self.state.azure, &record.parsed, plan.model.as_deref()) {
-                self.outdated.services.insert(uid.clone());
             }
         }
         let Some(model) = &plan.model else { return };

@@ -143,7 +143,7 @@ fn may_have_public_ip_in(inputs: &Inputs<'_>, record: &ServiceRecord, group: &Gr
     let is_in_group = |id: &ResourceId| id.group().as_ref() == Some(group);
     let has_asked =
         history.recent.public_ips.iter().any(|id| is_in_group(id) && has_generated_name(inputs.settings, id));
-    if has_asked || history.was_deletion_forbidden {
+    if has_asked || history.had_public_ip_to_delete {
         return true;
     }
     if history.is_new {

@@ -190,3 +190,19 @@ async fn a_service_on_a_users_public_ip_can_be_deleted_without_a_role_on_its_gro
     world.run(120).await;
     assert!(world.services.is_empty(), "{:?}", world.failure("web"));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_mistyped_group_does_not_hold_up_a_deletion_that_has_failed_for_another_reason() {
+    let mut world = World::new(json!({}));
+    world
+        .sim
+        .inject(|call| call.shape.starts_with("publicipaddresses").then(|| Fault::code(403, "AuthorizationFailed")));
+    world.add(service("web", &[80], &[OTHER_GROUP]));
+    world.delete("web");
+    world.run(60).await;
+    world.assert_fails("web", GROUP);
+    forbid_public_ips(&world, OTHER_GROUP.1);
+    world.restart();
+    world.run(60).await;
+    assert!(world.services.is_empty(), "{:?}", world.failure("web"));
+}

@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use azure_ccm_arm::network::Family;
 use azure_ccm_arm_sim::{Mode, network_id};
+use azure_ccm_lb::Stage;
 use serde_json::json;
 
 use crate::{
@@ -256,4 +257,34 @@ async fn a_service_that_is_restored_with_its_status_keeps_the_private_address_th
     world.assert_served(&["web"]);
     assert_eq!((world.address("web"), world.orphans), (address, 0));
     world.assert_clears().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_frozen_service_that_is_restored_with_its_status_keeps_its_address_and_its_port_from_a_neighbour() {
+    const TIMEOUT: &str = "azure-load-balancer-tcp-idle-timeout";
+    let mut losses = Vec::new();
+    for neighbours_port in [81, 80] {
+        let mut world = World::new(by_ip());
+        world.add(service("web", &[80], &[INTERNAL]));
+        world.settle().await;
+        let address = world.address("web");
+        world.add(service("neighbour", &[81], &[INTERNAL, ("azure-load-balancer-ipv4", &address.to_string())]));
+        world.settle().await;
+        world.restart();
+        for (number, service) in world.services.values_mut().enumerate() {
+            service.uid = format!("0badcafe-0000-4000-8000-0000000{number}0000").as_str().into();
+        }
+        annotate(world.get("web"), TIMEOUT, "soon");
+        world.get("neighbour").stage = Stage::NeedsFinalizer;
+        world.settle().await;
+        world.get("neighbour").stage = Stage::Active;
+        world.get("neighbour").ports[0].port = neighbours_port;
+        world.settle().await;
+        annotate(world.get("web"), TIMEOUT, "5");
+        world.settle().await;
+        if !world.is_served("web") || world.address("web") != address {
+            losses.push(neighbours_port);
+        }
+    }
+    assert_eq!(losses, [0; 0]);
 }

@@ -11,8 +11,8 @@ use azure_ccm_arm_sim::{GROUP, LOCATION, Mode, SUBSCRIPTION, Sim, Vm};
 use azure_ccm_config::Config;
 use azure_ccm_inventory::Policy;
 use azure_ccm_lb::{
-    Engine, Failure, Lookup, Node, NodeFlags, OrphanGroup, Progress, PruneError, Reported, Service, ServiceStatus,
-    Settings, Stage, Uid, VmSetRef,
+    Engine, Lookup, Node, NodeFlags, OrphanGroup, Progress, PruneError, Reported, Service, ServiceStatus, Settings,
+    Stage, Uid, VmSetRef,
 };
 use azure_ccm_vmset::{Registry, VmSet, conformance};
 use serde_json::{Value, json};
@@ -180,10 +180,7 @@ impl World {
         for status in self.engine.statuses() {
             let service = self.services.get_mut(&status.service.name);
             let Some(service) = service.filter(|service| service.uid == status.service.uid) else { continue };
-            let lacks_role = |failure: &Failure| failure.message.contains("AuthorizationFailed");
-            service.reported.held_ports.clone_from(&status.held_ports);
-            service.reported.is_deletion_forbidden =
-                status.service.stage == Stage::Deleting && status.failure.as_ref().is_some_and(lacks_role);
+            service.reported.clone_from(&status.to_report);
         }
     }
 

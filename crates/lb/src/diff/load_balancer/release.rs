@@ -160,7 +160,8 @@ impl ServiceDiff<'_> {
 
     /// A frontend that another Service merely pins stays only if the same write gives it that Service's rules: if the pin went
     /// first, nothing would tie the frontend to any Service. The connections of a private link service are worth that risk, and
-    /// so are the NSG entries that a restricted Service gets before its rules, and the address of one that wants no rules.
+    /// so are the NSG entries that a restricted Service gets before its rules, and the address of one that wants no rules. So is the
+    /// private address of a frozen Service, which has no status either if it was restored.
     fn is_kept_by(&self, other: &Desired<'_>, index: &LoadBalancerIndex, name: &Name) -> bool {
         let is_owner = other.parsed().is_owner_of(name);
         let has_published_it =
@@ -169,7 +170,6 @@ impl ServiceDiff<'_> {
             && index.frontend(name).is_some_and(|frontend| pins_private(other.parsed(), frontend));
         let takes_address = self.desired.model().is_some_and(|model| has_address_of(index, name, model));
         match &other.state {
-            // A restored Service has no status, and cannot put its rules on its address while it is frozen.
             DesiredState::Unchanged(Blocked::Frozen { .. }) if pins_it && !takes_address => true,
             DesiredState::Unchanged(_) if (is_owner || has_published_it) && !other.parsed().is_deleting() => true,
             DesiredState::Model(model)
