@@ -219,15 +219,15 @@ impl World {
         }
     }
 
-    /// A DNS label stays on a shared or retained address when its Service leaves, since clients may go on using it. A user who
-    /// asks for it later stops asking, once told.
+    /// A DNS label stays on a shared or retained address when its Service leaves, since clients may go on using it, and also
+    /// if that address is orphaned later. A user who asks for it again stops asking, once told.
     pub(crate) fn give_up_refused_labels(&mut self) {
         for name in self.checks.take_told(Refusal::DnsLabel) {
             let Some((service, spec)) = self.kubernetes.get(Kind::Services, &name).zip(self.specs.get(&name)) else {
                 continue;
             };
             let Some(label) = &spec.dns_label else { continue };
-            if Network::read(&self.azure).has_label_for_others(&name_prefix(service), label) {
+            if Network::read(&self.azure).has_label_for_others(&name_prefix(service), label, &self.checks.orphans) {
                 let spec = ServiceSpec { dns_label: None, changed_at: Instant::now(), ..spec.clone() };
                 self.update_service("DNS label given up", &name, spec);
             }

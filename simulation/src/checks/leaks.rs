@@ -55,6 +55,11 @@ impl Orphans {
         self.prefixes.iter().any(|prefix| name.starts_with(prefix))
     }
 
+    /// Whether the last user of the public IP of this name was never seen to go.
+    pub(super) fn has_public_ip(&self, name: &str) -> bool {
+        self.public_ips.contains(name)
+    }
+
     pub(super) fn add(&mut self, service: &Value, network: &Network) {
         let prefix = name_prefix(service);
         let listeners = network.listeners().filter(|listener| listener.name().starts_with(&prefix));

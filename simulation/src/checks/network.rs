@@ -12,7 +12,7 @@ use azure_ccm_arm_sim::{
 };
 use serde_json::Value;
 
-use super::{require, security_rule::SecurityRule};
+use super::{leaks::Orphans, require, security_rule::SecurityRule};
 use crate::{
     actors::{ALLOWED_SOURCE, OWNERS_PUBLIC_IP, SHARED_PRIVATE_ADDRESS, ServiceSpec},
     kubernetes::uid,
@@ -214,16 +214,16 @@ impl Network {
         self.listeners_at(address).any(|listener| !listener.name().starts_with(prefix))
     }
 
-    /// Whether a DNS label is no Service's own, and is on an address that was retained or that others than the Service with this
-    /// name prefix use.
-    pub(crate) fn has_label_for_others(&self, prefix: &str, label: &str) -> bool {
+    /// Whether a DNS label is no Service's own, and is on an address that is retained, orphaned, or used by others than the
+    /// Service with this name prefix.
+    pub(crate) fn has_label_for_others(&self, prefix: &str, label: &str, orphans: &Orphans) -> bool {
         self.public_ips.iter().any(|public_ip| {
             let properties = &public_ip["properties"];
             let is_retained = !public_ip["tags"]["k8s-azure-retained-from"].is_null();
             let is_shared = address(&properties["ipAddress"]).is_some_and(|at| self.has_rule_of_others(prefix, at));
             properties["dnsSettings"]["domainNameLabel"] == label
                 && public_ip["tags"]["k8s-azure-dns-label-service"].is_null()
-                && (is_retained || is_shared)
+                && (is_retained || is_shared || orphans.has_public_ip(text(&public_ip["name"])))
         })
     }
 
