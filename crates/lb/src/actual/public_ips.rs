@@ -12,6 +12,7 @@ pub(crate) struct PublicIps {
     collection: Collection<PublicIp>,
     by_address: MultiMap<IpAddr, ResourceId>,
     by_tagged_service: MultiMap<Name, ResourceId>,
+    by_retaining_service: MultiMap<Name, ResourceId>,
     failed: BTreeSet<ResourceId>,
 }
 
@@ -46,6 +47,11 @@ impl PublicIps {
         self.by_tagged_service.get(service).filter_map(|id| self.get(id))
     }
 
+    /// The public IPs that a Service of this `namespace/name` has retained.
+    pub(crate) fn retained_from(&self, service: &Name) -> impl Iterator<Item = &PublicIp> + use<'_> {
+        self.by_retaining_service.get(service).filter_map(|id| self.get(id))
+    }
+
     /// The public IPs in state `Failed`.
     pub(crate) fn failed(&self) -> impl Iterator<Item = &PublicIp> {
         self.failed.iter().filter_map(|id| self.get(id))
@@ -61,6 +67,9 @@ impl PublicIps {
             for service in tags::services(old) {
                 self.by_tagged_service.remove(&service, &id);
             }
+            if let Some(service) = tags::RETAINED_FROM.read(old) {
+                self.by_retaining_service.remove(&service.into(), &id);
+            }
         }
         self.failed.remove(&id);
         let Some(new) = new else { return };
@@ -72,6 +81,9 @@ impl PublicIps {
         }
         for service in tags::services(&new) {
             self.by_tagged_service.insert(service, id.clone());
+        }
+        if let Some(service) = tags::RETAINED_FROM.read(&new) {
+            self.by_retaining_service.insert(service.into(), id);
         }
     }
 

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 
 use azure_ccm_arm::{
     Name,
-    network::{Family, PublicIp},
+    network::{Family, PublicIp, Rule},
 };
 
 use super::{FrontendAddress, ResolvedAddress};
@@ -15,10 +15,10 @@ use crate::{
     history::ServiceRecord,
     inputs::Inputs,
     names,
-    spec::{FrontendIpSource, PublicIpSource},
+    spec::{FamilySpec, FrontendIpSource, PublicIpSource},
 };
 
-/// The managed public IP that an earlier Service of this name had, if the Service asks for one like it.
+/// The public IP that was made for an earlier Service of this name, if the Service asks for one like it.
 pub(super) fn inherited_public_ip<'a>(
     inputs: &Inputs<'a>,
     record: &ServiceRecord,
@@ -27,17 +27,19 @@ pub(super) fn inherited_public_ip<'a>(
     let ServiceRecord { parsed, history } = record;
     let wanted = parsed.spec.as_ref().ok()?.families.iter().find(|wanted| wanted.family == family)?;
     let FrontendIpSource::Public(PublicIpSource::Managed { ip_prefix, .. }) = &wanted.ip_source else { return None };
-    let is_inherited = |public_ip: &&PublicIp| {
-        let Some(services) = managed_for(inputs.settings, public_ip) else { return false };
+    let is_candidate = |public_ip: &&PublicIp| {
         let made_for = names::prefix_in_public_ip(&public_ip.name, &inputs.settings.cluster);
-        if made_for.is_none_or(|prefix| inputs.services.with_prefix_starting_with(&prefix).is_some()) {
-            return false;
-        }
         // A Service that was seen to drop its pin on the address has given it up.
         let was_pinned = history.recent.pinned.contains(&FrontendIp::Public(public_ip.id.clone()));
-        if was_pinned && !history.managed_public_ips.contains(&public_ip.id) {
-            return false;
-        }
+        made_for.is_some_and(|prefix| inputs.services.with_prefix_starting_with(&prefix).is_none())
+            && (!was_pinned || history.managed_public_ips.contains(&public_ip.id))
+            && Family::from_version(&public_ip.properties.version) == family
+            && public_ip.id.group().as_ref() == Some(&parsed.refs.public_ip_group)
+            && public_ip.properties.prefix.as_ref().map(|prefix| &prefix.id) == ip_prefix.as_ref()
+            && inputs.azure.outside_user(public_ip).is_none()
+    };
+    let has_best_claim = |public_ip: &&PublicIp| {
+        let Some(services) = managed_for(inputs.settings, public_ip) else { return false };
         // The tag names first the Service that the address was made for. The others came by pinning it.
         let is_held_unpinned_by = |key: &Name| {
             let mut others =
@@ -48,14 +50,9 @@ pub(super) fn inherited_public_ip<'a>(
                 may_have_it && other.managed_ids().next().is_some()
             })
         };
-        let has_best_claim = services.first().is_some_and(|first| {
+        services.first().is_some_and(|first| {
             *first == parsed.key || (parsed.has_published(address_of(public_ip)) && !is_held_unpinned_by(first))
-        });
-        has_best_claim
-            && Family::from_version(&public_ip.properties.version) == family
-            && public_ip.id.group().as_ref() == Some(&parsed.refs.public_ip_group)
-            && public_ip.properties.prefix.as_ref().map(|prefix| &prefix.id) == ip_prefix.as_ref()
-            && inputs.azure.outside_user(public_ip).is_none()
+        })
     };
     let served_by = |public_ip: &PublicIp| {
         let (index, frontend) = inputs.azure.frontend_with_public_ip(&public_ip.id)?;
@@ -76,7 +73,27 @@ pub(super) fn inherited_public_ip<'a>(
         let use_by_service = (parsed.has_published(address), has_own_rules, was_chosen);
         (Reverse(use_by_service), Reverse(served_there), lb, !has_entries, frontend.is_none())
     };
-    inputs.azure.public_ips.tagged_with(&parsed.key).filter(is_inherited).min_by_key(disuse)
+    let managed = inputs.azure.public_ips.tagged_with(&parsed.key).filter(has_best_claim);
+    let retained = inputs.azure.public_ips.retained_from(&parsed.key);
+    let returned_to = retained.filter(|public_ip| has_returned_to(inputs, record, wanted, public_ip));
+    managed.chain(returned_to).filter(is_candidate).min_by_key(disuse)
+}
+
+/// A Service that has retained its public IP can return to it without a pin, since it has the generated name. Only the use of
+/// that public IP shows whether the Service or its predecessor has.
+fn has_returned_to(inputs: &Inputs<'_>, record: &ServiceRecord, wanted: &FamilySpec, public_ip: &PublicIp) -> bool {
+    let ServiceRecord { parsed, history } = record;
+    if parsed.has_published(address_of(public_ip)) || history.managed_public_ips.contains(&public_ip.id) {
+        return true;
+    }
+    let Some((index, frontend)) = inputs.azure.frontend_with_public_ip(&public_ip.id) else { return false };
+    let is_pinned = inputs.services.pinning(public_ip).next().is_some();
+    let is_of_predecessor = |rule: &Rule| {
+        let is_of_maker = is_named_after(inputs.settings, &public_ip.name, &rule.name);
+        let has_port = wanted.rules.iter().any(|wanted| is_forwarded_port(rule, wanted.protocol, wanted.frontend_port));
+        is_of_maker || (has_port && !is_pinned && inputs.services.is_of_gone_service(&rule.name))
+    };
+    index.rules_on(&frontend.name).any(|rule| parsed.is_owner_of(&rule.name) || is_of_predecessor(rule))
 }
 
 /// Whether a managed public IP's tag names this Service first. The rules that its maker has on it are otherwise another's.

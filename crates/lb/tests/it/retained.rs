@@ -1,5 +1,7 @@
 //! `azure-pip-retain` makes a managed public IP the user's, where it would have been deleted.
 
+use std::net::IpAddr;
+
 use azure_ccm_arm_sim::Fault;
 use serde_json::json;
 
@@ -156,4 +158,51 @@ async fn a_service_does_not_retain_another_services_address_that_it_only_publish
     world.delete("web");
     world.settle().await;
     assert!(world.sim.get(&address_id("web")).is_null(), "{}", world.state());
+}
+
+/// `web` has retained its address by turning internal, and has then perhaps returned to it. Gives that address.
+async fn with_a_retained_address(returns: bool) -> (World, IpAddr) {
+    let mut world = World::new(json!({}));
+    world.add(service("web", &[80], &[RETAIN]));
+    world.settle().await;
+    let address = world.address("web");
+    annotate(world.get("web"), INTERNAL.0, "true");
+    world.settle().await;
+    assert_is_the_users(&world);
+    if returns {
+        annotate(world.get("web"), INTERNAL.0, "false");
+        world.settle().await;
+        assert_eq!(world.address("web"), address);
+    }
+    (world, address)
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_has_returned_to_its_retained_address_keeps_it_through_restores() {
+    let (mut world, address) = with_a_retained_address(true).await;
+    for uid in ["0badcafe-0000-4000-8000-000000000010", "0badcafe-0000-4000-8000-000000000020"] {
+        world.restore("web").uid = uid.into();
+        world.restart();
+        world.settle().await;
+        world.assert_served(&["web"]);
+        assert_eq!(world.address("web"), address);
+        world.assert_quiet().await;
+    }
+    world.delete("web");
+    world.settle().await;
+    assert_is_the_users(&world);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_restored_service_does_not_take_a_retained_address_that_it_had_left() {
+    let (mut world, address) = with_a_retained_address(false).await;
+    world.add(service("heir", &[80], &[("azure-pip-name", &public_ip_name())]));
+    world.settle().await;
+    world.restore("heir").uid = "0badcafe-0000-4000-8000-000000000020".into();
+    annotate(world.restore("web"), INTERNAL.0, "false");
+    world.get("web").created = 0;
+    world.restart();
+    world.settle().await;
+    world.assert_served(&["web", "heir"]);
+    assert_eq!([world.address("heir") == address, world.address("web") == address], [true, false]);
 }

@@ -12,7 +12,7 @@ use super::{
     index::{Owner, Route},
     needs::{asks_for, carries},
     nsg,
-    ownership::{is_cluster_pool, is_generated_probe, is_local_pool, is_tagged_for, was_made_for},
+    ownership::{is_cluster_pool, is_generated_probe, is_local_pool, is_tagged_for, was_made_for, was_retained_from},
 };
 use crate::documents::{
     ResolvedFrontend, ResolvedLoadBalancer, backend_port, frontend_port, has_floating_ip, id_of, pool_name,
@@ -266,6 +266,7 @@ impl Change<'_, '_> {
                 || service.publishes(frontend.address)
                 || was_made_for(public_ip, cluster, service)
                 || is_tagged_for(public_ip, cluster, service)
+                || was_retained_from(public_ip, cluster, service)
         });
         if is_entitled { Ok(()) } else { Err("is on an address that is not the Service's") }
     }

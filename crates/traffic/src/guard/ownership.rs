@@ -15,6 +15,7 @@ const NSG_RULE_PREFIX: &str = "k8s-azure-lb";
 
 /// Each tag's key comes before the one that older releases of upstream wrote.
 const SERVICES_TAG: [&str; 2] = ["k8s-azure-service", "service"];
+const RETAINED_FROM_TAG: [&str; 1] = ["k8s-azure-retained-from"];
 const CLUSTER_TAG: [&str; 2] = ["k8s-azure-cluster-name", "kubernetes-cluster-name"];
 pub(super) const DNS_LABEL_TAG: [&str; 2] = ["k8s-azure-dns-label-service", "kubernetes-dns-label-service"];
 pub(super) const LINK_OWNER_TAG: [&str; 1] = ["k8s-azure-owner-service"];
@@ -136,4 +137,10 @@ pub(super) fn tagged_services<'p>(public_ip: &'p PublicIp, cluster: &Name) -> im
 
 pub(super) fn is_tagged_for(public_ip: &PublicIp, cluster: &Name, service: &Service) -> bool {
     tagged_services(public_ip, cluster).any(|name| service.name == *name)
+}
+
+/// Whether a Service of this name has retained a public IP that was made for this cluster.
+pub(super) fn was_retained_from(public_ip: &PublicIp, cluster: &Name, service: &Service) -> bool {
+    prefix_in_public_ip(public_ip, cluster).is_some()
+        && tag(public_ip, &RETAINED_FROM_TAG).is_some_and(|name| service.name == *name)
 }
