@@ -1,6 +1,9 @@
 //! Azure answers 404 for a resource that exists, and its lists may lag too. Nothing is overwritten, opened or left behind.
 
-use std::time::Duration;
+use std::{
+    sync::atomic::{AtomicBool, Ordering},
+    time::Duration,
+};
 
 use azure_ccm_arm_sim::{Call, Fault};
 use serde_json::json;
@@ -104,4 +107,22 @@ async fn one_404_after_a_restore_takes_no_deny_rule_off_the_nodes() {
     deny(&world, load_balancer_id("kubernetes-internal"), 4);
     world.restart();
     world.run_while(|world| !admits(&world.sim, "10.0.9.9", node, port)).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_public_ip_is_not_left_behind_because_it_slips_between_the_pages_of_one_list() {
+    let mut world = World::new(by_ip());
+    world.add(service("web", &[80], &[]));
+    world.settle().await;
+    let ends = Instant::now() + Duration::from_secs(40);
+    let has_slipped = AtomicBool::new(false);
+    world.sim.inject(move |call| match call.kind().as_str() {
+        "GET publicipaddresses" if !has_slipped.swap(true, Ordering::Relaxed) => {
+            Some(Fault::Raw(200, Vec::new(), json!({"value": []}).to_string()))
+        }
+        "GET publicipaddresses/*" if call.at < ends => Some(Fault::code(404, "ResourceNotFound")),
+        "DELETE publicipaddresses/*" if call.at < ends => Some(Fault::code(412, "PreconditionFailed")),
+        _ => None,
+    });
+    world.assert_clears().await;
 }

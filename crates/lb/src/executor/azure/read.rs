@@ -201,11 +201,15 @@ impl Azure {
     pub(super) async fn require_unlisted(&self, id: &ResourceId, call: &Call) -> Result<(), Error> {
         let Some((group, kind)) = id.group().zip(id.kind()) else { return Ok(()) };
         let is_it = |listed: Resource<Option<IgnoredAny>>| (listed.id == *id).then_some(());
-        let (_, listed) = self.list(&group.collection(kind), call, is_it).await?;
-        if listed.is_empty() {
-            return Ok(());
+        // A deletion between two pages can make a list skip another resource. Only these kinds are many, and deleted often.
+        let lists = if matches!(kind, Kind::PublicIPAddress | Kind::PrivateLinkService) { 2 } else { 1 };
+        for _ in 0..lists {
+            let (_, listed) = self.list(&group.collection(kind), call, is_it).await?;
+            if !listed.is_empty() {
+                return Err(Error::Unavailable(format!("it lists {}, and answers 404 for it", id.name()).into()));
+            }
         }
-        Err(Error::Unavailable(format!("it lists {}, and answers 404 for it", id.name()).into()))
+        Ok(())
     }
 
     async fn list<P: DeserializeOwned + Field, T>(
