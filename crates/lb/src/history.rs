@@ -136,6 +136,14 @@ impl History {
         }
     }
 
+    /// Whether a load balancer's only frontend has no rules, and has an address that the Service has just moved off. If it is
+    /// named after another Service, only this history ties it to the Service, which removes it once it is no longer the last.
+    pub(crate) fn has_left_last_frontend(&self, azure: &AzureState, index: &LoadBalancerIndex) -> bool {
+        let [only] = index.frontends() else { return false };
+        !index.is_frontend_used(&only.name)
+            && azure.frontend_address(only).is_some_and(|address| self.recent.frontend_addresses.contains(&address))
+    }
+
     /// Nothing is left of what the Service asked for earlier.
     pub(crate) fn settle(&mut self, parsed: &ParsedService, model: &ServiceModel) {
         self.recent = Recent::default();

@@ -323,12 +323,10 @@ impl Planner {
         let Some(ServiceRecord { parsed, history }) = self.state.services.get_mut(uid) else { return };
         let is_published =
             model.ingress().is_some_and(|ingress| ingress.iter().all(|address| parsed.has_published(Some(*address))));
-        let has_frontend_elsewhere = self
-            .state
-            .azure
-            .load_balancers()
-            .iter()
-            .any(|index| index.lb != model.lb && index.has_parts_of(&parsed.name_prefix));
+        let azure = &self.state.azure;
+        let mut elsewhere = azure.load_balancers().iter().filter(|index| index.lb != model.lb);
+        let has_frontend_elsewhere = elsewhere
+            .any(|index| index.has_parts_of(&parsed.name_prefix) || history.has_left_last_frontend(azure, index));
         let public_ips = self.state.azure.public_ips.collection();
         let may_have_unseen_public_ip =
             history.recent.public_ips.iter().any(|id| matches!(public_ips.presence(id), Some(Presence::SeemsAbsent)));

@@ -1,5 +1,7 @@
 //! Addresses that a Service had in passing, and their NSG entries, are neither left behind nor in its way.
 
+use std::time::Duration;
+
 use azure_ccm_arm_sim::{Call, Fault, json::retain, network_id};
 use azure_ccm_lb::Stage;
 use serde_json::json;
@@ -428,4 +430,29 @@ async fn the_entries_of_a_retained_address_go_although_its_service_moves_across_
     world.settle().await;
     world.assert_served(&["web"]);
     assert!(!world.has("nsg "), "{}", world.state());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_shared_last_frontend_goes_although_the_next_comes_just_as_its_last_user_moves_away() {
+    const PINNED: (&str, &str) = ("azure-load-balancer-ipv4", "10.0.100.1");
+    let id = load_balancer_id("kubernetes-internal");
+    let mut world = World::new(by_ip());
+    world.add(service("maker", &[82], &[INTERNAL, PINNED]));
+    world.settle().await;
+    world.add(service("web", &[80], &[INTERNAL, PINNED, RANGE, DENY]));
+    world.delete("maker");
+    push(&world.sim, &id, "backendAddressPools", json!({"name": "owners", "properties": {}}));
+    world.settle().await;
+    let next = name_prefix("next");
+    world.sim.inject(move |call| match call.kind().as_str() {
+        "PUT networksecuritygroups/*" => Some(Fault::Delay(Duration::from_secs(5))),
+        "PUT loadbalancers/*" if call.body.to_string().contains(&next) => Some(Fault::Delay(Duration::from_secs(25))),
+        _ => None,
+    });
+    world.get("web").annotations.clear();
+    world.run_to(|world| world.sim.get(&id)["properties"]["loadBalancingRules"] == json!([])).await;
+    world.add(service("next", &[81], &[INTERNAL]));
+    world.run(400).await;
+    world.assert_served(&["web", "next"]);
+    assert!(!world.sim.get(&id).to_string().contains(PINNED.1), "{}", world.state());
 }
