@@ -19,6 +19,8 @@ use crate::{Failure, FailureKind, diff::backend_pool::PoolsDiff};
 
 /// A change counts as hanging once neither it nor any that was started before it has ended for this long.
 const MAX_SILENCE: Duration = Duration::from_mins(2);
+/// How long after its retry was due a failed leave that is no longer wanted is remembered.
+const WITHDRAWN_MEMORY: Duration = Duration::from_mins(5);
 
 #[derive(Default)]
 pub(super) struct MemberSync {
@@ -31,6 +33,9 @@ pub(super) struct MemberSync {
     in_flight: HashMap<PoolTarget, InFlight>,
     /// For each target, the change that was attempted and its backoff.
     attempts: HashMap<PoolTarget, (PoolChange, Attempts)>,
+    /// The same for failed leaves that are no longer wanted. One that is wanted again goes on with its backoff. A join starts
+    /// afresh, since a new Service waits for it.
+    withdrawn: HashMap<PoolTarget, (PoolChange, Attempts)>,
     outcomes: SelectAll<PoolOutcomes<'static>>,
     /// For the changes that were started at each time, when one of them last ended. Later ones may be queued behind them.
     last_outcomes: BTreeMap<Instant, Instant>,
@@ -95,7 +100,12 @@ impl MemberSync {
         let is_unread = |change: &PoolChange| {
             change.leave.iter().any(|pool| diff.reads.contains(&crate::actual::Query::PoolReferences(pool.clone())))
         };
-        self.attempts.retain(|target, (change, _)| self.wanted.get(target) == Some(change) || is_unread(change));
+        let is_wanted = |change: &PoolChange| self.wanted.get(&change.target) == Some(change);
+        let unwanted = self.attempts.extract_if(|_, (change, _)| !is_wanted(change) && !is_unread(change));
+        self.withdrawn
+            .extend(unwanted.filter(|(_, (change, attempts))| change.join.is_empty() && attempts.failure().is_some()));
+        self.withdrawn.retain(|_, (_, attempts)| attempts.retry_at().elapsed() < WITHDRAWN_MEMORY);
+        self.attempts.extend(self.withdrawn.extract_if(|_, (change, _)| is_wanted(change)));
 
         // Thousands of joins may be queued for a pool that is now to be emptied, or leaves for one that is needed again.
         let is_joined = |pool: &&ResourceId| {
@@ -149,6 +159,7 @@ impl MemberSync {
         let InFlight { change, began, is_outdated, .. } = self.in_flight.remove(&target)?;
         self.last_outcomes.insert(began, Instant::now());
         let before = self.attempts.remove(&target).map(|(_, attempts)| attempts);
+        self.withdrawn.remove(&target);
         let mut warning = None;
         let attempts = match &outcome {
             Ok(PoolOutcome::Skipped(skip)) => {
@@ -289,11 +300,13 @@ impl MemberSync {
 
     /// Ends a target's backoff. Gives whether it had one.
     pub(super) fn retry_now(&mut self, target: &PoolTarget) -> bool {
+        self.withdrawn.remove(target);
         self.attempts.remove(target).is_some()
     }
 
     pub(super) fn forget_target(&mut self, target: &PoolTarget) {
         self.confirmed.remove(target);
+        self.withdrawn.remove(target);
         self.attempts.remove(target);
         if let Some(running) = self.in_flight.get_mut(target) {
             running.is_outdated = true;

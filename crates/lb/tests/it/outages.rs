@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use azure_ccm_arm_sim::{Call, Fault, GROUP, SUBSCRIPTION, network_id};
+use azure_ccm_arm_sim::{Call, Fault, GROUP, Mode, SUBSCRIPTION, network_id};
 use azure_ccm_lb::Stage;
 use serde_json::json;
 
@@ -205,4 +205,40 @@ async fn a_mistyped_group_does_not_hold_up_a_deletion_that_has_failed_for_anothe
     world.restart();
     world.run(60).await;
     assert!(world.services.is_empty(), "{:?}", world.failure("web"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_nic_that_cannot_leave_keeps_its_backoff_while_its_load_balancer_is_wanted_now_and_then() {
+    let mut world = World::empty(json!({}));
+    world.register(world.sim.add_vm("one", "one"), None);
+    world.add(service("web", &[80], &[INTERNAL]));
+    world.settle().await;
+    let is_locked = |call: &Call| writes_nic(call) || call.kind() == "DELETE loadbalancers/*";
+    world.sim.inject(move |call| is_locked(call).then(|| Fault::code(409, "ScopeLocked")));
+    world.delete("web");
+    world.run(600).await;
+    world.sim.take_calls();
+    for _ in 0..5 {
+        world.add(service("passing", &[81], &[INTERNAL]));
+        world.run(20).await;
+        world.delete("passing");
+        world.run(100).await;
+    }
+    let writes = world.sim.take_calls().iter().filter(|call| writes_nic(call)).count();
+    assert!((1..=3).contains(&writes), "{writes} writes");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_model_that_cannot_be_written_is_not_tried_again_for_each_of_its_instances() {
+    let mut world = World::empty(json!({}));
+    let set = world.add_set("set", Mode::Uniform, 1);
+    let is_of_set = |call: &Call| call.is_write() && call.shape.starts_with("virtualmachinescalesets");
+    world.sim.inject(move |call| is_of_set(call).then(|| Fault::code(409, "ScopeLocked")));
+    world.add(service("web", &[80], &[]));
+    for _ in 0..4 {
+        world.run(70).await;
+        world.grow(&set, 1);
+    }
+    let writes = late_requests(&mut world, |call| call.kind() == "PUT virtualmachinescalesets/*").await;
+    assert!((1..=4).contains(&writes), "{writes} writes");
 }

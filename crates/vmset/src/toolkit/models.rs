@@ -26,8 +26,9 @@ use crate::{Error, PoolChange, PoolOutcome, PoolOutcomes, PoolTarget, Read, Resu
 const MAX_MODEL_WAIT: Duration = Duration::from_secs(20);
 /// The pause before the second try after a passing fault. Instance writes go on changing a set's ETag for some time.
 const RETRY_PAUSE: Duration = Duration::from_secs(8);
-/// How long joining machines do not repeat a write of their model that has failed. Azure allows a set four a minute.
-const FAILURE_PAUSE: Duration = Duration::from_mins(1);
+/// How long joining machines do not repeat a write of their model that has failed. The caller retries the model's own change at
+/// least every five minutes, and each machine's retries must not add to those.
+const FAILURE_PAUSE: Duration = Duration::from_mins(6);
 
 /// Writes the models of scale sets, one write at a time for each set. Requests that arrive meanwhile share the next write.
 #[derive(Clone, Debug)]
