@@ -269,6 +269,15 @@ impl World {
         all.into_iter().collect()
     }
 
+    /// As in the controller manager, the sets of Nodes are looked up only if the engine needs them.
+    fn nodes(&self) -> Vec<Node> {
+        let mut nodes: Vec<_> = self.machines.iter().map(|machine| self.node(machine)).collect();
+        if !Node::need_sets(&self.settings, nodes.iter()) {
+            nodes.iter_mut().for_each(|node| node.set = Lookup::Pending);
+        }
+        nodes
+    }
+
     fn node(&self, machine: &Machine) -> Node {
         let label = |key: &str| machine.labels.get(key).copied();
         let mut node = Node::new(
@@ -340,7 +349,7 @@ impl World {
         for gone in self.given_nodes.difference(&now) {
             self.engine.delete_node(gone);
         }
-        for node in self.machines.iter().map(|machine| self.node(machine)).collect::<Vec<_>>() {
+        for node in self.nodes() {
             self.engine.apply_node(node);
         }
         self.given_nodes = now;
@@ -445,7 +454,7 @@ impl World {
     /// `prune --yes` in a second process, which sees the Services and Nodes as they are now.
     pub fn prune_beside(&self) -> impl Future<Output = ()> + use<> {
         let (_, mut engine) = start(&self.sim, self.cluster, &self.config);
-        self.machines.iter().for_each(|machine| engine.apply_node(self.node(machine)));
+        self.nodes().into_iter().for_each(|node| engine.apply_node(node));
         self.services.values().for_each(|service| engine.apply_service(Arc::new(service.clone())));
         async move {
             engine.survey().await.unwrap();
