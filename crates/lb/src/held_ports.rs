@@ -7,7 +7,7 @@ use azure_ccm_arm::network::{Family, Rule, TransportProtocol};
 
 use crate::{
     Port,
-    actual::{AzureState, frontends_of, is_forwarded_port, protocols_overlap},
+    actual::{AzureState, frontends_of, is_forwarded_port, ports_overlap, protocols_overlap},
     inputs::Inputs,
     model::{RuleSpec, ServiceModel},
     spec::ParsedService,
@@ -28,6 +28,17 @@ pub struct AddressPort {
 #[derive(Debug, Default)]
 pub(crate) struct HeldPorts(Vec<AddressPort>);
 
+impl ParsedService {
+    /// Whether the Service asks for such a rule in this family. One whose request cannot be read keeps all that it has.
+    pub(crate) fn asks_for_rule(&self, family: Family, is_it: impl Fn(&RuleSpec) -> bool) -> bool {
+        if self.is_deleting() {
+            return false;
+        }
+        let Ok(spec) = &self.spec else { return true };
+        spec.families.iter().any(|asked| asked.family == family && asked.rules.iter().any(&is_it))
+    }
+}
+
 impl AddressPort {
     pub(crate) fn of_rule(address: IpAddr, rule: &RuleSpec) -> Self {
         Self { address, protocol: rule.protocol, port: rule.frontend_port }
@@ -38,17 +49,14 @@ impl AddressPort {
     }
 
     pub(crate) fn overlaps(self, other: Self) -> bool {
-        let is_same_port = self.port == other.port || self.port == 0 || other.port == 0;
-        self.address == other.address && is_same_port && protocols_overlap(self.protocol, other.protocol)
+        self.address == other.address
+            && ports_overlap(self.port, other.port)
+            && protocols_overlap(self.protocol, other.protocol)
     }
 
-    /// Whether a Service asks for this port, on any address of its family. One whose request cannot be read keeps all that it has.
+    /// Whether a Service asks for this port, on any address of its family.
     pub(crate) fn is_asked_for_by(self, parsed: &ParsedService) -> bool {
-        if parsed.is_deleting() {
-            return false;
-        }
-        let Ok(spec) = &parsed.spec else { return true };
-        spec.families.iter().any(|family| family.family == Family::of(self.address) && self.is_among(&family.rules))
+        parsed.asks_for_rule(Family::of(self.address), |rule| Self::of_rule(self.address, rule) == self)
     }
 
     fn is_in_model(self, model: &ServiceModel) -> bool {

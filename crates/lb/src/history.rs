@@ -139,9 +139,8 @@ impl History {
     /// Whether a load balancer's only frontend has no rules, and has an address that the Service has just moved off. If it is
     /// named after another Service, only this history ties it to the Service, which removes it once it is no longer the last.
     pub(crate) fn has_left_last_frontend(&self, azure: &AzureState, index: &LoadBalancerIndex) -> bool {
-        let [only] = index.frontends() else { return false };
-        !index.is_frontend_used(&only.name)
-            && azure.frontend_address(only).is_some_and(|address| self.recent.frontend_addresses.contains(&address))
+        let address = index.unused_last_frontend().and_then(|only| azure.frontend_address(only));
+        address.is_some_and(|address| self.recent.frontend_addresses.contains(&address))
     }
 
     /// Nothing is left of what the Service asked for earlier.
@@ -231,14 +230,14 @@ impl ServiceRecord {
     /// Whether the Service, or a deleted one of the same name, has left a load balancer's only frontend behind without rules.
     pub(crate) fn has_last_frontend(&self, azure: &AzureState) -> bool {
         azure.load_balancers().iter().any(|index| {
-            let [only] = index.frontends() else { return false };
+            let Some(only) = index.unused_last_frontend() else { return false };
             // A shared public IP passes to its last user, while its frontend keeps the name of the first.
             let is_its_own = |id: &ResourceId| {
                 self.history.predecessors_public_ips.contains(id)
                     || azure.public_ips.tagged_with(&self.parsed.key).any(|tagged| tagged.id == *id)
             };
             let has_its_public_ip = only.properties.public_ip.as_ref().is_some_and(|link| is_its_own(&link.id));
-            !index.is_frontend_used(&only.name) && (has_its_public_ip || self.frontends_on(index).next().is_some())
+            has_its_public_ip || self.frontends_on(index).next().is_some()
         })
     }
 

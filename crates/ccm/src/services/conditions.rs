@@ -16,8 +16,10 @@ const TRUE: &str = "True";
 /// The reason of [`SERVING`] that stands for [`Reported::has_public_ip_to_delete`].
 const DELETING_PUBLIC_IP: &str = "DeletingPublicIP";
 
-/// Every client that watches Services is sent each message. This has room for the ports of the 300 rules that Azure allows.
-const MAX_MESSAGE_BYTES: usize = 4096;
+/// Every client that watches Services is sent each message.
+const MAX_MESSAGE_BYTES: usize = 2048;
+/// The message of [`SERVING`] has room for the ports of the 300 rules that Azure allows.
+const MAX_SERVING_MESSAGE_BYTES: usize = 4096;
 const MAX_REASON_BYTES: usize = 1024;
 
 /// The wait before an outcome is written. It lets the watch show a patch that has just carried the same conditions.
@@ -45,11 +47,12 @@ pub(crate) struct Conditions(Vec<Condition>);
 
 impl Condition {
     fn new(kind: &str, holds: bool, reason: &str, message: &str) -> Self {
+        let max_bytes = if kind == SERVING { MAX_SERVING_MESSAGE_BYTES } else { MAX_MESSAGE_BYTES };
         Self {
             kind: kind.into(),
             status: if holds { TRUE } else { "False" }.into(),
             reason: reason.into(),
-            message: message[..message.floor_char_boundary(MAX_MESSAGE_BYTES)].into(),
+            message: message[..message.floor_char_boundary(max_bytes)].into(),
             last_transition_time: None,
         }
     }

@@ -3,7 +3,7 @@
 
 use std::net::IpAddr;
 
-use azure_ccm_arm::network::TransportProtocol;
+use azure_ccm_arm::{KnownValues, network::TransportProtocol};
 use azure_ccm_lb::AddressPort;
 
 const HEADING: &str = ". Ports: ";
@@ -36,8 +36,7 @@ pub(super) fn read(message: &str) -> Vec<AddressPort> {
 }
 
 fn address_port(address: Option<IpAddr>, port: &str, protocol: &str) -> Option<AddressPort> {
-    let protocols = [TransportProtocol::Tcp, TransportProtocol::Udp, TransportProtocol::All];
-    let protocol = protocols.into_iter().find(|known| known.as_str().eq_ignore_ascii_case(protocol))?;
+    let protocol = *TransportProtocol::ALL.iter().find(|known| known.as_str().eq_ignore_ascii_case(protocol))?;
     Some(AddressPort { address: address?, protocol, port: port.parse().ok()? })
 }
 

@@ -102,6 +102,11 @@ pub(crate) fn protocols_overlap(a: TransportProtocol, b: TransportProtocol) -> b
     a == b || a == TransportProtocol::All || b == TransportProtocol::All
 }
 
+/// Port 0 is every port.
+pub(crate) fn ports_overlap(a: u16, b: u16) -> bool {
+    a == b || a == 0 || b == 0
+}
+
 /// Whether a rule of any kind takes traffic to this port of its frontend. Port 0 is every port.
 pub(crate) fn is_forwarded_port(rule: &Rule, protocol: TransportProtocol, port: u16) -> bool {
     let properties = &rule.properties;
@@ -284,6 +289,12 @@ impl LoadBalancerIndex {
 
     pub(crate) fn is_frontend_used(&self, frontend: &Name) -> bool {
         self.rules_by_frontend.contains_key(frontend)
+    }
+
+    /// The load balancer's only frontend, if no rule uses it. Azure does not let a load balancer's last frontend go.
+    pub(crate) fn unused_last_frontend(&self) -> Option<&Frontend> {
+        let [only] = self.frontends() else { return None };
+        (!self.is_frontend_used(&only.name)).then_some(only)
     }
 
     pub(crate) fn rules_using_probe(&self, probe: &Name) -> usize {

@@ -21,7 +21,7 @@ pub(crate) use self::{
     collection::{Collection, Listing},
     load_balancer::{
         FrontendIp, LoadBalancerIndex, PoolMembers, frontends_of, ip_members, is_forwarded_port, name_of,
-        non_balancing_rules, pools_of, private_address, protocols_overlap, service_pools,
+        non_balancing_rules, pools_of, ports_overlap, private_address, protocols_overlap, service_pools,
     },
     nsg::{NsgIndex, NsgRule, is_in_our_priorities},
     public_ips::{PublicIps, address_of, dns_label_of, ip_tags_of},
@@ -63,9 +63,12 @@ pub(crate) enum Presence<T> {
 /// One new fact about Azure.
 #[derive(Debug)]
 pub(crate) enum Observation {
-    LoadBalancer(LbId, Presence<LoadBalancer>),
-    /// Sets [`LoadBalancerIndex::may_be_unlisted`], until the load balancer is next read.
-    MayBeUnlisted(LbId),
+    LoadBalancer {
+        lb: LbId,
+        presence: Presence<LoadBalancer>,
+        /// See [`LoadBalancerIndex::may_be_unlisted`].
+        may_be_unlisted: bool,
+    },
     /// `None` forgets what was read.
     OtherLoadBalancers(Option<Vec<OtherLoadBalancer>>),
     Nsg(Option<Arc<SecurityGroup>>),
@@ -162,11 +165,12 @@ impl AzureState {
 
     pub(crate) fn apply(&mut self, settings: &Settings, observation: Observation) {
         match observation {
-            Observation::LoadBalancer(lb, presence) => {
+            Observation::LoadBalancer { lb, presence, may_be_unlisted } => {
                 let reference = &settings.load_balancer_refs()[lb.position()];
-                self.load_balancers[lb.position()] = LoadBalancerIndex::new(settings, reference, Some(presence));
+                let mut index = LoadBalancerIndex::new(settings, reference, Some(presence));
+                index.may_be_unlisted = may_be_unlisted;
+                self.load_balancers[lb.position()] = index;
             }
-            Observation::MayBeUnlisted(lb) => self.load_balancers[lb.position()].may_be_unlisted = true,
             Observation::OtherLoadBalancers(others) => self.other_load_balancers = others,
             Observation::Nsg(Some(document)) => self.nsg = NsgState::Present(Arc::new(NsgIndex::new(document))),
             Observation::Nsg(None) => self.nsg = NsgState::Absent,

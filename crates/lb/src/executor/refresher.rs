@@ -173,9 +173,7 @@ impl Refresher {
                     self.invalidate_at(query.clone(), due);
                 }
                 self.invalidate_freed_public_ips(inputs, lb, &presence);
-                let mut observations = vec![Observation::LoadBalancer(lb, presence)];
-                observations.extend(may_be_unlisted.then_some(Observation::MayBeUnlisted(lb)));
-                return observations;
+                Observation::LoadBalancer { lb, presence, may_be_unlisted }
             }
             (Query::PublicIp(id), Reading::PublicIp(presence)) => {
                 let before = if is_written { None } else { azure.public_ips.collection().presence(&id) };

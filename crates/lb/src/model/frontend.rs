@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use azure_ccm_arm::{Name, ResourceId, network::Rule};
 
-use super::{Allocations, Blocked, FrontendAddress, FrontendModel, ResolvedAddress, pool, zones};
+use super::{Allocations, Blocked, FrontendAddress, FrontendModel, ResolvedAddress, RuleSpec, pool, zones};
 use crate::{
-    actual::{FrontendIp, LoadBalancerIndex, Query, is_forwarded_port, pools_of, protocols_overlap},
+    actual::{FrontendIp, LoadBalancerIndex, Query, is_forwarded_port, pools_of, ports_overlap, protocols_overlap},
     held_ports::AddressPort,
     history::ServiceRecord,
     inputs::Inputs,
@@ -151,8 +151,7 @@ fn check_ports(
             return Err(Blocked::found_in(Query::LoadBalancer(index.lb), problem));
         }
         for (protocol, other_port, rule) in promised {
-            let is_same_port = *other_port == port || *other_port == 0 || port == 0;
-            if is_same_port && protocols_overlap(*protocol, wanted.protocol) {
+            if ports_overlap(*other_port, port) && protocols_overlap(*protocol, wanted.protocol) {
                 return Err(Problem::PortTaken(port, rule.clone()).into());
             }
         }
@@ -192,11 +191,6 @@ fn check_node_ports(
 
 /// Whether the Service of a rule no longer wants its port. The port can then change hands in one write.
 fn is_given_up(rule: &Rule, owner: &ServiceRecord, frontend: &FrontendModel) -> bool {
-    if owner.parsed.is_deleting() {
-        return true;
-    }
-    let Ok(spec) = &owner.parsed.spec else { return false };
-    let of_family = spec.families.iter().filter(|family| family.family == frontend.family);
-    let mut wanted = of_family.flat_map(|family| family.rules.iter());
-    !wanted.any(|wanted| is_forwarded_port(rule, wanted.protocol, wanted.frontend_port))
+    let is_same_port = |wanted: &RuleSpec| is_forwarded_port(rule, wanted.protocol, wanted.frontend_port);
+    !owner.parsed.asks_for_rule(frontend.family, is_same_port)
 }

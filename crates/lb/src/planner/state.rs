@@ -183,7 +183,7 @@ impl Planner {
                 self.observe_nsg(observation);
                 return;
             }
-            Observation::LoadBalancer(lb, presence) => {
+            Observation::LoadBalancer { lb, presence, .. } => {
                 let State { settings, azure, .. } = &self.state;
                 let before = azure.load_balancer(*lb).presence().and_then(Presence::document);
                 let versions = before.zip(presence.document());

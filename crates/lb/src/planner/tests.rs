@@ -16,6 +16,7 @@ use crate::{
     actual::{AddressUse, Listing, Observation, Presence, Query, ip_members},
     diff::prune,
     operation::{Action, Operation, OperationKind, Request},
+    settings::LbId,
     spec::sorted_texts,
 };
 
@@ -64,7 +65,7 @@ impl Fixture {
         let settings = Arc::new(Settings::new(&config, "kubernetes"));
         let mut planner = Planner::new(Arc::clone(&settings));
         for reference in settings.load_balancer_refs() {
-            planner.observe(Observation::LoadBalancer(reference.lb, Presence::Absent));
+            planner.observe(load_balancer_read(reference.lb, Presence::Absent));
         }
         let nsg: SecurityGroup = settings.new_resource(settings.nsg().unwrap());
         let subnet = settings.virtual_network.as_ref().unwrap().child("subnets", "nodes");
@@ -113,16 +114,16 @@ impl Fixture {
                 (json!(**azure.nsg().unwrap().document()), json!(*body), Observation::Nsg(Some(body)))
             }
             (Query::LoadBalancer(lb), Request::PutLoadBalancer { body, .. }) => {
-                let observation = Observation::LoadBalancer(*lb, Presence::Present(Arc::clone(&body)));
+                let observation = load_balancer_read(*lb, Presence::Present(Arc::clone(&body)));
                 (json!(**azure.load_balancer(*lb).document()), json!(*body), observation)
             }
             (Query::LoadBalancer(lb), Request::PutPool { body, .. }) => {
                 let mut kept = LoadBalancer::clone(azure.load_balancer(*lb).document());
                 let before = std::mem::replace(&mut kept.properties.pools[0], (*body).clone());
-                (json!(before), json!(*body), Observation::LoadBalancer(*lb, Presence::Present(kept.into())))
+                (json!(before), json!(*body), load_balancer_read(*lb, Presence::Present(kept.into())))
             }
             (Query::LoadBalancer(lb), Request::DeleteLoadBalancer(_)) => {
-                (Value::Null, Value::Null, Observation::LoadBalancer(*lb, Presence::Absent))
+                (Value::Null, Value::Null, load_balancer_read(*lb, Presence::Absent))
             }
             (Query::PublicIp(id), Request::DeletePublicIp(_)) => {
                 (Value::Null, Value::Null, Observation::PublicIp(id.clone(), Some(Presence::Absent)))
@@ -161,6 +162,10 @@ impl Fixture {
 
 fn kinds(rounds: &[Vec<(OperationKind, String)>]) -> Vec<Vec<OperationKind>> {
     rounds.iter().map(|writes| writes.iter().map(|(kind, _)| *kind).collect()).collect()
+}
+
+fn load_balancer_read(lb: LbId, presence: Presence<LoadBalancer>) -> Observation {
+    Observation::LoadBalancer { lb, presence, may_be_unlisted: false }
 }
 
 #[test]
@@ -338,7 +343,7 @@ fn a_new_version_of_a_load_balancer_plans_only_the_services_that_it_concerns() {
     edited["etag"] = "2".into();
     edited["properties"]["loadBalancingRules"][3]["properties"]["idleTimeoutInMinutes"] = 30.into();
     let edited: LoadBalancer = serde_json::from_value(edited).unwrap();
-    fixture.planner.observe(Observation::LoadBalancer(lb, Presence::Present(edited.into())));
+    fixture.planner.observe(load_balancer_read(lb, Presence::Present(edited.into())));
     let plan = fixture.planner.plan();
     assert_eq!((plan.changed.len(), plan.operations.len()), (1, 1));
 }
@@ -415,7 +420,7 @@ fn orphans_are_pruned_in_the_order_in_which_each_still_shows_whose_the_next_is()
         part["id"] = json!(index.id.child(collection, part["name"].as_str().unwrap()));
     }
     let document: LoadBalancer = serde_json::from_value(document).unwrap();
-    fixture.planner.observe(Observation::LoadBalancer(lb, Presence::Present(document.into())));
+    fixture.planner.observe(load_balancer_read(lb, Presence::Present(document.into())));
     fixture.planner.forget_service(&UID.into());
 
     let orphans = fixture.planner.prunable();

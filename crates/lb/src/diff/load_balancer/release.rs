@@ -23,7 +23,7 @@ use crate::{
 impl ServiceDiff<'_> {
     /// A last frontend that a Service left behind, since Azure would not let it go. It goes when another comes.
     pub(super) fn abandoned_last_frontend(&self, index: &LoadBalancerIndex) -> Option<Name> {
-        let [only] = index.frontends() else { return None };
+        let only = index.unused_last_frontend()?;
         let owner = self.inputs.services.with_prefix(&names::prefix_in(&only.name)?);
         let has_entries_on_it = |record: &ServiceRecord| {
             self.has_been_on(record, index, only)
@@ -37,7 +37,6 @@ impl ServiceDiff<'_> {
                 && (pins_private(parsed, only) || has_published_private(parsed, only))
         };
         let is_abandoned = owner.is_none_or(|owner| owner.parsed.is_deleting())
-            && !index.is_frontend_used(&only.name)
             && self.inputs.azure.private_link_on(&index.frontend_id(&only.name)).is_none()
             && self.desired.model()?.frontends.iter().all(|frontend| frontend.name != only.name)
             && !self.inputs.services.all().any(|record| has_entries_on_it(record) || is_awaited_by(record));
