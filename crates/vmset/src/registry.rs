@@ -104,7 +104,12 @@ impl Registry {
 
     /// The set that a machine belongs to.
     pub async fn parent(&self, id: &ProviderId, read: Read) -> Result<Option<ParentSet>> {
-        self.kind_of(id, read).await?.parent(id, read).await
+        if let Some(parent) = self.kind_of(id, read).await?.parent(id, read).await? {
+            return Ok(Some(parent));
+        }
+        // A false 404 may have hidden the VM from its own kind. Now that another kind has read it, the cache shows whose it is.
+        let cached = Read::new(Freshness::Any, read.priority);
+        self.kind_of(id, cached).await?.parent(id, cached).await
     }
 
     /// A machine's VM, for a caller that asks about many, one at a time. A cache miss reads the list that shows the VM.

@@ -1,7 +1,7 @@
 //! Services, as their users see them.
 
 use anyhow::Result;
-use azure_ccm_arm_sim::{Mode, network_id};
+use azure_ccm_arm_sim::{Fault, Mode, network_id};
 use azure_ccm_tests::{
     Cluster,
     objects::{self, NODES, SERVICES, SLICES},
@@ -198,5 +198,21 @@ async fn a_service_is_served_through_its_gateway() -> Result<()> {
     until("served", async || Ok(api.address("web").await?.is_some())).await?;
     let frontend = &sim.get(&network_id("loadBalancers", "kubernetes"))["properties"]["frontendIPConfigurations"][0];
     assert_eq!(frontend["properties"]["gatewayLoadBalancer"]["id"], gateway);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_node_is_told_if_its_set_may_not_be_read() -> Result<()> {
+    let cluster = Cluster::start().await?;
+    let Cluster { api, sim, .. } = &cluster;
+    let vms = sim.grow(&sim.add_scale_set("flex", Mode::Flexible), 1);
+    sim.inject(|call| {
+        call.shape.starts_with("virtualmachinescalesets").then(|| Fault::code(403, "AuthorizationFailed"))
+    });
+    api.create_all(NODES, vms.iter().map(objects::settled_node)).await?;
+    api.create(SERVICES, &objects::service("web", &[])).await?;
+    let _manager = cluster.controller_manager(&["--controllers=service"])?;
+    let is_warning = |event: &String| event.contains("cannot look up the Node's VM or its set");
+    until("the Node is told", async || Ok(api.events(&vms[0].node_name).await?.iter().any(is_warning))).await?;
     Ok(())
 }

@@ -7,27 +7,30 @@ use std::{
     time::Duration,
 };
 
-use azure_ccm_arm::Priority;
+use azure_ccm_arm::{Error as AzureError, Priority};
 use azure_ccm_backoff::Backoff;
 use azure_ccm_component::{
     events::ObjectRef,
     node::{NodeView, UNINITIALIZED},
     watch::{Index, ObjectKey},
 };
-use azure_ccm_lb::{Engine, Lookup, Node, NodeFlags, Settings, VmSetRef};
+use azure_ccm_lb::{Engine, Lookup, Node, NodeFlags, Settings};
 use azure_ccm_node_identity::Unidentified;
-use azure_ccm_vmset::{Detail, Error, Freshness, ProviderId, Read, Registry};
+use azure_ccm_vmset::{Detail, Error, Freshness, Read};
 use tokio::{
     task::JoinSet,
     time::{Instant, sleep_until},
 };
 
+use super::vm_lookup::{VmAndSet, vm_and_set};
 use crate::context::Machines;
 
 const AUTOSCALER_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
 /// A new Node is about to be given its provider ID, which saves a search by name.
 const INITIALISATION: Duration = Duration::from_secs(10);
 const RETRIES: Backoff = Backoff::new(Duration::from_secs(2), Duration::from_mins(5));
+/// Failed lookups in a row that users are not troubled with.
+const QUIET_FAILURES: u32 = 4;
 
 pub(super) struct Members {
     machines: Machines,
@@ -51,10 +54,7 @@ struct Member {
 /// What Azure has said of one Node.
 pub(super) struct Answer {
     view: Arc<NodeView>,
-    machine: Lookup<ProviderId>,
-    set: Lookup<VmSetRef>,
-    /// Asking again may bring another answer.
-    has_failed: bool,
+    vm: VmAndSet,
 }
 
 impl Members {
@@ -170,11 +170,17 @@ impl Members {
     }
 
     pub(super) fn apply_answers(&mut self, answers: Vec<Answer>, engine: &mut Engine) {
-        for Answer { view, machine, set, has_failed } in answers {
+        for Answer { view, vm: VmAndSet { machine, set, error } } in answers {
             let Some(member) = self.known.get_mut(&view.name).filter(|member| is_same_machine(&member.view, &view))
             else {
                 continue;
             };
+            if let Some(Unidentified::Unknown(Error::Azure(error))) = &error
+                && (member.failures >= QUIET_FAILURES || matches!(error, AzureError::Forbidden(_)))
+            {
+                engine.node_lookup_failed(&view.name, error);
+            }
+            let has_failed = error.is_some();
             member.failures += u32::from(has_failed);
             member.ask_at = if has_failed {
                 Some(Instant::now() + RETRIES.delay(member.failures))
@@ -204,36 +210,7 @@ async fn ask(machines: Machines, views: Vec<Arc<NodeView>>, needs_sets: bool) ->
     };
     let sought: Vec<_> = views.iter().map(sought).collect();
     let ids = machines.identify(&sought.iter().map(AsRef::as_ref).collect::<Vec<_>>(), Detail::Kind, read).await;
-    let answers = views.into_iter().zip(ids).map(|(view, id)| answer(&machines.registry, view, id, needs_sets, read));
-    azure_ccm_inventory::buffered(answers.collect::<Vec<_>>()).await
-}
-
-async fn answer(
-    registry: &Registry,
-    view: Arc<NodeView>,
-    id: Result<ProviderId, Unidentified>,
-    needs_set: bool,
-    read: Read,
-) -> Answer {
-    let mut answer = Answer { view, machine: Lookup::Pending, set: Lookup::Pending, has_failed: id.is_err() };
-    match id {
-        Ok(id) => {
-            if needs_set {
-                let parent = registry.parent(&id, read).await;
-                answer.has_failed = parent.is_err();
-                answer.set = match parent {
-                    Ok(Some(set)) => Lookup::Found(VmSetRef::new(set.id, set.has_model)),
-                    Err(Error::Azure(_)) => Lookup::Pending,
-                    Ok(None) | Err(_) => Lookup::Nothing,
-                };
-            }
-            answer.machine = Lookup::Found(id);
-        }
-        Err(Unidentified::Unknown(Error::Azure(_))) => {}
-        Err(_) => {
-            answer.machine = Lookup::Nothing;
-            answer.set = Lookup::Nothing;
-        }
-    }
-    answer
+    let registry = &machines.registry;
+    let answer = |(view, id)| async move { Answer { view, vm: vm_and_set(registry, id, needs_sets, read).await } };
+    azure_ccm_inventory::buffered(views.into_iter().zip(ids).map(answer).collect::<Vec<_>>()).await
 }

@@ -5,6 +5,7 @@
 //! | `views` | What is kept of Services and EndpointSlices. |
 //! | `feed` | Hands each change of those to the engine. |
 //! | `members` | The same for Nodes, with the VM and the set of each. |
+//! | `vm_lookup` | Looks up the set of one VM. |
 //! | `namespaces` | The labels that namespace selectors need. |
 //! | `patches` | Writes finalizers and statuses. |
 //! | `conditions` | What a Service's conditions are to say. |
@@ -32,6 +33,7 @@ mod port_list;
 pub(crate) mod ready_endpoints;
 mod survey;
 mod views;
+mod vm_lookup;
 
 use std::{collections::HashSet, future::pending, sync::Arc};
 

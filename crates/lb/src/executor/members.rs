@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use azure_ccm_arm::{Call, Cause, Etag, GroupId, Kind, Priority, ResourceId, network::Pool};
+use azure_ccm_arm::{Call, Cause, Error, Etag, GroupId, Kind, Priority, ResourceId, network::Pool};
 use azure_ccm_vmset::{PoolChange, PoolTarget, Write};
 use tokio::time::Instant;
 
@@ -282,6 +282,13 @@ impl Engine {
                 self.refresher.invalidate(Query::LoadBalancer(key.lb));
             }
         }
+    }
+
+    /// Has a Node told that Azure does not show its VM or its set, without which it may join no pool.
+    pub fn node_lookup_failed(&mut self, node: &Arc<str>, error: &Error) {
+        let failure = Failure::new(FailureKind::Azure, format!("cannot look up the Node's VM or its set: {error}"));
+        self.reporter.node_failed(NodeFailure { node: Arc::clone(node), failure });
+        self.debounce();
     }
 
     fn warn_node(&mut self, target: &PoolTarget, failure: Failure) {
