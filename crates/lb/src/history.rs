@@ -4,7 +4,7 @@
 use std::{collections::BTreeSet, net::IpAddr};
 
 use azure_ccm_arm::{
-    ResourceId,
+    GroupId, ResourceId,
     network::{Family, Frontend, PublicIp},
 };
 
@@ -14,6 +14,7 @@ use crate::{
     evidence::managed_for,
     held_ports::HeldPorts,
     model::{FrontendAddress, ServiceModel},
+    names,
     settings::ConfigurationId,
     spec::{IpTags, ParsedService},
 };
@@ -29,6 +30,8 @@ pub(crate) struct ServiceRecord {
 pub(crate) struct History {
     /// The Service was first seen without finalizer or status, so no earlier process has made anything for it.
     pub(crate) is_new: bool,
+    /// The Service has been seen with our finalizer, which someone may have removed since.
+    has_had_finalizer: bool,
     /// Where the Service was last placed, so that it keeps its load balancer while it waits for an address.
     pub(crate) configuration: Option<ConfigurationId>,
     /// Public IPs that the Service has had without pinning them. They stay its own through a pin that comes and goes.
@@ -79,7 +82,14 @@ impl History {
         self.recent.public_ips.iter().chain(&self.recent.awaited_public_ips).chain(&self.predecessors_public_ips)
     }
 
+    /// Whether this process may have made a public IP for the Service in a group, even if it has never read that back.
+    pub(crate) fn has_asked_for_public_ip_in(&self, settings: &Settings, group: &GroupId) -> bool {
+        let mut in_group = self.recent.public_ips.iter().filter(|id| id.group().as_ref() == Some(group));
+        in_group.any(|id| names::prefix_in_public_ip(&id.name(), &settings.cluster).is_some())
+    }
+
     pub(crate) fn note_request(&mut self, parsed: &ParsedService) {
+        self.has_had_finalizer |= parsed.service.stage != Stage::NeedsFinalizer;
         self.recent.ports.extend(parsed.port_numbers());
         self.recent.node_ports.extend(parsed.service.ports.iter().filter_map(|port| port.node_port));
         // The API server wipes the status of a Service that stops being a load balancer.
@@ -203,13 +213,15 @@ impl ServiceRecord {
         };
         let has_public_ip_to_delete = parsed.is_deleting()
             && *group != settings.public_ip_group
-            && (history.had_public_ip_to_delete || self.public_ips(azure).into_iter().any(is_managed_there));
+            && (history.had_public_ip_to_delete
+                || history.has_asked_for_public_ip_in(settings, group)
+                || self.public_ips(azure).into_iter().any(is_managed_there));
         Reported { held_ports: history.held_ports.all().to_vec(), has_public_ip_to_delete }
     }
 
     /// Whether the Service has never had our finalizer, before which nothing is made for it in Azure.
     pub(crate) fn has_made_nothing(&self) -> bool {
-        self.history.is_new && self.parsed.service.stage == Stage::NeedsFinalizer
+        self.history.is_new && !self.history.has_had_finalizer
     }
 
     /// Whether an earlier process may have made an internal load balancer for the Service, of which no sign is to be seen.

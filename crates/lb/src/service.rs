@@ -71,6 +71,8 @@ pub enum Stage {
     /// The finalizer is not set yet, so nothing may be made for the Service. What it has already stays.
     #[default]
     NeedsFinalizer,
+    /// The Service has the finalizer, and waits for the labels of its namespace. What it has already stays.
+    NeedsNamespace,
     /// The Service is to be served.
     Active,
     /// The Service is being deleted, or no longer wants a load balancer of ours.

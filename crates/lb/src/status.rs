@@ -33,6 +33,8 @@ pub struct ServiceStatus {
 pub enum Pending {
     /// The finalizer has to be set first.
     Finalizer,
+    /// The labels of the Service's namespace have to be read first.
+    Namespace,
     /// Something has to be read from Azure first.
     Read,
     /// A public IP does not exist yet, or cannot be attached yet.
@@ -106,6 +108,7 @@ impl fmt::Display for Pending {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Finalizer => "its finalizer",
+            Self::Namespace => "the labels of its namespace",
             Self::Read => "a read of Azure",
             Self::PublicIp => "its public IP",
             Self::Rules => "its load balancer rules",

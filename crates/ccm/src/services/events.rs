@@ -50,7 +50,8 @@ impl Events {
     }
 
     pub(super) fn record(&mut self, result: &ReconcileResult, members: &Members) {
-        for status in result.changed.iter().filter(|status| status.service.stage != Stage::NeedsFinalizer) {
+        let has_begun = |status: &&ServiceStatus| matches!(status.service.stage, Stage::Active | Stage::Deleting);
+        for status in result.changed.iter().filter(has_begun) {
             let service = &status.service;
             let running = self.syncs.remove(&service.uid).filter(|sync| sync.service.is_same_request(service));
             let mut sync = running.unwrap_or_else(|| self.begin(service));

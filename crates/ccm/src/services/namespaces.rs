@@ -44,7 +44,7 @@ impl Namespaces {
     }
 
     /// Gives a Service its namespace's labels. Until those have been fetched, the Service has the stage
-    /// `NeedsFinalizer`, so that nothing is made for it.
+    /// `NeedsNamespace`, so that nothing is made for it.
     pub(super) fn label(&mut self, mut service: Arc<Service>) -> Arc<Service> {
         if self.api.is_none() || service.stage != Stage::Active {
             return service;
@@ -54,7 +54,7 @@ impl Namespaces {
         let labelled = Arc::make_mut(&mut service);
         labelled.namespace_labels.clone_from(&known.labels);
         if known.labels.is_none() {
-            labelled.stage = Stage::NeedsFinalizer;
+            labelled.stage = Stage::NeedsNamespace;
         }
         service
     }

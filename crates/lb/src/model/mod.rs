@@ -27,7 +27,7 @@ pub(crate) use self::{
     pool::{is_local_pool_of, needs_vm_addresses},
     private_ip::subnet,
     private_link::{is_ours as is_our_private_link, unlisted_group as unlisted_private_link_group},
-    successor::{is_first_user, predecessors_by_public_ip},
+    successor::{is_first_user, predecessors_by_public_ip, was_made_for_namesake},
 };
 pub use crate::spec::{NsgPort, NsgSource, ProbeSpec, RuleSpec, SecurityRuleSpec, SourceRules};
 use crate::{
@@ -166,6 +166,7 @@ pub struct PrivateLinkModel {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Blocked {
     NeedsFinalizer,
+    NeedsNamespace,
     Unread(Query),
     Frozen {
         problem: Problem,
@@ -188,6 +189,7 @@ impl Blocked {
     pub(crate) fn pending(&self) -> Option<Pending> {
         match self {
             Self::NeedsFinalizer => Some(Pending::Finalizer),
+            Self::NeedsNamespace => Some(Pending::Namespace),
             Self::Unread(_) => Some(Pending::Read),
             Self::Frozen { .. } => None,
         }

@@ -87,11 +87,18 @@ fn has_returned_to(inputs: &Inputs<'_>, record: &ServiceRecord, wanted: &FamilyS
         return true;
     }
     let Some((index, frontend)) = inputs.azure.frontend_with_public_ip(&public_ip.id) else { return false };
-    let is_pinned = inputs.services.pinning(public_ip).next().is_some();
+    let has_port_of = |other: &ServiceRecord, rule: &Rule| {
+        other.parsed.asks_for_rule(wanted.family, |asked| is_forwarded_port(rule, asked.protocol, asked.frontend_port))
+    };
+    // A Service that pins the address and finds none of its ports there may have had any of the rules.
+    let may_be_of_neighbour = |rule: &Rule| {
+        let has_any_rule = |other: &ServiceRecord| index.rules_on(&frontend.name).any(|rule| has_port_of(other, rule));
+        inputs.services.pinning(public_ip).any(|other| has_port_of(other, rule) || !has_any_rule(other))
+    };
     let is_of_predecessor = |rule: &Rule| {
         let is_of_maker = is_named_after(inputs.settings, &public_ip.name, &rule.name);
         let has_port = wanted.rules.iter().any(|wanted| is_forwarded_port(rule, wanted.protocol, wanted.frontend_port));
-        is_of_maker || (has_port && !is_pinned && inputs.services.is_of_gone_service(&rule.name))
+        is_of_maker || (has_port && inputs.services.is_of_gone_service(&rule.name) && !may_be_of_neighbour(rule))
     };
     index.rules_on(&frontend.name).any(|rule| parsed.is_owner_of(&rule.name) || is_of_predecessor(rule))
 }
@@ -101,15 +108,22 @@ pub(crate) fn is_first_user(inputs: &Inputs<'_>, record: &ServiceRecord, public_
     managed_for(inputs.settings, public_ip).is_some_and(|services| services.first() == Some(&record.parsed.key))
 }
 
+/// Whether the Service that a public IP is named after had this Service's name.
+pub(crate) fn was_made_for_namesake(inputs: &Inputs<'_>, record: &ServiceRecord, public_ip: &PublicIp) -> bool {
+    let mut retained = inputs.azure.public_ips.retained_from(&record.parsed.key);
+    is_first_user(inputs, record, public_ip) || retained.any(|retained| retained.id == public_ip.id)
+}
+
 /// The name prefixes of the Services that made the public IPs which a Service would inherit.
 pub(crate) fn predecessors_by_public_ip(inputs: &Inputs<'_>, record: &ServiceRecord) -> Vec<Name> {
     let inherited = record.parsed.managed_ids().filter_map(|(family, _)| inherited_public_ip(inputs, record, family));
-    let frontends = inherited.filter(|public_ip| is_first_user(inputs, record, public_ip)).filter_map(|public_ip| {
-        let (index, frontend) = inputs.azure.frontend_with_public_ip(&public_ip.id)?;
-        let parts = index.rules_on(&frontend.name).map(|rule| &rule.name).chain([&frontend.name]);
-        let mut prefixes = parts.filter_map(names::prefix_in);
-        prefixes.find(|prefix| is_named_after(inputs.settings, &public_ip.name, prefix))
-    });
+    let frontends =
+        inherited.filter(|public_ip| was_made_for_namesake(inputs, record, public_ip)).filter_map(|public_ip| {
+            let (index, frontend) = inputs.azure.frontend_with_public_ip(&public_ip.id)?;
+            let parts = index.rules_on(&frontend.name).map(|rule| &rule.name).chain([&frontend.name]);
+            let mut prefixes = parts.filter_map(names::prefix_in);
+            prefixes.find(|prefix| is_named_after(inputs.settings, &public_ip.name, prefix))
+        });
     frontends.collect()
 }
 
@@ -142,7 +156,7 @@ pub(super) fn predecessors(
             let has_wanted_port = wanted.any(|wanted| is_forwarded_port(rule, wanted.protocol, wanted.frontend_port));
             let made_the_address = !address.spec.ip_source.is_pinned()
                 && public_ip.is_some_and(|public_ip| {
-                    is_first_user(inputs, record, public_ip)
+                    was_made_for_namesake(inputs, record, public_ip)
                         && is_named_after(inputs.settings, &public_ip.name, &prefix)
                 });
             if has_wanted_port || made_the_address || is_its_alone {

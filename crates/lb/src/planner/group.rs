@@ -123,6 +123,7 @@ fn desired_state(inputs: &Inputs<'_>, record: &ServiceRecord, allocations: &mut 
     let parsed = &record.parsed;
     let mut resolve = || match (parsed.service.stage, &parsed.spec) {
         (Stage::NeedsFinalizer, _) => Err(Blocked::NeedsFinalizer),
+        (Stage::NeedsNamespace, _) => Err(Blocked::NeedsNamespace),
         (Stage::Deleting, _) => prerequisites::check(inputs, record).map(|()| DesiredState::Removed),
         (Stage::Active, Err(problem)) => Err(problem.clone().into()),
         (Stage::Active, Ok(spec)) => {
@@ -206,7 +207,7 @@ impl ServicePlan {
             Finding::Blocked(blocked) => {
                 self.pending.extend(blocked.pending());
                 match blocked {
-                    Blocked::NeedsFinalizer => {}
+                    Blocked::NeedsFinalizer | Blocked::NeedsNamespace => {}
                     Blocked::Unread(query) => self.reads.push(query),
                     Blocked::Frozen { problem, recheck } if self.problem.is_none() => {
                         self.problem = Some(problem);

@@ -44,7 +44,8 @@ fn require_load_balancers(inputs: &Inputs<'_>, record: &ServiceRecord) -> Result
     let indexes = inputs.azure.load_balancers();
     let is_seen = indexes.iter().any(|index| index.has_rules_of(&parsed.name_prefix));
     let has_predecessor = || {
-        let mut tagged = inputs.azure.public_ips.tagged_with(&parsed.key);
+        let public_ips = &inputs.azure.public_ips;
+        let mut tagged = public_ips.tagged_with(&parsed.key).chain(public_ips.retained_from(&parsed.key));
         tagged.any(|public_ip| !is_named_after(inputs.settings, &public_ip.name, &parsed.name_prefix))
     };
     let may_be_hidden_on = |index: &LoadBalancerIndex| {
@@ -141,9 +142,7 @@ fn require_possible_public_ips(inputs: &Inputs<'_>, record: &ServiceRecord) -> R
 fn may_have_public_ip_in(inputs: &Inputs<'_>, record: &ServiceRecord, group: &GroupId) -> bool {
     let ServiceRecord { parsed, history } = record;
     let is_in_group = |id: &ResourceId| id.group().as_ref() == Some(group);
-    let has_asked =
-        history.recent.public_ips.iter().any(|id| is_in_group(id) && has_generated_name(inputs.settings, id));
-    if has_asked || history.had_public_ip_to_delete {
+    if history.has_asked_for_public_ip_in(inputs.settings, group) || history.had_public_ip_to_delete {
         return true;
     }
     if history.is_new {

@@ -242,3 +242,30 @@ async fn a_model_that_cannot_be_written_is_not_tried_again_for_each_of_its_insta
     let writes = late_requests(&mut world, |call| call.kind() == "PUT virtualmachinescalesets/*").await;
     assert!((1..=4).contains(&writes), "{writes} writes");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_public_ip_that_was_never_read_back_goes_once_the_role_is_back() {
+    let mut world = World::new(json!({}));
+    world.sim.add_group(SUBSCRIPTION, OTHER_GROUP.1);
+    let mut is_made = false;
+    world.sim.inject(move |call| {
+        if !call.shape.starts_with("publicipaddresses") || !call.path.contains("/other/") {
+            return None;
+        }
+        if is_made {
+            return Some(Fault::code(403, "AuthorizationFailed"));
+        }
+        is_made = call.is_write();
+        is_made.then_some(Fault::LoseAnswer)
+    });
+    world.add(service("web", &[80], &[OTHER_GROUP]));
+    world.run(60).await;
+    assert_eq!(world.sim.all("publicIPAddresses").len(), 1);
+    world.delete("web");
+    world.run(60).await;
+    world.restart();
+    world.run(120).await;
+    world.sim.heal();
+    world.run(600).await;
+    assert!(world.services.is_empty() && world.sim.all("publicIPAddresses").is_empty(), "{}", world.state());
+}

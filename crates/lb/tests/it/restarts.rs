@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use azure_ccm_arm::network::Family;
 use azure_ccm_arm_sim::{Call, Fault, Mode, ParentPut};
+use azure_ccm_lb::Stage;
 use serde_json::json;
 
 use crate::{
@@ -522,4 +523,31 @@ async fn a_node_port_stays_denied_while_the_public_ip_of_its_service_cannot_be_r
     world.restart();
     world.sim.inject(|call| (call.kind() == "GET publicipaddresses/*").then(|| Fault::code(503, "Unavailable")));
     world.run_while(|world| !admits(&world.sim, "10.0.9.9", node, port)).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_loses_its_finalizer_and_is_deleted_at_once_leaves_nothing() {
+    let mut world = World::new(json!({}));
+    world.add(service("web", &[80], &[]));
+    for stage in [Stage::NeedsFinalizer, Stage::Active, Stage::NeedsFinalizer] {
+        world.get("web").stage = stage;
+        world.settle().await;
+    }
+    world.services.clear();
+    world.settle().await;
+    assert!(world.sim.all("publicIPAddresses").is_empty(), "{}", world.state());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_waits_for_its_namespace_after_a_restart_may_have_an_unlisted_public_ip() {
+    let mut world = World::new(json!({}));
+    world.sim.configure(|knobs| knobs.list_lag = Duration::from_secs(25));
+    world.add(service("web", &[80], &[]));
+    world.run_to(|world| !world.sim.all("publicIPAddresses").is_empty()).await;
+    world.restart();
+    world.get("web").stage = Stage::NeedsNamespace;
+    world.run(1).await;
+    world.delete("web");
+    world.run(200).await;
+    assert!(world.services.is_empty() && world.sim.all("publicIPAddresses").is_empty(), "{}", world.state());
 }

@@ -206,3 +206,50 @@ async fn a_restored_service_does_not_take_a_retained_address_that_it_had_left() 
     world.assert_served(&["web", "heir"]);
     assert_eq!([world.address("heir") == address, world.address("web") == address], [true, false]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_neighbour_on_another_port_does_not_keep_a_restored_service_from_its_retained_address() {
+    let (mut world, address) = with_a_retained_address(true).await;
+    world.restore("web");
+    world.restart();
+    world.add(service("guest", &[81], &[("azure-pip-name", &public_ip_name())]));
+    world.settle().await;
+    world.restore("web").uid = "0badcafe-0000-4000-8000-000000000010".into();
+    world.restore("guest").uid = "0badcafe-0000-4000-8000-000000000020".into();
+    world.restart();
+    world.settle().await;
+    world.assert_served(&["web", "guest"]);
+    assert_eq!([world.address("web"), world.address("guest")], [address; 2]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_false_404_for_the_load_balancer_does_not_cost_a_restored_service_its_retained_address() {
+    let (mut world, address) = with_a_retained_address(true).await;
+    world.restore("web");
+    world.restart();
+    world.sim.inject(|call| match call.kind().as_str() {
+        "GET loadbalancers/*" => Some(Fault::code(404, "ResourceNotFound")),
+        "GET loadbalancers" => Some(Fault::Raw(200, Vec::new(), json!({"value": []}).to_string())),
+        _ => None,
+    });
+    world.run(2).await;
+    world.sim.heal();
+    world.settle().await;
+    assert_eq!(world.address("web"), address);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_is_restored_with_another_port_leaves_no_rule_on_its_retained_address() {
+    for is_deleted_at_once in [false, true] {
+        let (mut world, _) = with_a_retained_address(true).await;
+        world.restore("web").ports = service("web", &[8080], &[]).ports;
+        world.restart();
+        if !is_deleted_at_once {
+            world.settle().await;
+        }
+        world.delete("web");
+        world.run(200).await;
+        assert_is_the_users(&world);
+        assert!(world.sim.all("loadBalancers").is_empty(), "{is_deleted_at_once}: {}", world.state());
+    }
+}

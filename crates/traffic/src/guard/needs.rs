@@ -11,7 +11,8 @@ use super::{
     Guard, PoolType, Port, Service, ServiceState,
     index::{Owner, Route},
     ownership::{
-        has_generated_name, is_named_after, is_tagged_for, name_prefix, shares_prefix, tagged_services, was_made_for,
+        has_generated_name, is_named_after, is_tagged_for, name_prefix, retained_from, shares_prefix, tagged_services,
+        was_made_for,
     },
 };
 use crate::documents::{ResolvedFrontend, address_of, frontend_port, id_of};
@@ -66,7 +67,10 @@ impl<'a> Guard<'a> {
         };
         let mut made_for_it =
             self.documents.public_ips.iter().filter(|ip| shares_prefix(ip, cluster, &route.rule.name));
-        made_for_it.any(|public_ip| tagged_services(public_ip, cluster).next().is_some_and(is_gone_for_good))
+        made_for_it.any(|public_ip| {
+            let first_user = tagged_services(public_ip, cluster).next();
+            first_user.or_else(|| retained_from(public_ip)).is_some_and(is_gone_for_good)
+        })
     }
 
     pub(super) fn needs_route(&self, service: &Service, route: &Route<'_>) -> bool {

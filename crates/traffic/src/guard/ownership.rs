@@ -139,8 +139,13 @@ pub(super) fn is_tagged_for(public_ip: &PublicIp, cluster: &Name, service: &Serv
     tagged_services(public_ip, cluster).any(|name| service.name == *name)
 }
 
+/// The name of the Service that has retained a public IP.
+pub(super) fn retained_from(public_ip: &PublicIp) -> Option<&str> {
+    tag(public_ip, &RETAINED_FROM_TAG)
+}
+
 /// Whether a Service of this name has retained a public IP that was made for this cluster.
 pub(super) fn was_retained_from(public_ip: &PublicIp, cluster: &Name, service: &Service) -> bool {
     prefix_in_public_ip(public_ip, cluster).is_some()
-        && tag(public_ip, &RETAINED_FROM_TAG).is_some_and(|name| service.name == *name)
+        && retained_from(public_ip).is_some_and(|name| service.name == *name)
 }

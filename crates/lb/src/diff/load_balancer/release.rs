@@ -60,7 +60,7 @@ impl ServiceDiff<'_> {
                 Some(model) => frontends_of(rule)
                     .any(|name| wanted.frontends.contains(&name) || has_address_of(index, &name, model)),
                 // The maker of an inherited public IP may be another Service, which has moved on to another address.
-                None => frontends_of(rule).any(|name| self.is_first_user_of(index, &name)),
+                None => frontends_of(rule).any(|name| self.has_public_ip_of_namesake(index, &name)),
             };
             rules.extend(index.rules_of(&predecessor).filter(is_taken_over));
             probes.extend(index.probes_of(&predecessor).map(|probe| probe.name.clone()));
@@ -100,10 +100,10 @@ impl ServiceDiff<'_> {
         }
     }
 
-    fn is_first_user_of(&self, index: &LoadBalancerIndex, frontend: &Name) -> bool {
+    fn has_public_ip_of_namesake(&self, index: &LoadBalancerIndex, frontend: &Name) -> bool {
         let linked = index.frontend(frontend).and_then(|frontend| frontend.properties.public_ip.as_ref());
         let public_ip = linked.and_then(|linked| self.inputs.azure.public_ips.get(&linked.id));
-        public_ip.is_some_and(|public_ip| model::is_first_user(self.inputs, self.desired.record, public_ip))
+        public_ip.is_some_and(|public_ip| model::was_made_for_namesake(self.inputs, self.desired.record, public_ip))
     }
 
     /// Whether a frontend that a Service gives up has to stay until that Service's NSG entries for its address are gone.
