@@ -159,7 +159,7 @@ async fn outcome_of_detachment(
     match written {
         Ok(after) if data_disks::entry(after, disk).is_some() => Err(Error::NotApplied),
         Ok(_) => Ok(()),
-        // The VM may be gone, or a forced detachment may have overtaken this one. Only the disk can say so.
+        // The VM may be gone, or a forced detachment may have overtaken this one.
         Err(_) if vm.has_released(disk).await => Ok(()),
         Err(error) => Err(error.clone()),
     }

@@ -8,7 +8,7 @@ use azure_ccm_arm::{
     disks::Disk,
 };
 use azure_ccm_backoff::Backoff;
-use azure_ccm_vmset::{self as vmset, Freshness, ProviderId, Read, Registry};
+use azure_ccm_vmset::{self as vmset, Existence, Freshness, ProviderId, Read, Registry};
 use futures::future::join_all;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -20,6 +20,8 @@ const RETRY_BACKOFF: Backoff = Backoff::new(Duration::from_secs(1), MAX_RETRY_WA
 const MAX_RETRY_WAIT: Duration = Duration::from_mins(1);
 const MAX_SIZES_WAIT: Duration = Duration::from_secs(30);
 const MAX_RELEASE_CHECK_WAIT: Duration = Duration::from_secs(5);
+/// The pause between the two 404s that make a disk count as deleted.
+const DELETION_CHECK_PAUSE: Duration = Duration::from_secs(5);
 
 /// What an edit of a VM's data disks reports.
 pub(crate) struct Edit<T> {
@@ -48,16 +50,25 @@ impl<'a> VmWriter<'a> {
         Ok(self.client.disks().get(id, &self.call).await?)
     }
 
-    /// Whether the disk itself shows that this VM no longer has it.
+    /// Whether this VM no longer has the disk, for when the VM cannot be written.
     pub(crate) async fn has_released(&self, id: &ResourceId) -> bool {
         let call = self.call.clone().max_queue_wait(MAX_RELEASE_CHECK_WAIT);
         match self.client.disks().get(id, &call).await {
             Ok(Some(disk)) => {
                 disk.id == *id && !disk.holders().any(|holder| data_disks::is_same_vm(holder, self.machine.vm()))
             }
-            Ok(None) => true,
+            // The 404 may be false, so the VM has to bear it out.
+            Ok(None) => match self.read_vm().await {
+                Ok(vm) => data_disks::entry(&vm, id).is_none(),
+                Err(_) => self.is_vm_gone().await,
+            },
             Err(_) => false,
         }
+    }
+
+    async fn is_vm_gone(&self) -> bool {
+        let read = Read::new(Freshness::Since(Instant::now()), Priority::Normal);
+        matches!(self.registry.inventory().existence(self.machine.vm(), read).await, Ok(Existence::Absent(_)))
     }
 
     /// Reads the VM, edits its disks and writes them. `edit` is also given how many disks the VM takes, if that is known.
@@ -83,6 +94,7 @@ impl<'a> VmWriter<'a> {
         has_sent: &mut bool,
     ) -> Result<(VirtualMachine, T), Error> {
         let mut retries = 0;
+        let mut missing_once = Vec::new();
         let mut deleted_disks = Vec::new();
         loop {
             let before = self.read_vm().await?;
@@ -105,8 +117,17 @@ impl<'a> VmWriter<'a> {
                     sleep(error.min_wait().max(RETRY_BACKOFF.delay(retries)).min(MAX_RETRY_WAIT)).await;
                     retries += 1;
                 }
+                // A false 404 must not detach a disk that is in use, so the same write is tried once more.
+                AzureError::NotFound { .. } if missing_once.is_empty() => {
+                    missing_once = self.find_missing_disks(&before).await;
+                    if missing_once.is_empty() {
+                        return Err(error.into());
+                    }
+                    sleep(DELETION_CHECK_PAUSE).await;
+                }
                 AzureError::NotFound { .. } if deleted_disks.is_empty() => {
-                    deleted_disks = self.find_deleted_disks(&before).await;
+                    deleted_disks = self.find_missing_disks(&before).await;
+                    deleted_disks.retain(|disk| missing_once.contains(disk));
                     if deleted_disks.is_empty() {
                         return Err(error.into());
                     }
@@ -143,7 +164,7 @@ impl<'a> VmWriter<'a> {
     }
 
     /// A disk that was deleted while it was in the list makes Azure refuse every write of that list.
-    async fn find_deleted_disks(&self, vm: &VirtualMachine) -> Vec<ResourceId> {
+    async fn find_missing_disks(&self, vm: &VirtualMachine) -> Vec<ResourceId> {
         let entries = vm.properties.storage_profile.data_disks.iter();
         let managed: Vec<_> = entries.map(|entry| &entry.managed.id).filter(|id| !id.as_str().is_empty()).collect();
         let disks = join_all(managed.iter().map(|id| self.read_disk(id))).await;

@@ -250,3 +250,35 @@ async fn a_shared_disk_is_attached_without_caching() {
     fixture.attach(&[disk]).await;
     assert_eq!(fixture.sim.get(&fixture.vm.id)["properties"]["storageProfile"]["dataDisks"][0]["caching"], "None");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_short_spell_of_404s_detaches_no_disk() {
+    for fixture in of_each_kind() {
+        fixture.attach_as_an_outsider("in-use", 0);
+        let mut spell_ends = None;
+        fixture.sim.inject(move |call| {
+            let is_first_write = call.is_write() && spell_ends.is_none();
+            if is_first_write {
+                spell_ends = Some(call.at + Duration::from_secs(2));
+            }
+            let is_denied_disk = call.shape == "disks/*" && spell_ends.is_some_and(|ends| call.at < ends);
+            (is_first_write || is_denied_disk).then(|| Fault::code(404, "ResourceNotFound"))
+        });
+        fixture.attach(&[fixture.disk("new")]).await.remove(0).unwrap();
+        assert_eq!(fixture.names(), ["in-use", "new"]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_false_404_for_a_disk_does_not_make_its_failed_detachment_a_success() {
+    for fixture in of_each_kind() {
+        let disk = [fixture.disk("data")];
+        fixture.attach(&disk).await.remove(0).unwrap();
+        fixture.sim.inject(|call| match call.is_write() {
+            true => Some(Fault::code(400, "BadRequest")),
+            false => (call.shape == "disks/*").then(|| Fault::code(404, "ResourceNotFound")),
+        });
+        assert!(fixture.disks.detach(&fixture.machine, &disk[0], false).await.is_err());
+        assert_eq!(fixture.names(), ["data"]);
+    }
+}
