@@ -1,11 +1,11 @@
 //! Agent pools, as aks-engine made them: VMs in an availability set with a tag that names the pool. A pool grows by
 //! deploying the cluster's template again.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use async_trait::async_trait;
-use azure_ccm_arm::{Call, Client, GroupId, Name, Operation, compute::VirtualMachine};
-use azure_ccm_inventory::{Listing, Vm};
+use azure_ccm_arm::{Call, Client, GroupId, Kind, Name, compute::VirtualMachine};
+use azure_ccm_inventory::{Listing, Vm, buffered};
 use azure_ccm_vmset::{
     Error, Freshness, ProviderId, Read, Result,
     scaling::{Group, Pending, Scaling},
@@ -15,12 +15,10 @@ use secrecy::{ExposeSecret, SecretString};
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use crate::{Standard, template::prepare_for_scaling};
+use crate::{Standard, template::prepare_for_scaling, vm_deletion::VmDeletion};
 
 /// How the names begin of the deployments that scaling makes.
 const DEPLOYMENT_PREFIX: &str = "cluster-autoscaler-";
-/// Nobody waits for the deletion of a deleted VM's NIC and disk, and giving up would leak them.
-const CLEANUP_TIMEOUT: Duration = Duration::from_mins(10);
 
 /// The deployment that made a cluster's agent pools.
 #[derive(Clone, Debug)]
@@ -70,15 +68,18 @@ fn vm_number(vm: &Name) -> Option<u32> {
     digits.get(pool_digits..)?.parse().ok()
 }
 
-/// The number after the highest that is in use. A VM without a number is an error: a guess could deploy over that VM.
-fn next_vm_number(vms: &[Arc<Vm>]) -> Result<u32> {
-    let mut next = 0;
+/// The highest number that is in use, with what precedes it in its VM's name. A VM without a number is an error: a guess could
+/// deploy over that VM.
+fn highest_vm_number(vms: &[Arc<Vm>]) -> Result<Option<(u32, String)>> {
+    let mut highest = None;
     for vm in vms {
-        let number = vm_number(&vm.id.name())
+        let name = vm.id.name();
+        let number = vm_number(&name)
             .ok_or_else(|| Error::Incomplete { id: vm.id.clone(), what: "number at the end of its name" })?;
-        next = next.max(number.saturating_add(1));
+        let stem = name.as_str().strip_suffix(&number.to_string()).unwrap_or_default();
+        highest = highest.max(Some((number, stem.to_owned())));
     }
-    Ok(next)
+    Ok(highest)
 }
 
 impl Standard {
@@ -86,6 +87,25 @@ impl Standard {
         let vms = self.inventory.list_vms(&Listing::Group(resource_group.clone()), read).await?;
         let is_member = |vm: &Vm| vm.agent_pool.as_ref() == Some(pool) && vm.availability_set.is_some();
         Ok(vms.iter().filter(|vm| is_member(vm)).cloned().collect())
+    }
+
+    /// The first of `count` numbers in a row that are free. A list may lack the newest VMs, so each name is asked for.
+    async fn first_free_number(&self, group: &Group, count: u32, call: &Call) -> Result<u32> {
+        let vms = self.members(group, false, Read::new(Freshness::Any, call.priority())).await?;
+        let Some((mut highest, stem)) = highest_vm_number(&vms)? else { return Ok(0) };
+        let if_taken = async |number: u32| {
+            let id = group.resource_group.resource(Kind::VirtualMachine, format!("{stem}{number}"));
+            let vm = self.inventory.client().find::<VirtualMachine>(&id, call).await?;
+            Ok::<_, Error>(vm.map(|_| number))
+        };
+        loop {
+            let first = highest.saturating_add(1);
+            let answers = buffered((first..first.saturating_add(count)).map(if_taken).collect::<Vec<_>>()).await;
+            match answers.into_iter().collect::<Result<Vec<_>>>()?.into_iter().flatten().max() {
+                Some(taken) => highest = taken,
+                None => return Ok(first),
+            }
+        }
     }
 
     async fn find_pool(&self, resource_group: &GroupId, pool: &Name, read: Read) -> Result<Option<Group>> {
@@ -118,8 +138,8 @@ impl Scaling for Standard {
         let deployment = self.deployment.clone().ok_or(Error::Unconfigured(
             "an agent pool grows only if the config has deployment and deploymentParameters",
         ))?;
-        let vms = self.members(group, false, Read::new(Freshness::Any, call.priority())).await?;
-        let parameters = deployment.parameters_for(&group.name, next_vm_number(&vms)?, count)?;
+        let offset = self.first_free_number(group, count, call).await?;
+        let parameters = deployment.parameters_for(&group.name, offset, count)?;
 
         let client = self.inventory.client().clone();
         let resource_group = group.resource_group.clone();
@@ -147,7 +167,7 @@ impl Scaling for Standard {
         {
             return Err(error.clone());
         }
-        let call = call.clone().max_queue_wait(Duration::MAX).timeout(CLEANUP_TIMEOUT);
+        let call = call.clone();
         Ok(Box::pin(async move {
             let finish = async |deletion: Result<Option<VmDeletion>>| match deletion? {
                 Some(deletion) => deletion.finish(&client, &call).await,
@@ -155,35 +175,6 @@ impl Scaling for Standard {
             };
             join_all(deletions.into_iter().map(finish)).await.into_iter().collect()
         }))
-    }
-}
-
-/// A deletion that Azure has accepted, and the VM as it was before.
-struct VmDeletion {
-    operation: Operation,
-    vm: VirtualMachine,
-}
-
-impl VmDeletion {
-    /// `None` if the VM is gone already.
-    async fn start(client: &Client, machine: &ProviderId, force: bool, call: &Call) -> Result<Option<Self>> {
-        let Some(vm) = client.find(machine.vm(), call).await? else { return Ok(None) };
-        let operation = client.delete_vm(machine.vm(), force, call).await?;
-        Ok(Some(Self { operation, vm }))
-    }
-
-    /// Waits for the VM to go, and deletes its NIC and OS disk, which outlive it. Its data disks are volumes, and stay.
-    async fn finish(self, client: &Client, call: &Call) -> Result<()> {
-        self.operation.finish().await?;
-        let mut outcome = Ok(());
-        if let Some(nic) = self.vm.properties.network_profile.primary() {
-            outcome = async { client.delete_interface(nic, call).await?.finish().await }.await;
-        }
-        let disk = &self.vm.properties.storage_profile.os_disk;
-        if disk.ephemeral.is_none() && !disk.managed.id.as_str().is_empty() {
-            outcome = outcome.and(client.disks().delete(&disk.managed.id, call).await);
-        }
-        Ok(outcome?)
     }
 }
 

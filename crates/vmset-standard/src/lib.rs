@@ -5,6 +5,7 @@
 
 mod agent_pools;
 mod template;
+mod vm_deletion;
 
 use std::sync::Arc;
 

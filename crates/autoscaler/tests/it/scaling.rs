@@ -327,3 +327,29 @@ async fn a_vm_that_someone_else_adds_during_a_deletion_is_not_taken_for_the_dele
         assert_eq!(sim.vms_of(&set).len(), 4, "{list_lag} {do_reads_of_vms_fail}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_agent_pool_does_not_deploy_over_a_vm_that_the_list_lacks() {
+    let (sim, set, _) = of_each_kind().last().unwrap();
+    let fixture = Fixture::start(&sim, &["1:9:workers"]).await;
+    sleep_secs(120).await;
+    sim.configure(|knobs| knobs.list_lag = Duration::from_secs(60));
+    sim.grow(&set, 1);
+    assert_eq!(fixture.increase("workers", 2).await, Code::Ok);
+    let sent = sim.calls().into_iter().find(|call| call.method == "PUT").unwrap();
+    assert_eq!(sent.body["properties"]["parameters"]["workersOffset"]["value"], 4);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_nic_of_an_agent_pools_vm_is_deleted_although_azure_refuses_at_first() {
+    let (sim, _, vms) = of_each_kind().last().unwrap();
+    let fixture = Fixture::start(&sim, &["1:9:workers"]).await;
+    let reserved_until = Instant::now() + Duration::from_mins(3);
+    sim.inject(move |call| {
+        let is_refused = call.kind() == "DELETE networkinterfaces/*" && call.at < reserved_until;
+        is_refused.then(|| Fault::code(400, "NicReservedForAnotherVm"))
+    });
+    assert_eq!(fixture.delete("workers", &[&vms[0].provider_id()]).await, Code::Ok);
+    sleep_secs(600).await;
+    assert!(sim.get(&vms[0].nic).is_null());
+}
