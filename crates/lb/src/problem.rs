@@ -69,7 +69,9 @@ pub(crate) enum Problem {
         "port {0} is taken by rule {1}, whose Service is gone; remove that with `cloud-controller-manager prune`, or choose another port or address"
     )]
     PortTakenByOrphan(u16, Name),
-    #[error("{resource} would pass Azure's limit of {max} {what}; ask for fewer, or remove other Services")]
+    #[error(
+        "{resource} would pass Azure's limit of {max} {what}; ask for fewer, remove other Services, or remove orphans with `cloud-controller-manager prune`"
+    )]
     Limit { resource: Name, max: usize, what: &'static str },
     #[error("{0} is a Basic load balancer, which Azure has retired; upgrade it to Standard")]
     BasicLoadBalancer(Name),

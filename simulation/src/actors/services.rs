@@ -162,7 +162,7 @@ impl World {
         }
     }
 
-    /// The operator removes the orphaned rules and their own pools, but only once an event has said that a rule is in a Service's way.
+    /// The operator removes the orphaned rules, their own pools and their private link services, but only once an event has advised it.
     pub(crate) fn prune_if_advised(&mut self) {
         if !std::mem::take(&mut self.checks.is_prune_advised) {
             return;
@@ -184,6 +184,20 @@ impl World {
                     retain(&mut document["properties"]["backendAddressPools"], |pool| !is_orphans_pool(pool));
                     retain(&mut document["properties"]["loadBalancingRules"], |rule| !is_orphan(rule));
                 });
+            }
+        }
+        self.prune_private_links();
+    }
+
+    /// Orphaned private link services count towards Azure's limit for their load balancer.
+    fn prune_private_links(&mut self) {
+        let network = Network::read(&self.azure);
+        for link in self.azure.all("privateLinkServices") {
+            let on = linked_name(&link["properties"]["loadBalancerFrontendIpConfigurations"][0]);
+            if self.checks.orphans.explain_name(&link) && !network.has_rule_on(on) {
+                tracing::info!("CHANGE orphaned private link service pruned: {}", link["name"]);
+                self.user_edits += 1;
+                self.azure.remove(text(&link["id"]));
             }
         }
     }

@@ -137,7 +137,7 @@ impl Orphans {
         children(load_balancer, "backendAddressPools").iter().any(|pool| is_foreign(pool) || is_orphan(pool))
     }
 
-    fn explain_name(&self, part: &Value) -> bool {
+    pub(crate) fn explain_name(&self, part: &Value) -> bool {
         self.prefixes.iter().any(|prefix| text(&part["name"]).contains(prefix))
     }
 

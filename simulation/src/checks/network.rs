@@ -191,6 +191,11 @@ impl Network {
         self.listeners.keys().flat_map(|address| self.listeners_at(*address))
     }
 
+    /// Whether a load-balancing rule uses the frontend of this name.
+    pub(crate) fn has_rule_on(&self, frontend: &str) -> bool {
+        self.listeners().any(|listener| listener.frontend["name"] == frontend)
+    }
+
     fn listeners_at(&self, address: IpAddr) -> impl Iterator<Item = Listener<'_>> {
         self.listeners.get(&address).into_iter().flatten().map(move |position| {
             let load_balancer = &self.load_balancers[position.load_balancer];
