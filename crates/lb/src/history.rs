@@ -11,7 +11,7 @@ use azure_ccm_arm::{
 use crate::{
     Reported, Settings, Stage,
     actual::{AzureState, FrontendIp, LoadBalancerIndex, address_of},
-    evidence::managed_for,
+    evidence::{is_users_own, managed_for},
     held_ports::HeldPorts,
     model::{FrontendAddress, ServiceModel},
     names,
@@ -83,9 +83,11 @@ impl History {
     }
 
     /// Whether this process may have made a public IP for the Service in a group, even if it has never read that back.
-    pub(crate) fn has_asked_for_public_ip_in(&self, settings: &Settings, group: &GroupId) -> bool {
+    pub(crate) fn has_asked_for_public_ip_in(&self, settings: &Settings, azure: &AzureState, group: &GroupId) -> bool {
         let mut in_group = self.recent.public_ips.iter().filter(|id| id.group().as_ref() == Some(group));
-        in_group.any(|id| names::prefix_in_public_ip(&id.name(), &settings.cluster).is_some())
+        in_group.any(|id| {
+            names::prefix_in_public_ip(&id.name(), &settings.cluster).is_some() && !is_users_own(settings, azure, id)
+        })
     }
 
     pub(crate) fn note_request(&mut self, parsed: &ParsedService) {
@@ -214,7 +216,7 @@ impl ServiceRecord {
         let has_public_ip_to_delete = parsed.is_deleting()
             && *group != settings.public_ip_group
             && (history.had_public_ip_to_delete
-                || history.has_asked_for_public_ip_in(settings, group)
+                || history.has_asked_for_public_ip_in(settings, azure, group)
                 || self.public_ips(azure).into_iter().any(is_managed_there));
         Reported { held_ports: history.held_ports.all().to_vec(), has_public_ip_to_delete }
     }

@@ -118,7 +118,8 @@ impl Node {
     /// Whether the sets of these Nodes matter: to place the Nodes, to see whether a whole set is excluded, or to keep the model
     /// of a Flexible set in its pools. Only the id of a Uniform set's instance names its set.
     pub fn need_sets<'a>(settings: &Settings, mut nodes: impl Iterator<Item = &'a Self>) -> bool {
-        let may_be_in_flexible_set = |node: &Self| node.machine.found().is_some_and(|id| id.vm().parent().is_none());
+        let may_be_in_flexible_set =
+            |node: &Self| node.is_member() && node.machine.found().is_some_and(|id| id.vm().parent().is_none());
         let has_set_that_matters =
             |node: &Self| node.membership == Membership::Excluded || may_be_in_flexible_set(node);
         settings.is_multiple() || (settings.has_nic_based_pools() && nodes.any(has_set_that_matters))

@@ -60,7 +60,7 @@ pub struct Service {
 pub struct Reported {
     /// The ports that are the Service's, even if someone has deleted their rules. They are sorted.
     pub held_ports: Vec<AddressPort>,
-    /// The Service is being deleted, and has a public IP in the group that its annotation names. A new process that may not list
+    /// The Service is being deleted, and may have a public IP in the group that its annotation names. A new process that may not list
     /// that group could not tell it from a typo.
     pub has_public_ip_to_delete: bool,
 }

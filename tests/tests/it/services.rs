@@ -203,7 +203,10 @@ async fn a_service_is_served_through_its_gateway() -> Result<()> {
 
 #[tokio::test]
 async fn a_node_is_told_if_its_set_may_not_be_read() -> Result<()> {
-    let cluster = Cluster::start().await?;
+    let mut cluster = Cluster::start().await?;
+    cluster.config["loadBalancerBackendPoolConfigurationType"] = json!("nodeIP");
+    cluster.config["multipleStandardLoadBalancerConfigurations"] =
+        json!([{"name": "kubernetes", "primaryVMSet": "flex"}]);
     let Cluster { api, sim, .. } = &cluster;
     let vms = sim.grow(&sim.add_scale_set("flex", Mode::Flexible), 1);
     sim.inject(|call| {

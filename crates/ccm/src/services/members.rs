@@ -175,11 +175,6 @@ impl Members {
             else {
                 continue;
             };
-            if let Some(Unidentified::Unknown(Error::Azure(error))) = &error
-                && (member.failures >= QUIET_FAILURES || matches!(error, AzureError::Forbidden(_)))
-            {
-                engine.node_lookup_failed(&view.name, error);
-            }
             let has_failed = error.is_some();
             member.failures += u32::from(has_failed);
             member.ask_at = if has_failed {
@@ -192,6 +187,11 @@ impl Members {
             node.machine = machine;
             node.set = set;
             engine.apply_node(Arc::clone(&member.node));
+            if let Some(Unidentified::Unknown(error)) = &error
+                && (member.failures > QUIET_FAILURES || matches!(error, Error::Azure(AzureError::Forbidden(_))))
+            {
+                engine.node_lookup_failed(&view.name, error);
+            }
         }
         self.schedule_lookup();
     }

@@ -6,8 +6,8 @@ use std::{
     time::Duration,
 };
 
-use azure_ccm_arm::{Call, Cause, Error, Etag, GroupId, Kind, Priority, ResourceId, network::Pool};
-use azure_ccm_vmset::{PoolChange, PoolTarget, Write};
+use azure_ccm_arm::{Call, Cause, Etag, GroupId, Kind, Priority, ResourceId, network::Pool};
+use azure_ccm_vmset::{self as vmset, PoolChange, PoolTarget, Write};
 use tokio::time::Instant;
 
 use super::{
@@ -17,7 +17,7 @@ use super::{
     member_sync::{MemberOutcome, pools_in},
 };
 use crate::{
-    Failure, FailureKind, Settings,
+    Failure, FailureKind, Node, Settings,
     actual::{Observation, Query},
     diff::backend_pool::PoolKey,
     model::PoolSpec,
@@ -284,10 +284,14 @@ impl Engine {
         }
     }
 
-    /// Has a Node told that Azure does not show its VM or its set, without which it may join no pool.
-    pub fn node_lookup_failed(&mut self, node: &Arc<str>, error: &Error) {
+    /// Has a Node told that its VM or its set cannot be looked up, if that keeps the Node out of its pools.
+    pub fn node_lookup_failed(&mut self, name: &str, error: &vmset::Error) {
+        let inputs = self.planner.inputs();
+        let is_kept_out =
+            |node: &&Node| node.is_member() && (node.machine.found().is_none() || inputs.settings.is_multiple());
+        let Some(node) = inputs.nodes.get(name).filter(is_kept_out) else { return };
         let failure = Failure::new(FailureKind::Azure, format!("cannot look up the Node's VM or its set: {error}"));
-        self.reporter.node_failed(NodeFailure { node: Arc::clone(node), failure });
+        self.reporter.node_failed(NodeFailure { node: Arc::clone(&node.name), failure });
         self.debounce();
     }
 

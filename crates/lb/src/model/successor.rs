@@ -90,10 +90,12 @@ fn has_returned_to(inputs: &Inputs<'_>, record: &ServiceRecord, wanted: &FamilyS
     let has_port_of = |other: &ServiceRecord, rule: &Rule| {
         other.parsed.asks_for_rule(wanted.family, |asked| is_forwarded_port(rule, asked.protocol, asked.frontend_port))
     };
-    // A Service that pins the address and finds none of its ports there may have had any of the rules.
+    // A Service that pins the address may have had any of the rules, unless a predecessor's rule has one of its ports.
     let may_be_of_neighbour = |rule: &Rule| {
-        let has_any_rule = |other: &ServiceRecord| index.rules_on(&frontend.name).any(|rule| has_port_of(other, rule));
-        inputs.services.pinning(public_ip).any(|other| has_port_of(other, rule) || !has_any_rule(other))
+        let left_behind =
+            || index.rules_on(&frontend.name).filter(|rule| inputs.services.is_of_gone_service(&rule.name));
+        let finds_its_rule = |other: &ServiceRecord| left_behind().any(|rule| has_port_of(other, rule));
+        inputs.services.pinning(public_ip).any(|other| has_port_of(other, rule) || !finds_its_rule(other))
     };
     let is_of_predecessor = |rule: &Rule| {
         let is_of_maker = is_named_after(inputs.settings, &public_ip.name, &rule.name);

@@ -45,7 +45,11 @@ fn require_load_balancers(inputs: &Inputs<'_>, record: &ServiceRecord) -> Result
     let is_seen = indexes.iter().any(|index| index.has_rules_of(&parsed.name_prefix));
     let has_predecessor = || {
         let public_ips = &inputs.azure.public_ips;
-        let mut tagged = public_ips.tagged_with(&parsed.key).chain(public_ips.retained_from(&parsed.key));
+        // Only the rules on a retained public IP show whether a predecessor had returned to it.
+        let retained = public_ips.retained_from(&parsed.key);
+        let with_unseen_rules =
+            retained.filter(|public_ip| inputs.azure.frontend_with_public_ip(&public_ip.id).is_none());
+        let mut tagged = public_ips.tagged_with(&parsed.key).chain(with_unseen_rules);
         tagged.any(|public_ip| !is_named_after(inputs.settings, &public_ip.name, &parsed.name_prefix))
     };
     let may_be_hidden_on = |index: &LoadBalancerIndex| {
@@ -142,7 +146,7 @@ fn require_possible_public_ips(inputs: &Inputs<'_>, record: &ServiceRecord) -> R
 fn may_have_public_ip_in(inputs: &Inputs<'_>, record: &ServiceRecord, group: &GroupId) -> bool {
     let ServiceRecord { parsed, history } = record;
     let is_in_group = |id: &ResourceId| id.group().as_ref() == Some(group);
-    if history.has_asked_for_public_ip_in(inputs.settings, group) || history.had_public_ip_to_delete {
+    if history.has_asked_for_public_ip_in(inputs.settings, inputs.azure, group) || history.had_public_ip_to_delete {
         return true;
     }
     if history.is_new {

@@ -253,3 +253,21 @@ async fn a_service_that_is_restored_with_another_port_leaves_no_rule_on_its_reta
         assert!(world.sim.all("loadBalancers").is_empty(), "{is_deleted_at_once}: {}", world.state());
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_new_namesake_does_not_take_a_retained_address_for_a_rule_that_its_heir_left() {
+    let mut world = World::new(json!({}));
+    world.add(service("web", &[80], &[RETAIN]));
+    world.settle().await;
+    let address = world.address("web");
+    world.delete("web");
+    world.settle().await;
+    world.add(service("heir", &[80], &[("azure-pip-name", &public_ip_name())]));
+    world.settle().await;
+    world.restore("heir").ports = service("heir", &[8080], &[]).ports;
+    world.settle().await;
+    world.add(service("web", &[80], &[]));
+    world.get("web").uid = "0badcafe-0000-4000-8000-000000000010".into();
+    world.settle().await;
+    assert_ne!(world.address("web"), address);
+}
