@@ -288,3 +288,22 @@ async fn a_frozen_service_that_is_restored_with_its_status_keeps_its_address_and
     }
     assert_eq!(losses, [0; 0]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_service_can_drop_a_pin_and_ask_for_ip_tags_that_its_predecessors_public_ip_lacks() {
+    let mut world = World::new(by_ip());
+    world.add(service("web", &[80], &[]));
+    world.add(service("other", &[81], &[]));
+    world.settle().await;
+    let pinned = world.address("other");
+    annotate(world.restore("web"), "azure-load-balancer-ipv4", &pinned.to_string());
+    world.settle().await;
+    world.delete("other");
+    world.settle().await;
+    world.get("web").annotations.clear();
+    annotate(world.get("web"), "azure-pip-ip-tags", "RoutingPreference=Internet");
+    world.settle().await;
+    world.assert_served(&["web"]);
+    let [only] = &world.sim.all("publicIPAddresses")[..] else { panic!("{}", world.state()) };
+    assert_eq!(only["properties"]["ipTags"][0]["tag"], "Internet");
+}

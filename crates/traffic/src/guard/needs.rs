@@ -36,14 +36,18 @@ fn family_of(public_ip: &PublicIp) -> Family {
 
 /// Whether a public IP has those settings of a Service that Azure cannot change in place.
 fn has_settings_of(public_ip: &PublicIp, service: &Service) -> bool {
-    let prefix = service.public_ip_prefixes.iter().find(|(family, _)| *family == family_of(public_ip));
-    let has_prefix = id_of(&public_ip.properties.prefix) == prefix.map(|(_, id)| id);
-    let is_in_group = service.public_ip_group.is_none() || service.public_ip_group == public_ip.id.group();
     let has_ip_tags = service.ip_tags.as_ref().is_none_or(|asked| {
         let held: BTreeSet<_> = public_ip.properties.ip_tags.iter().map(|tag| (&tag.kind, &tag.tag)).collect();
         held == asked.iter().map(|(kind, tag)| (kind, tag)).collect()
     });
-    has_prefix && is_in_group && has_ip_tags
+    has_prefix_and_group_of(public_ip, service) && has_ip_tags
+}
+
+fn has_prefix_and_group_of(public_ip: &PublicIp, service: &Service) -> bool {
+    let prefix = service.public_ip_prefixes.iter().find(|(family, _)| *family == family_of(public_ip));
+    let has_prefix = id_of(&public_ip.properties.prefix) == prefix.map(|(_, id)| id);
+    let is_in_group = service.public_ip_group.is_none() || service.public_ip_group == public_ip.id.group();
+    has_prefix && is_in_group
 }
 
 impl<'a> Guard<'a> {
@@ -135,11 +139,14 @@ impl<'a> Guard<'a> {
             return true;
         }
         let is_replacement = |other: &&PublicIp| {
-            other.id != public_ip.id
-                && family_of(other) == family
-                && (is_tagged_for(other, cluster, service) || was_made_for(other, cluster, service))
-                && address_of(other).is_some()
-                && has_settings_of(other, service)
+            if other.id == public_ip.id || family_of(other) != family || address_of(other).is_none() {
+                return false;
+            }
+            if was_made_for(other, cluster, service) {
+                return has_settings_of(other, service);
+            }
+            // A Service takes over its predecessor's public IP with the IP tags that it has.
+            is_tagged_for(other, cluster, service) && has_prefix_and_group_of(other, service)
         };
         !self.documents.public_ips.iter().any(is_replacement)
     }
