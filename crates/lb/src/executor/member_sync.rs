@@ -19,7 +19,7 @@ use crate::{Failure, FailureKind, diff::backend_pool::PoolsDiff};
 
 /// A change counts as hanging once neither it nor any that was started before it has ended for this long.
 const MAX_SILENCE: Duration = Duration::from_mins(2);
-/// How long after its retry was due a failed leave that is no longer wanted is remembered.
+/// How long after its retry was due a failed change that is no longer wanted is remembered.
 const WITHDRAWN_MEMORY: Duration = Duration::from_mins(5);
 
 #[derive(Default)]
@@ -33,8 +33,8 @@ pub(super) struct MemberSync {
     in_flight: HashMap<PoolTarget, InFlight>,
     /// For each target, the change that was attempted and its backoff.
     attempts: HashMap<PoolTarget, (PoolChange, Attempts)>,
-    /// The same for failed leaves that are no longer wanted. One that is wanted again goes on with its backoff. A join starts
-    /// afresh, since a new Service waits for it.
+    /// The same for failed changes that are no longer wanted. A leave that is wanted again goes on waiting. Any other change is
+    /// tried at once, since a new Service may wait for it, and goes on with this backoff if it fails too.
     withdrawn: HashMap<PoolTarget, (PoolChange, Attempts)>,
     outcomes: SelectAll<PoolOutcomes<'static>>,
     /// For the changes that were started at each time, when one of them last ended. Later ones may be queued behind them.
@@ -102,10 +102,9 @@ impl MemberSync {
         };
         let is_wanted = |change: &PoolChange| self.wanted.get(&change.target) == Some(change);
         let unwanted = self.attempts.extract_if(|_, (change, _)| !is_wanted(change) && !is_unread(change));
-        self.withdrawn
-            .extend(unwanted.filter(|(_, (change, attempts))| change.join.is_empty() && attempts.failure().is_some()));
+        self.withdrawn.extend(unwanted.filter(|(_, (_, attempts))| attempts.failure().is_some()));
         self.withdrawn.retain(|_, (_, attempts)| attempts.retry_at().elapsed() < WITHDRAWN_MEMORY);
-        self.attempts.extend(self.withdrawn.extract_if(|_, (change, _)| is_wanted(change)));
+        self.attempts.extend(self.withdrawn.extract_if(|_, (change, _)| change.join.is_empty() && is_wanted(change)));
 
         // Thousands of joins may be queued for a pool that is now to be emptied, or leaves for one that is needed again.
         let is_joined = |pool: &&ResourceId| {
@@ -158,8 +157,12 @@ impl MemberSync {
         let (target, outcome) = self.outcomes.next().await?;
         let InFlight { change, began, is_outdated, .. } = self.in_flight.remove(&target)?;
         self.last_outcomes.insert(began, Instant::now());
-        let before = self.attempts.remove(&target).map(|(_, attempts)| attempts);
-        self.withdrawn.remove(&target);
+        // A change that needs no write says nothing of whether writes still fail.
+        let withdrawn = match outcome {
+            Ok(PoolOutcome::Unchanged) => None,
+            _ => self.withdrawn.remove(&target).filter(|_| outcome.is_err()),
+        };
+        let before = self.attempts.remove(&target).or(withdrawn).map(|(_, attempts)| attempts);
         let mut warning = None;
         let attempts = match &outcome {
             Ok(PoolOutcome::Skipped(skip)) => {

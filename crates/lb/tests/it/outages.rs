@@ -269,3 +269,25 @@ async fn a_public_ip_that_was_never_read_back_goes_once_the_role_is_back() {
     world.run(600).await;
     assert!(world.services.is_empty() && world.sim.all("publicIPAddresses").is_empty(), "{}", world.state());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_nic_whose_writes_keep_failing_keeps_its_backoff_while_its_change_varies() {
+    let mut world = World::empty(json!({}));
+    world.register(world.sim.add_vm("one", "one"), None);
+    world.add(service("web", &[80], &[]));
+    world.settle().await;
+    world.register(world.sim.add_vm("two", "two"), None);
+    let is_of_two = |call: &Call| writes_nic(call) && call.path.contains("two");
+    world.sim.inject(move |call| is_of_two(call).then(|| Fault::code(503, "InternalServerError")));
+    world.run(600).await;
+    world.sim.take_calls();
+    for _ in 0..5 {
+        world.add(service("passing", &[81], &[INTERNAL]));
+        world.run(60).await;
+        world.delete("passing");
+        world.run(60).await;
+    }
+    let writes = world.sim.take_calls().iter().filter(|call| is_of_two(call)).count();
+    // One a minute, and one for each change of what is wanted.
+    assert!((1..=30).contains(&writes), "{writes} writes");
+}
