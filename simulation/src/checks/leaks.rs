@@ -42,6 +42,8 @@ pub(crate) struct Orphans {
     stranded: BTreeSet<String>,
     /// Addresses that only a status tied to their Service, until the API server wiped that.
     wiped: BTreeSet<IpAddr>,
+    /// Addresses that a Service still had when its status was wiped, each with its name prefix. A move may have been on its way.
+    wiped_before_move: BTreeMap<IpAddr, String>,
     /// NSG rules for node ports whose Service had given up the ports, and whose Nodes had all gone, when a process started.
     /// Nothing tells them from the rules of another cluster.
     untied_rules: BTreeSet<String>,
@@ -224,6 +226,12 @@ impl World {
         let orphans = &mut self.checks.orphans;
         orphans.addresses.extend(additional.into_iter().filter(|address| nsg.contains(&format!("\"{address}\""))));
         orphans.stranded.append(&mut orphans.on_last_frontends);
+        let has_moved = |address: &IpAddr, prefix: &mut String| {
+            network.listeners().any(|listener| listener.name().starts_with(prefix.as_str()))
+                && network.frontends().all(|frontend| network.frontend_address(frontend) != Some(*address))
+        };
+        orphans.wiped.extend(orphans.wiped_before_move.extract_if(.., has_moved).map(|(address, _)| address));
+        orphans.wiped_before_move.clear();
         orphans.wiped.retain(|address| nsg.contains(&format!("\"{address}\"")));
         orphans.addresses.extend(&orphans.wiped);
         self.record_untied_rules(&network);
@@ -259,8 +267,14 @@ impl World {
     pub(crate) fn record_wiped_status(&mut self, name: &str) {
         let Some(service) = self.kubernetes.get(Kind::Services, name) else { return };
         let network = Network::read(&self.azure);
-        let is_left = |address: &IpAddr| !network.has_rule_of(&name_prefix(service), *address);
-        self.checks.orphans.wiped.extend(published(service).into_iter().filter(is_left));
+        let prefix = name_prefix(service);
+        for address in published(service) {
+            if network.has_rule_of(&prefix, address) {
+                self.checks.orphans.wiped_before_move.insert(address, prefix.clone());
+            } else {
+                self.checks.orphans.wiped.insert(address);
+            }
+        }
     }
 
     fn wanted_services(&self) -> impl Iterator<Item = &Value> {
