@@ -44,9 +44,9 @@ pub(crate) struct Orphans {
     wiped: BTreeSet<IpAddr>,
     /// Addresses that a Service still had when its status was wiped, each with its name prefix. A move may have been on its way.
     wiped_before_move: BTreeMap<IpAddr, String>,
-    /// NSG rules for node ports whose Service had given up the ports, and whose Nodes had all gone, when a process started.
-    /// Nothing tells them from the rules of another cluster.
-    untied_rules: BTreeSet<String>,
+    /// NSG entries, by destination and node port, whose Service had given up the port, and whose rule's Nodes had all gone, when
+    /// a process started. Nothing tells them from the entries of another cluster.
+    untied_entries: BTreeSet<(String, String)>,
     /// By name prefix: every address that a Service has had in its status.
     pub(super) once_published: BTreeMap<String, BTreeSet<IpAddr>>,
 }
@@ -234,23 +234,26 @@ impl World {
         orphans.wiped_before_move.clear();
         orphans.wiped.retain(|address| nsg.contains(&format!("\"{address}\"")));
         orphans.addresses.extend(&orphans.wiped);
-        self.record_untied_rules(&network);
+        self.record_untied_entries(&network);
     }
 
-    fn record_untied_rules(&mut self, network: &Network) {
+    fn record_untied_entries(&mut self, network: &Network) {
         let of_services = self.kubernetes.all(Kind::Services).flat_map(|service| items(&service["spec"]["ports"]));
         let mut ports: BTreeSet<_> = of_services.map(|port| port["nodePort"].to_string()).collect();
         ports.extend(network.listeners().map(|listener| listener.port("backendPort").to_string()));
         let of_nodes = self.kubernetes.all(Kind::Nodes).flat_map(|node| items(&node["status"]["addresses"]));
         let nodes: BTreeSet<_> = of_nodes.map(|entry| text(&entry["address"])).collect();
-        let is_untied = |rule: &&Value| {
-            either(rule, "destinationPortRange", "destinationPortRanges")
-                .all(|port| is_node_port(port) && !ports.contains(port))
-                && either(rule, "destinationAddressPrefix", "destinationAddressPrefixes")
-                    .all(|destination| !nodes.contains(destination))
-        };
-        let untied = children(&network.nsg, "securityRules").iter().filter(is_untied);
-        self.checks.orphans.untied_rules.extend(untied.map(|rule| text(&rule["name"]).to_owned()));
+        for rule in children(&network.nsg, "securityRules") {
+            let destinations = || either(rule, "destinationAddressPrefix", "destinationAddressPrefixes");
+            if destinations().any(|destination| nodes.contains(destination)) {
+                continue;
+            }
+            let rule_ports = either(rule, "destinationPortRange", "destinationPortRanges");
+            for port in rule_ports.filter(|port| is_node_port(port) && !ports.contains(*port)) {
+                let entries = destinations().map(|destination| (destination.to_owned(), port.to_owned()));
+                self.checks.orphans.untied_entries.extend(entries);
+            }
+        }
     }
 
     /// A Service is let go although its frontend has to stay, and only the running process then knows whose the public IP was.
@@ -342,7 +345,8 @@ impl World {
                 let address = destination.parse().ok();
                 let is_explained = address.is_some_and(|address| self.other_cluster_addresses.contains(&address))
                     || orphans.explain_address(address)
-                    || orphans.untied_rules.contains(text(&rule["name"]))
+                    || either(rule, "destinationPortRange", "destinationPortRanges")
+                        .all(|port| orphans.untied_entries.contains(&(destination.to_owned(), port.to_owned())))
                     || (is_for_nodes && orphans.has_node_ports);
                 require!(is_explained, "{} is left for {destination}", rule["name"])?;
             }
