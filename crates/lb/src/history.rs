@@ -55,8 +55,8 @@ pub(crate) struct Recent {
     pub(crate) frontend_addresses: BTreeSet<IpAddr>,
     pub(crate) additional_addresses: BTreeSet<IpAddr>,
     pub(crate) pinned: BTreeSet<FrontendIp>,
-    /// Public IPs that the Service has pinned while it had no model: it was frozen, or waited for a read or for its finalizer.
-    /// One whose last user leaves is kept in this Service's name.
+    /// Public IPs that the Service has pinned, or that others used on its frontend, while it had no model: it was frozen, or waited
+    /// for a read or for its finalizer. One whose last user leaves is kept in this Service's name.
     pub(crate) awaited_public_ips: BTreeSet<ResourceId>,
     /// Likewise, the addresses of private frontends. One whose last user leaves is kept for this Service.
     pub(crate) awaited_private_addresses: BTreeSet<IpAddr>,
@@ -184,6 +184,19 @@ impl ServiceRecord {
         self.history.recent.awaited_public_ips.extend(ids.cloned());
         let has_frontend = |address: &&IpAddr| azure.frontend_with_ip(&FrontendIp::Private(**address)).is_some();
         self.history.recent.awaited_private_addresses.extend(pins.addresses.iter().filter(has_frontend));
+    }
+
+    /// For a Service that has no model. A managed public IP that others use on a frontend of its name is left to it when they go.
+    pub(crate) fn note_lent_public_ips(&mut self, settings: &Settings, azure: &AzureState) {
+        let Self { parsed, history } = self;
+        let frontends =
+            azure.load_balancers().iter().flat_map(|index| index.frontends_named_after(&parsed.name_prefix));
+        let attached = frontends.filter_map(|frontend| Some(&frontend.properties.public_ip.as_ref()?.id));
+        let is_of_others = |id: &&ResourceId| {
+            let users = azure.public_ips.get(id).and_then(|public_ip| managed_for(settings, public_ip));
+            users.is_some_and(|users| !users.contains(&parsed.key))
+        };
+        history.recent.awaited_public_ips.extend(attached.filter(is_of_others).cloned());
     }
 
     /// The node ports that the Service's rules in Azure send traffic to.

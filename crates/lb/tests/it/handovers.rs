@@ -461,3 +461,39 @@ async fn a_port_is_not_opened_for_a_neighbour_while_its_holders_rule_is_being_wr
         world.run_while(|world| !admits(&world.sim, "198.51.100.9", address, 80)).await;
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_public_ip_that_came_back_to_its_frozen_maker_goes_when_that_asks_for_another() {
+    let mut world = World::new(by_ip());
+    owners_address(&world.sim, &network_id("publicIPAddresses", "owner"), "192.0.2.7");
+    world.add(service("web", &[80], &[]));
+    world.add(service("other", &[80], &[]));
+    world.settle().await;
+    world.add(service("guest", &[81], &[("azure-load-balancer-ipv4", &world.address("web").to_string())]));
+    world.settle().await;
+    world.delete("web");
+    world.settle().await;
+    world.add(service("web", &[80], &[PIN, (INTERNAL.0, "yes!")]));
+    world.settle().await;
+    world.delete("guest");
+    world.settle().await;
+    annotate(world.get("web"), INTERNAL.0, "false");
+    world.settle().await;
+    assert!(world.sim.get(&address_id("web")).is_null(), "{}", world.state());
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_entries_of_a_deleted_node_go_although_their_service_froze_before_it_had_a_rule() {
+    let mut world = World::new(by_ip());
+    world.sim.inject(|call| (call.kind() == "PUT loadbalancers/*").then(|| Fault::code(409, "ScopeLocked")));
+    world.add(service("web", &[80], &[ON_NODES]));
+    world.settle().await;
+    let port = world.services["web"].ports[0].node_port.unwrap();
+    let node = world.machines[0].vm.addresses[0];
+    assert!(admits(&world.sim, "203.0.113.9", node, port));
+    annotate(world.get("web"), INTERNAL.0, "yes!");
+    world.settle().await;
+    world.sim.delete_vm(&world.machines.remove(0).vm);
+    world.settle().await;
+    assert!(!admits(&world.sim, "203.0.113.9", node, port), "{}", world.state());
+}

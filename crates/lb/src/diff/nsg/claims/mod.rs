@@ -152,6 +152,7 @@ impl ClaimsBuilder<'_> {
                 }
                 if is_frozen {
                     self.narrow_additional_addresses();
+                    self.release_departed_nodes_without_rules(&live);
                 }
                 NamedRules::Keep
             }

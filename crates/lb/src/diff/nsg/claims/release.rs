@@ -1,8 +1,12 @@
 //! The claims by which a Service lets go of NSG entries, each with the evidence that they are this cluster's.
 
-use std::{collections::BTreeSet, net::IpAddr, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+    sync::Arc,
+};
 
-use super::{Claim, ClaimsBuilder};
+use super::{Claim, ClaimsBuilder, LivePorts, Target};
 use crate::{
     Pending,
     actual::{Query, address_of},
@@ -70,6 +74,16 @@ impl ClaimsBuilder<'_> {
         }
         self.claims.push(Claim::Release(NsgTie::to_nodes(nodes, self.nsg.destinations())));
         self.release_former_nodes();
+    }
+
+    /// For a frozen Service. Entries are written ahead of their rules, and nothing else removes those of a Node that has gone since.
+    pub(super) fn release_departed_nodes_without_rules(&mut self, live: &BTreeMap<Target, LivePorts>) {
+        let Inputs { azure, nodes, .. } = self.inputs;
+        let has_no_rules = live.is_empty() && azure.uncertain_load_balancer().is_none();
+        if has_no_rules && self.inputs.may_have_node_entries(self.desired.record) {
+            let departed = nodes.given_up().filter(|address| !nodes.has_address(*address));
+            self.claims.push(Claim::Release(NsgTie::to_nodes(nodes, departed)));
+        }
     }
 
     /// Whether an additional address is in the very rules that the Service asks for. A process may have written those entries
