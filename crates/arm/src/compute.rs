@@ -40,6 +40,12 @@ enums! {
         ForceDetach = "ForceDetach",
     }
 
+    /// What becomes of a disk or a NIC when its VM is deleted.
+    DeleteOption {
+        Delete = "Delete",
+        Detach = "Detach",
+    }
+
     /// The SKU of a managed disk.
     StorageAccountType {
         StandardLrs = "Standard_LRS",
@@ -93,6 +99,7 @@ models! {
     /// How a VM uses one NIC.
     InterfaceReference {
         "primary" => primary: Option<bool>,
+        "deleteOption" => delete_option: Extensible<DeleteOption>,
     }
 
     /// The NICs that Azure makes for a scale set's VMs.
@@ -144,6 +151,7 @@ models! {
         "osType" => os: Extensible<OsType>,
         "diskSizeGB" => size_gib: Option<i64>,
         "diffDiskSettings" => ephemeral: Option<EphemeralSettings>,
+        "deleteOption" => delete_option: Extensible<DeleteOption>,
         "managedDisk" => managed: ManagedDisk,
     }
 

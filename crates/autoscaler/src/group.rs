@@ -158,20 +158,28 @@ impl NodeGroup {
             let id = ProviderId::of(&vm.id).ok()?;
             let before = previous.get(&id);
             let had_never_run = before.map_or(!is_first_list, |before| before.has_never_run);
-            let has_run = vm.provisioning == ProvisioningState::Succeeded || vm.power == PowerStatus::Running;
-            let member = Member {
-                provisioning: vm.provisioning,
-                has_never_run: had_never_run && !has_run,
-                is_running: matches!(vm.power, PowerStatus::Running | PowerStatus::Starting),
-                is_deleted_by_us: self.operations > 0 && before.is_some_and(|before| before.is_deleted_by_us),
-            };
-            Some((id, member))
+            let is_deleted_by_us = self.operations > 0 && before.is_some_and(|before| before.is_deleted_by_us);
+            Some((id, Member { is_deleted_by_us, ..Member::new(vm, had_never_run) }))
         };
         let members: HashMap<_, _> = vms.iter().filter_map(member).collect();
         let is_leaving = |machine: &ProviderId| members.get(machine).is_none_or(Member::is_going);
         self.confirm_unanswered(|action| matches!(action, Action::Delete(machines) if machines.iter().all(is_leaving)));
         self.members = Some(members);
         self.listed_at = Some(listed_at);
+    }
+
+    /// Those of `machines` that the last list lacked, and that we are not deleting.
+    pub(crate) fn unlisted<'a>(&self, machines: impl Iterator<Item = &'a ProviderId>) -> BTreeSet<ProviderId> {
+        machines.filter(|machine| !self.has_listed(machine) && !self.deleting.contains(machine)).cloned().collect()
+    }
+
+    /// Takes in a member that the last list lacked.
+    pub(crate) fn add_member(&mut self, machine: ProviderId, vm: &Vm) {
+        self.members.get_or_insert_default().insert(machine, Member::new(vm, false));
+        // An agent pool's capacity was counted in that list too.
+        if !self.is_scale_set() {
+            self.target = self.target.max(self.staying_members() as u32);
+        }
     }
 
     fn confirm_unanswered(&mut self, is_carried_out: impl Fn(&Action) -> bool) {
@@ -385,6 +393,16 @@ impl NodeGroup {
 }
 
 impl Member {
+    fn new(vm: &Vm, had_never_run: bool) -> Self {
+        let has_run = vm.provisioning == ProvisioningState::Succeeded || vm.power == PowerStatus::Running;
+        Self {
+            provisioning: vm.provisioning,
+            has_never_run: had_never_run && !has_run,
+            is_running: matches!(vm.power, PowerStatus::Running | PowerStatus::Starting),
+            is_deleted_by_us: false,
+        }
+    }
+
     fn is_going(&self) -> bool {
         self.is_deleted_by_us || self.provisioning == ProvisioningState::Deleting
     }

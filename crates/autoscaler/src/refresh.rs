@@ -20,15 +20,15 @@ use crate::{
 const GROUP_LIST_PERIOD: Duration = Duration::from_mins(1);
 /// How soon the groups are listed again while no list has succeeded.
 const FIRST_LIST_BACKOFF: Backoff = Backoff::new(SCAN_INTERVAL, GROUP_LIST_PERIOD);
-/// How soon the first scale set is looked for, whose region the sizes are read for.
-const FIRST_SET_BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), SCAN_INTERVAL);
-const SIZES_BACKOFF: Backoff = Backoff::new(SCAN_INTERVAL, Duration::from_mins(5));
+/// How soon scale sets of an unknown size are looked for. That is soon at the start, when none is known.
+const SIZES_ROUND_BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), SCAN_INTERVAL);
+const SIZES_FAILURE_BACKOFF: Backoff = Backoff::new(SCAN_INTERVAL, Duration::from_mins(5));
 
 impl Autoscaler {
     /// Reads Azure until the future is dropped: the groups once a minute, and the instances of each group while it is
     /// changing or when their TTL is up. While reads fail, the old answers stand.
     pub async fn watch(&self) {
-        tokio::join!(self.watch_groups(), self.watch_members(), self.read_sizes());
+        tokio::join!(self.watch_groups(), self.watch_members(), self.watch_sizes());
     }
 
     async fn watch_groups(&self) {
@@ -161,24 +161,26 @@ impl Autoscaler {
         listed.map(drop)
     }
 
-    /// Reads the sizes of VMs, which templates need, once there is a scale set.
-    async fn read_sizes(&self) {
-        let mut looks = 0;
-        let location = loop {
-            sleep(FIRST_SET_BACKOFF.delay(looks)).await;
-            looks = looks.saturating_add(1);
-            let locations =
-                self.filter_map_groups(|group| Some(group.azure.group.set.as_ref()?.model.location.clone()));
-            if let Some(location) = locations.into_iter().next() {
-                break location;
+    /// Reads the size of each scale set's VMs, which its template needs. Sizes that have been read cost no request.
+    async fn watch_sizes(&self) {
+        let mut rounds: u32 = 0;
+        loop {
+            sleep(SIZES_ROUND_BACKOFF.delay(rounds)).await;
+            rounds = rounds.saturating_add(1);
+            let mut failures: u32 = 0;
+            while let Err(error) = self.read_sizes().await {
+                tracing::warn!(%error, "Cannot read the sizes of VMs, so a group may be unable to grow from zero");
+                sleep(SIZES_FAILURE_BACKOFF.delay(failures)).await;
+                failures = failures.saturating_add(1);
             }
-        };
-        let read = Read::new(Freshness::Any, Priority::Normal);
-        let mut retries = 0;
-        while let Err(error) = self.0.registry.inventory().sizes(&location, read).await {
-            tracing::warn!(%error, "Cannot read the sizes of VMs, so no group can grow from zero yet");
-            sleep(SIZES_BACKOFF.delay(retries)).await;
-            retries = retries.saturating_add(1);
         }
+    }
+
+    async fn read_sizes(&self) -> Result<()> {
+        let read = Read::new(Freshness::Any, Priority::Normal);
+        for set in self.filter_map_groups(|group| group.azure.group.set.clone()) {
+            self.0.registry.inventory().size(&set.model.location, &set.model.size, read).await?;
+        }
+        Ok(())
     }
 }

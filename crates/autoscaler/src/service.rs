@@ -29,7 +29,7 @@ impl Autoscaler {
 
     fn scale_set_template(&self, set: &ScaleSet, zone: Option<&str>) -> Result<Node, Status> {
         let model = &set.model;
-        let Some(sizes) = self.0.registry.inventory().known_sizes() else {
+        let Some(sizes) = self.0.registry.inventory().known_sizes(&model.location) else {
             return Err(Status::unavailable("the sizes of VMs have not been read from Azure yet"));
         };
         let Some(size) = sizes.get(&model.size) else {

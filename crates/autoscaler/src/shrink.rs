@@ -5,8 +5,9 @@
 
 use std::collections::BTreeSet;
 
-use azure_ccm_arm::Name;
-use azure_ccm_vmset::ProviderId;
+use azure_ccm_arm::{Name, Priority};
+use azure_ccm_inventory::buffered;
+use azure_ccm_vmset::{Freshness, ProviderId, Read};
 use tokio::{sync::oneshot, time::Instant};
 
 use crate::{
@@ -22,16 +23,16 @@ const MAX_WAITING: usize = 1000;
 /// One request of cluster-autoscaler's that has not been taken up yet.
 pub(crate) struct WaitingDeletion {
     machines: BTreeSet<ProviderId>,
-    /// Those that were not members when the request came. A member that is no longer listed has gone already, and is not
-    /// another group's.
-    not_yet_known: Vec<ProviderId>,
+    /// Those that were not members when the request came, or that Azure has shown to be none since. Any other that Azure no
+    /// longer shows has gone already, and is not another group's.
+    not_known: BTreeSet<ProviderId>,
     reply: oneshot::Sender<Result<(), Refusal>>,
 }
 
 impl WaitingDeletion {
     /// `accepted` are the machines of the requests before this one.
     fn check(&self, group: &NodeGroup, accepted: &BTreeSet<ProviderId>) -> Result<(), Refusal> {
-        if let Some(foreign) = self.not_yet_known.iter().find(|machine| !group.has(machine)) {
+        if let Some(foreign) = self.not_known.iter().find(|machine| !group.has(machine)) {
             return Err(Refusal::ForeignNode(foreign.to_string()));
         }
         group.plan_deletion(&(accepted | &self.machines)).map(drop)
@@ -54,8 +55,8 @@ impl Autoscaler {
             if group.waiting_deletions.len() == MAX_WAITING {
                 return Err(Refusal::Busy);
             }
-            let not_yet_known = machines.iter().filter(|machine| !group.has(machine)).cloned().collect();
-            group.waiting_deletions.push(WaitingDeletion { machines, not_yet_known, reply });
+            let not_known = machines.iter().filter(|machine| !group.has(machine)).cloned().collect();
+            group.waiting_deletions.push(WaitingDeletion { machines, not_known, reply });
             Ok(group.waiting_deletions.len() == 1)
         })?;
         if is_first {
@@ -93,6 +94,7 @@ impl Autoscaler {
         let call = change_call(format!("the autoscaler removes {count} from {name}"));
         let current = self.read_group(last_read, &call).await?;
         self.list_members(current.clone(), ListReason::Changing, Instant::now()).await?;
+        self.read_unlisted(&current, requests).await?;
         let deletion = self.with_group(name, |group| {
             let mut accepted = BTreeSet::new();
             for request in std::mem::take(requests) {
@@ -112,6 +114,27 @@ impl Autoscaler {
         let force = self.0.settings.force_delete;
         let sent = self.scaling(current.kind)?.remove(&current.group, deletion.deleted(), force, &call).await;
         self.follow(name, deletion, sent)
+    }
+
+    /// A list can leave out what exists, so each member that is to be deleted and is not in the list is asked for by name.
+    async fn read_unlisted(&self, current: &GroupRef, requests: &mut [WaitingDeletion]) -> Result<(), Refusal> {
+        let name = &current.group.name;
+        let members = requests.iter().flat_map(|request| request.machines.difference(&request.not_known));
+        let unlisted = self.with_group(name, |group| Ok(group.unlisted(members)))?;
+        let inventory = self.0.registry.inventory();
+        let read = Read::new(Freshness::Since(Instant::now()), Priority::Normal);
+        let answers = buffered(unlisted.iter().map(|machine| inventory.find_vm(machine.vm(), read, |_| true))).await;
+        for (machine, answer) in unlisted.into_iter().zip(answers) {
+            let Some(vm) = answer? else { continue };
+            if current.group.has_vm(&vm) {
+                self.edit_group(name, |group| group.add_member(machine, &vm));
+                continue;
+            }
+            for request in requests.iter_mut().filter(|request| request.machines.contains(&machine)) {
+                request.not_known.insert(machine.clone());
+            }
+        }
+        Ok(())
     }
 
     /// Azure has no target apart from the capacity, and a lower capacity deletes whichever VMs Azure likes. So nothing is

@@ -117,19 +117,18 @@ impl<'a> VmWriter<'a> {
                     sleep(error.min_wait().max(RETRY_BACKOFF.delay(retries)).min(MAX_RETRY_WAIT)).await;
                     retries += 1;
                 }
-                // A false 404 must not detach a disk that is in use, so the same write is tried once more.
-                AzureError::NotFound { .. } if missing_once.is_empty() => {
-                    missing_once = self.find_missing_disks(&before).await;
-                    if missing_once.is_empty() {
+                AzureError::NotFound { .. } if deleted_disks.is_empty() => {
+                    let mut missing = self.find_missing_disks(&before).await;
+                    missing.retain(|disk| missing_once.is_empty() || missing_once.contains(disk));
+                    if missing.is_empty() {
                         return Err(error.into());
                     }
-                    sleep(DELETION_CHECK_PAUSE).await;
-                }
-                AzureError::NotFound { .. } if deleted_disks.is_empty() => {
-                    deleted_disks = self.find_missing_disks(&before).await;
-                    deleted_disks.retain(|disk| missing_once.contains(disk));
-                    if deleted_disks.is_empty() {
-                        return Err(error.into());
+                    // A false 404 must not detach a disk that is in use, so the same write is tried once more.
+                    if missing_once.is_empty() {
+                        missing_once = missing;
+                        sleep(DELETION_CHECK_PAUSE).await;
+                    } else {
+                        deleted_disks = missing;
                     }
                 }
                 _ => return Err(error.into()),
@@ -158,9 +157,10 @@ impl<'a> VmWriter<'a> {
 
     /// `None` if the sizes cannot be read. Azure then refuses a disk too many.
     async fn max_disks(&self, vm: &VirtualMachine) -> Option<usize> {
-        let sizes = self.registry.inventory().sizes(&vm.location, Read::new(Freshness::Any, Priority::Normal));
-        let sizes = timeout(MAX_SIZES_WAIT, sizes).await.ok()?.ok()?;
-        sizes.get(&vm.properties.hardware_profile.vm_size).or_else(|| sizes.get(&vm.sku.name))?.max_data_disks
+        let vm_size = &vm.properties.hardware_profile.vm_size;
+        let name = if *vm_size == "" { &vm.sku.name } else { vm_size };
+        let size = self.registry.inventory().size(&vm.location, name, Read::new(Freshness::Any, Priority::Normal));
+        timeout(MAX_SIZES_WAIT, size).await.ok()?.ok()??.max_data_disks
     }
 
     /// A disk that was deleted while it was in the list makes Azure refuse every write of that list.

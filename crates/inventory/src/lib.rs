@@ -20,7 +20,7 @@ mod witness;
 
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
-use azure_ccm_arm::{Call, Client, GroupId, Kind, Priority, ResourceId};
+use azure_ccm_arm::{Call, Client, GroupId, Kind, Name, Priority, ResourceId};
 use azure_ccm_cache::Cache;
 pub use azure_ccm_cache::{Freshness, Policy, Usage};
 use futures::{StreamExt, stream};
@@ -108,7 +108,8 @@ pub struct Inventory {
     /// The length of each list of NICs or public IPs.
     network_lists: Cache<ResourceId, usize, Error>,
     load_balancer_types: Cache<ResourceId, Option<LoadBalancerType>, Error>,
-    sizes: Arc<tokio::sync::OnceCell<Sizes>>,
+    /// By region.
+    sizes: Cache<Name, Sizes, Error>,
 }
 
 impl Inventory {
@@ -130,7 +131,7 @@ impl Inventory {
             public_ips: Cache::new(policy),
             network_lists: Cache::new(policy),
             load_balancer_types: Cache::new(policy),
-            sizes: Arc::default(),
+            sizes: Cache::new(Sizes::policy()),
         }
     }
 

@@ -136,6 +136,11 @@ fn primary_nic(vm: &compute::VirtualMachineProperties) -> Option<ResourceId> {
 }
 
 impl Vm {
+    /// Whether the VM is in an availability set, and is tagged as a member of this agent pool.
+    pub fn is_in_agent_pool(&self, pool: &Name) -> bool {
+        self.agent_pool.as_ref() == Some(pool) && self.availability_set.is_some()
+    }
+
     pub(crate) fn new(document: compute::VirtualMachine, get_answered: Option<Instant>) -> Self {
         let agent_pool = document.tag("aks-managed-poolName").or_else(|| document.tag("poolName")).map(Name::from);
         let properties = document.properties;

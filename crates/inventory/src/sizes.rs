@@ -1,11 +1,15 @@
-//! What each size of VM has. Sizes do not change, so they are read once.
+//! What each size of VM has. A size does not change, so the list is read again only for a size that it lacks.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use azure_ccm_arm::{Name, ResourceId, Target};
 use serde::Deserialize;
+use tokio::time::Instant;
 
-use crate::{Inventory, Read, Result};
+use crate::{Freshness, Inventory, Policy, Read, Result};
+
+/// How soon the list is read again for a size that it lacks. The list has several megabytes.
+const MIN_REREAD_INTERVAL: Duration = Duration::from_mins(10);
 
 /// What a VM of one size has.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -43,6 +47,10 @@ struct Capability {
 }
 
 impl Sizes {
+    pub(crate) fn policy() -> Policy {
+        Policy::ttl(Duration::from_hours(24))
+    }
+
     /// One size. A promotional size that Azure does not list has what its base size has.
     pub fn get(&self, size: &Name) -> Option<&Size> {
         self.0.get(size).or_else(|| self.0.get(&size.as_str().to_lowercase().strip_suffix("_promo")?.into()))
@@ -68,21 +76,28 @@ fn size_of(sku: Sku) -> Option<(Name, Size)> {
 }
 
 impl Inventory {
-    /// The sizes, if they have been read.
-    pub fn known_sizes(&self) -> Option<&Sizes> {
-        self.sizes.get()
+    /// The sizes of a region, if they have been read.
+    pub fn known_sizes(&self, location: &Name) -> Option<Arc<Sizes>> {
+        self.sizes.peek(location, Freshness::Any)?.value
     }
 
-    /// The sizes of the cluster's region, which is `location`. A failure is not remembered.
-    pub async fn sizes(&self, location: &Name, read: Read) -> Result<&Sizes> {
+    /// One size in a region. `None` if Azure does not list it.
+    pub async fn size(&self, location: &Name, name: &Name, read: Read) -> Result<Option<Size>> {
+        let find = |sizes: Arc<Sizes>| sizes.get(name).cloned();
+        if let Some(size) = self.known_sizes(location).and_then(find) {
+            return Ok(Some(size));
+        }
+        let freshness = Instant::now().checked_sub(MIN_REREAD_INTERVAL).map_or(Freshness::Any, Freshness::Since);
+        let sizes = self.sizes.get(location, freshness, || self.fetch_sizes(location, read)).await?;
+        Ok(sizes.value.and_then(find))
+    }
+
+    async fn fetch_sizes(&self, location: &Name, read: Read) -> Result<Option<Sizes>> {
         let skus = ResourceId::provider(&self.options.own_group.subscription, "Microsoft.Compute").join("skus");
         let version = self.client.profile().versions().resource_skus;
         let target =
             Target::from(skus).query("api-version", version).query("$filter", format!("location eq '{location}'"));
-        self.sizes
-            .get_or_try_init(|| async {
-                Ok(Sizes(self.client.list(target, &read.call(), size_of).await?.into_iter().collect()))
-            })
-            .await
+        let sizes = self.client.list(target, &read.call(), size_of).await?;
+        Ok(Some(Sizes(sizes.into_iter().collect())))
     }
 }

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use azure_ccm_arm::{Call, Client, GroupId, Kind, Name, compute::VirtualMachine};
+use azure_ccm_arm::{Call, Client, Error as AzureError, GroupId, Kind, Name, ResourceId, compute::VirtualMachine};
 use azure_ccm_inventory::{Listing, Vm, buffered};
 use azure_ccm_vmset::{
     Error, Freshness, ProviderId, Read, Result,
@@ -85,8 +85,7 @@ fn highest_vm_number(vms: &[Arc<Vm>]) -> Result<Option<(u32, String)>> {
 impl Standard {
     async fn pool_vms(&self, resource_group: &GroupId, pool: &Name, read: Read) -> Result<Vec<Arc<Vm>>> {
         let vms = self.inventory.list_vms(&Listing::Group(resource_group.clone()), read).await?;
-        let is_member = |vm: &Vm| vm.agent_pool.as_ref() == Some(pool) && vm.availability_set.is_some();
-        Ok(vms.iter().filter(|vm| is_member(vm)).cloned().collect())
+        Ok(vms.iter().filter(|vm| vm.is_in_agent_pool(pool)).cloned().collect())
     }
 
     /// The first of `count` numbers in a row that are free. A list may lack the newest VMs, so each name is asked for.
@@ -161,19 +160,23 @@ impl Scaling for Standard {
 
     async fn remove(&self, _: &Group, machines: &[ProviderId], force: bool, call: &Call) -> Result<Pending> {
         let client = self.inventory.client().clone();
-        let deletions = join_all(machines.iter().map(|machine| VmDeletion::start(&client, machine, force, call))).await;
-        if deletions.iter().all(Result::is_err)
-            && let Some(Err(error)) = deletions.first()
+        let vms: Vec<_> = machines.iter().map(|machine| machine.vm().clone()).collect();
+        let starts = join_all(vms.iter().map(|vm| VmDeletion::start(&client, vm, force, call))).await;
+        if starts.iter().all(Result::is_err)
+            && let Some(Err(error)) = starts.first()
         {
-            return Err(error.clone());
+            return Err(error.clone().into());
         }
         let call = call.clone();
         Ok(Box::pin(async move {
-            let finish = async |deletion: Result<Option<VmDeletion>>| match deletion? {
-                Some(deletion) => deletion.finish(&client, &call).await,
-                None => Ok(()),
+            let finish = async |(vm, start): (ResourceId, Result<VmDeletion, AzureError>)| {
+                let deletion = match start {
+                    Ok(deletion) => deletion,
+                    Err(_) => VmDeletion::start_again(&client, &vm, force, &call).await?,
+                };
+                Ok(deletion.finish(&client, &call).await?)
             };
-            join_all(deletions.into_iter().map(finish)).await.into_iter().collect()
+            join_all(vms.into_iter().zip(starts).map(finish)).await.into_iter().collect()
         }))
     }
 }

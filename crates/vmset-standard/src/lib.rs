@@ -25,6 +25,9 @@ pub use crate::agent_pools::Deployment;
 
 /// With fewer names to find than this, a GET of the VM of each name costs less than the list.
 const MIN_NAMES_TO_LIST: usize = 3;
+/// A VM whose host name is not its resource name may be a clone, and has its original looked for. More of them at once than
+/// this are a naming scheme, and would cost a GET each.
+const MAX_SUSPECTED_CLONES: usize = 10;
 
 /// VMs in availability sets, and VMs that stand alone.
 #[derive(Debug)]
@@ -101,19 +104,29 @@ impl VmSet for Standard {
         };
         // A VM's resource name is enough only once the list has shown that no VM has the host name.
         let is_resource_name_enough = search == Search::Thorough && listed.is_ok();
-        let find = async |name: &Name| {
-            if let Some(found) = toolkit::by_computer_name(listed.iter().flat_map(|vms| vms.iter()), name)? {
-                return Ok(Some(found));
+        let vms = listed.as_deref().map_or(&[][..], Vec::as_slice);
+        let in_list: Vec<_> = names.iter().map(|name| (name, toolkit::by_computer_name(vms, name))).collect();
+        let may_be_clone =
+            |name: &Name, found: &ProviderId| found.vm().name() != *name && !vms.iter().any(|vm| vm.id.name() == *name);
+        let suspects = in_list.iter().filter(|(name, found)| matches!(found, Ok(Some(id)) if may_be_clone(name, id)));
+        let checks_clones = suspects.take(MAX_SUSPECTED_CLONES + 1).count() <= MAX_SUSPECTED_CLONES;
+
+        let find = async |(name, found): (&Name, Result<Option<ProviderId>>)| {
+            let found = found?;
+            if found.as_ref().is_some_and(|id| !checks_clones || !may_be_clone(name, id)) {
+                return Ok(found);
             }
+            // The list may lack the VM of this name, or may not have been read.
             let namesake = self.inventory.find_vm(&group.resource(Kind::VirtualMachine, name), read, |_| true).await?;
-            match namesake {
-                Some(vm) if is_resource_name_enough || vm.computer_name == *name => {
+            match (found, namesake) {
+                (Some(_), Some(vm)) => toolkit::by_computer_name(vms.iter().chain([&vm]), name),
+                (None, Some(vm)) if is_resource_name_enough || vm.computer_name == *name => {
                     toolkit::provider_id_of(&vm).map(Some)
                 }
-                _ => listed.clone().map(|_| None),
+                (found, _) => listed.clone().map(|_| found),
             }
         };
-        buffered(names.iter().map(find)).await
+        buffered(in_list.into_iter().map(find)).await
     }
 
     async fn prefetch(&self, ids: &[ProviderId], detail: Detail, read: Read) {

@@ -34,6 +34,14 @@ impl Group {
     pub fn scale_set_id(&self) -> ResourceId {
         self.resource_group.resource(Kind::VirtualMachineScaleSet, &self.name)
     }
+
+    /// Whether a VM's own record shows it to be a member.
+    pub fn has_vm(&self, vm: &Vm) -> bool {
+        match &self.set {
+            Some(set) => vm.id.is_within(&set.id) || vm.scale_set.as_ref() == Some(&set.id),
+            None => vm.is_in_agent_pool(&self.name),
+        }
+    }
 }
 
 /// The rest of a change that Azure has accepted.

@@ -172,6 +172,15 @@ impl State {
         self.add_to_capacity(flexible_set.unwrap_or(parent_id(id)), -1);
         self.set_disk_holder(&vm, &Value::Null);
         self.store.remove(id);
+        for nic in items(&vm["properties"]["networkProfile"]["networkInterfaces"]) {
+            if nic["properties"]["deleteOption"] == "Delete" {
+                self.store.remove(text(&nic["id"]));
+            }
+        }
+        let os_disk = &vm["properties"]["storageProfile"]["osDisk"];
+        if os_disk["deleteOption"] == "Delete" {
+            self.store.remove(text(&os_disk["managedDisk"]["id"]));
+        }
     }
 
     /// Makes one more VM in a scale set or an availability set, and leaves the set's capacity as it is.
@@ -257,11 +266,15 @@ impl State {
         if let Some(zone) = zone {
             document["zones"] = json!([zone.to_string()]);
         }
+        let mut os_disk = json!({"osType": "Linux"});
+        if !id.contains("/virtualMachineScaleSets/") {
+            os_disk["deleteOption"] = "Detach".into();
+        }
         let properties = &mut document["properties"];
         properties["vmId"] = format!("00000000-0000-0000-0000-{host:012x}").into();
         properties["hardwareProfile"] = json!({"vmSize": VM_SIZE});
         properties["osProfile"] = json!({"computerName": computer_name, "adminUsername": "azureuser"});
-        properties["storageProfile"] = json!({"osDisk": {"osType": "Linux"}, "dataDisks": []});
+        properties["storageProfile"] = json!({"osDisk": os_disk, "dataDisks": []});
         properties["networkProfile"] = json!({"networkInterfaces": [{"id": nic_id}]});
         self.store.put(&id, document, if can_start { "Succeeded" } else { "Failed" });
         self.compute.evicted.remove(&id.to_lowercase());

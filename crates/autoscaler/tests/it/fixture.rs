@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use azure_ccm_arm::GroupId;
-use azure_ccm_arm_sim::{GROUP, SUBSCRIPTION, Sim};
+use azure_ccm_arm_sim::{GROUP, Mode, SUBSCRIPTION, Sim, Vm};
 use azure_ccm_autoscaler::{
     Autoscaler, Discovery, Nodes, Settings,
     proto::{cloud_provider_server::CloudProvider, instance_status::InstanceState, *},
@@ -39,6 +39,16 @@ pub(crate) struct Fixture {
 
 pub(crate) async fn sleep_secs(seconds: u64) {
     tokio::time::sleep(Duration::from_secs(seconds)).await;
+}
+
+/// A group `workers` of three, with its id.
+pub(crate) fn of_each_kind() -> impl Iterator<Item = (Sim, String, Vec<Vm>)> {
+    [Some(Mode::Uniform), Some(Mode::Flexible), None].into_iter().map(|mode| {
+        let sim = Sim::new();
+        let set = mode.map_or_else(|| sim.add_availability_set("workers"), |mode| sim.add_scale_set("workers", mode));
+        let vms = if mode.is_some() { sim.grow(&set, 3) } else { sim.add_agent_pool("workers", 3) };
+        (sim, set, vms)
+    })
 }
 
 impl Fixture {

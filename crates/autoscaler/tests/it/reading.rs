@@ -266,3 +266,16 @@ proptest! {
         prop_assert!(without_a_tag.parse::<TagSpec>().is_err());
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_size_that_azure_adds_later_is_found_with_few_lists() {
+    let sim = Sim::new();
+    tagged(&sim, "new", json!({}));
+    sim.inject(|call| (call.shape == "skus").then(|| Fault::Raw(200, Vec::new(), json!({"value": []}).to_string())));
+    let fixture = Fixture::start(&sim, &["0:5:new"]).await;
+    sleep_secs(300).await;
+    sim.heal();
+    sleep_secs(3600).await;
+    assert_eq!(fixture.template("new").await.status.unwrap().allocatable["cpu"].string, "4");
+    assert_eq!(sim.calls().iter().filter(|call| call.shape == "skus").count(), 2);
+}

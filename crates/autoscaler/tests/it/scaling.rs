@@ -10,17 +10,7 @@ use serde_json::json;
 use tokio::time::Instant;
 use tonic::Code;
 
-use crate::fixture::{Fixture, sleep_secs};
-
-/// A group `workers` of three, with its id.
-fn of_each_kind() -> impl Iterator<Item = (Sim, String, Vec<Vm>)> {
-    [Some(Mode::Uniform), Some(Mode::Flexible), None].into_iter().map(|mode| {
-        let sim = Sim::new();
-        let set = mode.map_or_else(|| sim.add_availability_set("workers"), |mode| sim.add_scale_set("workers", mode));
-        let vms = if mode.is_some() { sim.grow(&set, 3) } else { sim.add_agent_pool("workers", 3) };
-        (sim, set, vms)
-    })
-}
+use crate::fixture::{Fixture, of_each_kind, sleep_secs};
 
 #[tokio::test(start_paused = true)]
 async fn a_group_grows_and_loses_exactly_the_named_machines() {
@@ -338,18 +328,4 @@ async fn an_agent_pool_does_not_deploy_over_a_vm_that_the_list_lacks() {
     assert_eq!(fixture.increase("workers", 2).await, Code::Ok);
     let sent = sim.calls().into_iter().find(|call| call.method == "PUT").unwrap();
     assert_eq!(sent.body["properties"]["parameters"]["workersOffset"]["value"], 4);
-}
-
-#[tokio::test(start_paused = true)]
-async fn the_nic_of_an_agent_pools_vm_is_deleted_although_azure_refuses_at_first() {
-    let (sim, _, vms) = of_each_kind().last().unwrap();
-    let fixture = Fixture::start(&sim, &["1:9:workers"]).await;
-    let reserved_until = Instant::now() + Duration::from_mins(3);
-    sim.inject(move |call| {
-        let is_refused = call.kind() == "DELETE networkinterfaces/*" && call.at < reserved_until;
-        is_refused.then(|| Fault::code(400, "NicReservedForAnotherVm"))
-    });
-    assert_eq!(fixture.delete("workers", &[&vms[0].provider_id()]).await, Code::Ok);
-    sleep_secs(600).await;
-    assert!(sim.get(&vms[0].nic).is_null());
 }

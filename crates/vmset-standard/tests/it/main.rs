@@ -55,3 +55,27 @@ async fn a_vm_without_a_host_name_beats_the_old_one_whose_disk_it_was_made_from(
     let found = build(conformance::inventory(&sim)).find_by_node_names(&names, &group, Search::Thorough, read).await;
     assert_eq!(found[0].clone().unwrap().unwrap().to_string(), rebuilt.provider_id());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_vm_that_the_list_lacks_beats_a_clone_with_its_host_name() {
+    let sim = Sim::new();
+    sim.add_vm("clone", "worker");
+    tokio::time::sleep(Duration::from_mins(2)).await;
+    sim.configure(|knobs| knobs.list_lag = Duration::from_mins(1));
+    let worker = sim.add_vm("worker", "worker");
+    let read = Read::new(Freshness::Ttl, Priority::Normal);
+    let (names, group) = (["worker".into()], GroupId::new(SUBSCRIPTION, GROUP));
+    let found = build(conformance::inventory(&sim)).find_by_node_names(&names, &group, Search::Thorough, read).await;
+    assert_eq!(found[0].clone().unwrap().unwrap().to_string(), worker.provider_id());
+}
+
+#[tokio::test(start_paused = true)]
+async fn many_vms_that_are_not_named_after_their_hosts_cost_one_list() {
+    let sim = Sim::new();
+    let vms: Vec<_> = (0..50).map(|n| sim.add_vm(&format!("vm-{n}"), &format!("host-{n}"))).collect();
+    let names: Vec<_> = vms.iter().map(|vm| vm.node_name.as_str().into()).collect();
+    let (read, group) = (Read::new(Freshness::Ttl, Priority::Normal), GroupId::new(SUBSCRIPTION, GROUP));
+    let found = build(conformance::inventory(&sim)).find_by_node_names(&names, &group, Search::Quick, read).await;
+    assert!(found.iter().all(|found| matches!(found, Ok(Some(_)))));
+    assert!(sim.calls().iter().all(|call| call.shape == "virtualmachines"));
+}
