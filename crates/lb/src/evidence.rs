@@ -40,6 +40,11 @@ pub(crate) fn may_repair(settings: &Settings, public_ip: &PublicIp) -> bool {
     managed_for(settings, public_ip).is_some() || tags::RETAINED_FROM.read(public_ip).is_some()
 }
 
+/// Whether a public IP has a name that is generated for some Service of this cluster.
+pub(crate) fn has_generated_name(settings: &Settings, public_ip: &ResourceId) -> bool {
+    names::prefix_in_public_ip(&public_ip.name(), &settings.cluster).is_some()
+}
+
 /// Whether a public IP has the name that is generated for this very Service.
 pub(crate) fn is_named_after(settings: &Settings, public_ip: &Name, service_prefix: &Name) -> bool {
     names::prefix_in_public_ip(public_ip, &settings.cluster)

@@ -37,6 +37,11 @@ impl ParsedService {
         let Ok(spec) = &self.spec else { return true };
         spec.families.iter().any(|asked| asked.family == family && asked.rules.iter().any(&is_it))
     }
+
+    /// Whether the Service asks for the port that a rule forwards.
+    pub(crate) fn asks_for_port_of(&self, rule: &Rule, family: Family) -> bool {
+        self.asks_for_rule(family, |asked| is_forwarded_port(rule, asked.protocol, asked.frontend_port))
+    }
 }
 
 impl AddressPort {

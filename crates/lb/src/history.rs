@@ -11,10 +11,9 @@ use azure_ccm_arm::{
 use crate::{
     Reported, Settings, Stage,
     actual::{AzureState, FrontendIp, LoadBalancerIndex, address_of},
-    evidence::{is_users_own, managed_for},
+    evidence::{has_generated_name, is_users_own, managed_for},
     held_ports::HeldPorts,
     model::{FrontendAddress, ServiceModel},
-    names,
     settings::ConfigurationId,
     spec::{IpTags, ParsedService},
 };
@@ -69,12 +68,19 @@ pub(crate) struct Recent {
 
 impl History {
     pub(crate) fn begin(parsed: &ParsedService) -> Self {
-        Self {
+        let reported = &parsed.service.reported;
+        let mut history = Self {
             is_new: parsed.service.stage == Stage::NeedsFinalizer && !parsed.is_published(),
-            had_public_ip_to_delete: parsed.service.reported.has_public_ip_to_delete,
+            had_public_ip_to_delete: reported.has_public_ip_to_delete,
             held_ports: HeldPorts::reported(parsed),
             ..Self::default()
+        };
+        // The conditions stand in for a status that the API server has wiped.
+        if !history.is_new && !parsed.is_published() {
+            let with_rules = reported.held_ports.iter().map(|held| &held.address);
+            history.recent.frontend_addresses.extend(with_rules.chain(&reported.addresses_without_rules));
         }
+        history
     }
 
     /// The public IPs that the Service gives up if it does not want them now.
@@ -85,9 +91,7 @@ impl History {
     /// Whether this process may have made a public IP for the Service in a group, even if it has never read that back.
     pub(crate) fn has_asked_for_public_ip_in(&self, settings: &Settings, azure: &AzureState, group: &GroupId) -> bool {
         let mut in_group = self.recent.public_ips.iter().filter(|id| id.group().as_ref() == Some(group));
-        in_group.any(|id| {
-            names::prefix_in_public_ip(&id.name(), &settings.cluster).is_some() && !is_users_own(settings, azure, id)
-        })
+        in_group.any(|id| has_generated_name(settings, id) && !is_users_own(settings, azure, id))
     }
 
     pub(crate) fn note_request(&mut self, parsed: &ParsedService) {
@@ -176,8 +180,13 @@ impl ServiceRecord {
         self.history.recent.frontend_addresses.extend(used.filter_map(|frontend| azure.frontend_address(frontend)));
     }
 
-    /// For a Service that has no model.
-    pub(crate) fn note_awaited_pins(&mut self, azure: &AzureState) {
+    /// For a Service that has no model: the addresses that are kept for it when their users leave.
+    pub(crate) fn note_awaited_addresses(&mut self, settings: &Settings, azure: &AzureState) {
+        self.note_awaited_pins(azure);
+        self.note_lent_public_ips(settings, azure);
+    }
+
+    fn note_awaited_pins(&mut self, azure: &AzureState) {
         let pins = &self.parsed.refs.pins;
         let by_address = pins.addresses.iter().flat_map(|address| azure.public_ips.with_address(*address));
         let ids = by_address.map(|public_ip| &public_ip.id).chain(&pins.public_ips);
@@ -186,8 +195,8 @@ impl ServiceRecord {
         self.history.recent.awaited_private_addresses.extend(pins.addresses.iter().filter(has_frontend));
     }
 
-    /// For a Service that has no model. A managed public IP that others use on a frontend of its name is left to it when they go.
-    pub(crate) fn note_lent_public_ips(&mut self, settings: &Settings, azure: &AzureState) {
+    /// A managed public IP that others use on a frontend of the Service's name is left to it when they go.
+    fn note_lent_public_ips(&mut self, settings: &Settings, azure: &AzureState) {
         let Self { parsed, history } = self;
         let frontends =
             azure.load_balancers().iter().flat_map(|index| index.frontends_named_after(&parsed.name_prefix));
@@ -231,7 +240,13 @@ impl ServiceRecord {
             && (history.had_public_ip_to_delete
                 || history.has_asked_for_public_ip_in(settings, azure, group)
                 || self.public_ips(azure).into_iter().any(is_managed_there));
-        Reported { held_ports: history.held_ports.all().to_vec(), has_public_ip_to_delete }
+        let held_ports = history.held_ports.all().to_vec();
+        let has_rules = |address: IpAddr| held_ports.iter().any(|held| held.address == address);
+        let may_have_entries = |address: IpAddr| azure.nsg().is_none() || azure.has_nsg_entries_for(address);
+        let addresses = history.recent.frontend_addresses.iter().copied();
+        let addresses_without_rules =
+            addresses.filter(|address| !has_rules(*address) && may_have_entries(*address)).collect();
+        Reported { held_ports, addresses_without_rules, has_public_ip_to_delete }
     }
 
     /// Whether the Service has never had our finalizer, before which nothing is made for it in Azure.

@@ -60,6 +60,9 @@ pub struct Service {
 pub struct Reported {
     /// The ports that are the Service's, even if someone has deleted their rules. They are sorted.
     pub held_ports: Vec<AddressPort>,
+    /// The Service's other addresses that the NSG may still name, such as one that it has just moved off. A change to `ClusterIP`
+    /// wipes `status.loadBalancer`, which is the only other record of them.
+    pub addresses_without_rules: Vec<IpAddr>,
     /// The Service is being deleted, and may have a public IP in the group that its annotation names. A new process that may not list
     /// that group could not tell it from a typo.
     pub has_public_ip_to_delete: bool,

@@ -250,7 +250,6 @@ impl World {
 
     fn turn_into_cluster_ip(&mut self, name: &str) {
         self.record_change("Service turned ClusterIP", name);
-        self.record_wiped_status(name);
         self.forget_spec(name);
         let patch =
             json!({"spec": {"type": "ClusterIP", "healthCheckNodePort": null}, "status": {"loadBalancer": null}});

@@ -40,10 +40,6 @@ pub(crate) struct Orphans {
     on_last_frontends: BTreeSet<String>,
     /// Those of them that a restart has made orphans.
     stranded: BTreeSet<String>,
-    /// Addresses that only a status tied to their Service, until the API server wiped that.
-    wiped: BTreeSet<IpAddr>,
-    /// Addresses that a Service still had when its status was wiped, each with its name prefix. A move may have been on its way.
-    wiped_before_move: BTreeMap<IpAddr, String>,
     /// NSG entries, by destination and node port, whose Service had given up the port, and whose rule's Nodes had all gone, when
     /// a process started. Nothing tells them from the entries of another cluster.
     untied_entries: BTreeSet<(String, String)>,
@@ -226,14 +222,6 @@ impl World {
         let orphans = &mut self.checks.orphans;
         orphans.addresses.extend(additional.into_iter().filter(|address| nsg.contains(&format!("\"{address}\""))));
         orphans.stranded.append(&mut orphans.on_last_frontends);
-        let has_moved = |address: &IpAddr, prefix: &mut String| {
-            network.listeners().any(|listener| listener.name().starts_with(prefix.as_str()))
-                && network.frontends().all(|frontend| network.frontend_address(frontend) != Some(*address))
-        };
-        orphans.wiped.extend(orphans.wiped_before_move.extract_if(.., has_moved).map(|(address, _)| address));
-        orphans.wiped_before_move.clear();
-        orphans.wiped.retain(|address| nsg.contains(&format!("\"{address}\"")));
-        orphans.addresses.extend(&orphans.wiped);
         self.record_untied_entries(&network);
     }
 
@@ -263,21 +251,6 @@ impl World {
         // Another Service's write may replace the frontend while the removal of the finalizer is on its way.
         orphans.last_frontends_seen.retain(|_, seen| seen.elapsed() < STALENESS);
         orphans.on_last_frontends.extend(orphans.last_frontends_seen.keys().cloned());
-    }
-
-    /// A Service that turns into a ClusterIP Service loses its status at once. If it has just moved off an address, then only the
-    /// running process still knows whose the entries for that are.
-    pub(crate) fn record_wiped_status(&mut self, name: &str) {
-        let Some(service) = self.kubernetes.get(Kind::Services, name) else { return };
-        let network = Network::read(&self.azure);
-        let prefix = name_prefix(service);
-        for address in published(service) {
-            if network.has_rule_of(&prefix, address) {
-                self.checks.orphans.wiped_before_move.insert(address, prefix.clone());
-            } else {
-                self.checks.orphans.wiped.insert(address);
-            }
-        }
     }
 
     fn wanted_services(&self) -> impl Iterator<Item = &Value> {

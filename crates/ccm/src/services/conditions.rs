@@ -7,7 +7,7 @@ use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::port_list;
+use super::serving_lists;
 
 const SERVING: &str = "LoadBalancerServing";
 const PROVISIONING: &str = "LoadBalancerProvisioning";
@@ -89,9 +89,8 @@ impl Conditions {
 
     /// What a new process takes from these conditions.
     pub(super) fn reported(&self) -> Reported {
-        let mut reported = Reported::default();
-        let Some(serving) = self.get(SERVING) else { return reported };
-        reported.held_ports = port_list::read(&serving.message);
+        let Some(serving) = self.get(SERVING) else { return Reported::default() };
+        let mut reported = serving_lists::read(&serving.message);
         reported.has_public_ip_to_delete = serving.reason == DELETING_PUBLIC_IP;
         reported
     }
@@ -157,7 +156,8 @@ pub(crate) fn is_shortfall(warning: &Warning) -> bool {
 fn serving(status: &ServiceStatus) -> Condition {
     if status.service.stage == Stage::Deleting {
         let reason = if status.to_report.has_public_ip_to_delete { DELETING_PUBLIC_IP } else { "Deleting" };
-        return Condition::new(SERVING, false, reason, "The load balancer is being removed");
+        let message = serving_lists::append("The load balancer is being removed", &status.to_report);
+        return Condition::new(SERVING, false, reason, &message);
     }
     // A Service whose change is pending or refused keeps what it has.
     let has_address = matches!(status.progress, Progress::Served(_)) || !status.service.published.is_empty();
@@ -167,7 +167,7 @@ fn serving(status: &ServiceStatus) -> Condition {
         Some(failure) => (false, reason(failure), "LoadBalancerDegraded has the cause"),
         None => (false, "Provisioning", "The Service has no address yet"),
     };
-    Condition::new(SERVING, is_serving, reason, &port_list::append(message, &status.to_report.held_ports))
+    Condition::new(SERVING, is_serving, reason, &serving_lists::append(message, &status.to_report))
 }
 
 fn provisioning(status: &ServiceStatus) -> Condition {

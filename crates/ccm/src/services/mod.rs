@@ -10,7 +10,7 @@
 //! | `patches` | Writes finalizers and statuses. |
 //! | `conditions` | What a Service's conditions are to say. |
 //! | `condition_queue` | Writes those that no other patch carries. |
-//! | `port_list` | The form in which a condition lists the Service's ports. |
+//! | `serving_lists` | The form in which a condition lists the Service's ports. |
 //! | `drains` | Records on Nodes which pool members we have taken down. |
 //! | `events`, `measures` | Events, and metrics. |
 //! | `dry_run` | Runs the engine once, for `plan` and `explain`. |
@@ -29,8 +29,8 @@ mod measures;
 mod members;
 mod namespaces;
 mod patches;
-mod port_list;
 pub(crate) mod ready_endpoints;
+mod serving_lists;
 mod survey;
 mod views;
 mod vm_lookup;

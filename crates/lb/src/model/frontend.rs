@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use azure_ccm_arm::{Name, ResourceId, network::Rule};
 
-use super::{Allocations, Blocked, FrontendAddress, FrontendModel, ResolvedAddress, RuleSpec, pool, zones};
+use super::{Allocations, Blocked, FrontendAddress, FrontendModel, ResolvedAddress, pool, zones};
 use crate::{
     actual::{FrontendIp, LoadBalancerIndex, Query, is_forwarded_port, pools_of, ports_overlap, protocols_overlap},
     held_ports::AddressPort,
@@ -140,9 +140,10 @@ fn check_ports(
             let problem = match (&prefix, owner) {
                 (Some(prefix), None) if predecessors.contains(prefix) => continue,
                 (Some(_), None) => Problem::PortTakenByOrphan(port, rule.name.clone()),
+                // A port that its Service no longer asks for can change hands in one write.
                 (_, Some(owner))
                     if !allocations.held_up.keep_ports.contains(owner.parsed.uid())
-                        && is_given_up(rule, owner, frontend) =>
+                        && !owner.parsed.asks_for_port_of(rule, frontend.family) =>
                 {
                     continue;
                 }
@@ -187,10 +188,4 @@ fn check_node_ports(
         }
     }
     Ok(())
-}
-
-/// Whether the Service of a rule no longer wants its port. The port can then change hands in one write.
-fn is_given_up(rule: &Rule, owner: &ServiceRecord, frontend: &FrontendModel) -> bool {
-    let is_same_port = |wanted: &RuleSpec| is_forwarded_port(rule, wanted.protocol, wanted.frontend_port);
-    !owner.parsed.asks_for_rule(frontend.family, is_same_port)
 }

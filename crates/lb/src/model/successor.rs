@@ -87,15 +87,20 @@ fn has_returned_to(inputs: &Inputs<'_>, record: &ServiceRecord, wanted: &FamilyS
         return true;
     }
     let Some((index, frontend)) = inputs.azure.frontend_with_public_ip(&public_ip.id) else { return false };
-    let has_port_of = |other: &ServiceRecord, rule: &Rule| {
-        other.parsed.asks_for_rule(wanted.family, |asked| is_forwarded_port(rule, asked.protocol, asked.frontend_port))
-    };
-    // A Service that pins the address may have had any of the rules, unless a predecessor's rule has one of its ports.
+    let has_port_of = |other: &ServiceRecord, rule: &Rule| other.parsed.asks_for_port_of(rule, wanted.family);
+    // A Service that pins the address may have had any of the rules, unless it has found its predecessor's.
     let may_be_of_neighbour = |rule: &Rule| {
-        let left_behind =
-            || index.rules_on(&frontend.name).filter(|rule| inputs.services.is_of_gone_service(&rule.name));
-        let finds_its_rule = |other: &ServiceRecord| left_behind().any(|rule| has_port_of(other, rule));
-        inputs.services.pinning(public_ip).any(|other| has_port_of(other, rule) || !finds_its_rule(other))
+        let rules = || index.rules_on(&frontend.name);
+        let finds_its_rule = |other: &ServiceRecord| {
+            rules().any(|left| inputs.services.is_of_gone_service(&left.name) && has_port_of(other, left))
+        };
+        // One that is served has replaced its predecessor's rules, unless it came back with other ports. That is taken to
+        // be so if the rule's Service made the frontend: a Service that pins a retained public IP has to make one.
+        let made_the_frontend = names::prefix_in(&rule.name) == names::prefix_in(&frontend.name);
+        let has_replaced_its_rules =
+            |other: &ServiceRecord| !made_the_frontend && rules().any(|own| other.parsed.is_owner_of(&own.name));
+        let mut neighbours = inputs.services.pinning(public_ip);
+        neighbours.any(|other| has_port_of(other, rule) || !(finds_its_rule(other) || has_replaced_its_rules(other)))
     };
     let is_of_predecessor = |rule: &Rule| {
         let is_of_maker = is_named_after(inputs.settings, &public_ip.name, &rule.name);

@@ -311,8 +311,7 @@ impl Planner {
             record.history.recent.node_ports.extend(node_ports);
             record.note_addresses_of_deletion(&self.state.azure);
             if plan.model.is_none() {
-                record.note_awaited_pins(&self.state.azure);
-                record.note_lent_public_ips(&self.state.settings, &self.state.azure);
+                record.note_awaited_addresses(&self.state.settings, &self.state.azure);
             }
         }
         let Some(model) = &plan.model else { return };

@@ -6,11 +6,11 @@ use azure_ccm_arm::{GroupId, ResourceId, network::Family};
 use crate::{
     Settings,
     actual::{AzureState, Listing, LoadBalancerIndex, Presence, Query},
-    evidence::is_named_after,
+    evidence::{has_generated_name, is_named_after},
     history::ServiceRecord,
     inputs::Inputs,
     model::{Blocked, require_listed},
-    names::{self, Namer},
+    names::Namer,
     problem::Problem,
     spec::ManagedIds,
 };
@@ -97,10 +97,6 @@ fn require_public_ips(inputs: &Inputs<'_>, record: &ServiceRecord) -> Result<(),
         }
     }
     Ok(())
-}
-
-fn has_generated_name(settings: &Settings, public_ip: &ResourceId) -> bool {
-    names::prefix_in_public_ip(&public_ip.name(), &settings.cluster).is_some()
 }
 
 fn attached_public_ips<'a>(inputs: &Inputs<'a>, record: &'a ServiceRecord) -> impl Iterator<Item = &'a ResourceId> {

@@ -2,6 +2,7 @@
 
 use azure_ccm_arm::network::Family;
 use azure_ccm_arm_sim::{Fault, network_id};
+use azure_ccm_lb::Stage;
 use serde_json::json;
 
 use crate::{
@@ -156,4 +157,17 @@ async fn a_member_whose_node_went_unseen_leaves_only_once_its_vm_has() {
     world.sim.remove(&unregistered.vm.id);
     world.run(400).await;
     assert_eq!(members(&world.sim, "kubernetes", "kubernetes"), world.addresses_of([0]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_loses_its_finalizer_and_is_deleted_at_once_leaves_nothing() {
+    let mut world = World::new(json!({}));
+    world.add(service("web", &[80], &[]));
+    for stage in [Stage::NeedsFinalizer, Stage::Active, Stage::NeedsFinalizer] {
+        world.get("web").stage = stage;
+        world.settle().await;
+    }
+    world.services.clear();
+    world.settle().await;
+    assert!(world.sim.all("publicIPAddresses").is_empty(), "{}", world.state());
 }

@@ -3,8 +3,7 @@
 use std::time::Duration;
 
 use azure_ccm_arm::network::Family;
-use azure_ccm_arm_sim::{Call, Fault, Mode, ParentPut};
-use azure_ccm_lb::Stage;
+use azure_ccm_arm_sim::{Fault, Mode, ParentPut};
 use serde_json::json;
 
 use crate::{
@@ -442,74 +441,6 @@ async fn a_local_service_leaves_a_pool_of_its_name_that_has_someone_elses_vm() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_service_that_false_404s_put_on_two_internal_load_balancers_keeps_the_published_address() {
-    let mut world = with_two_load_balancers();
-    world.add(service("web", &[80], &[INTERNAL]));
-    world.run_to(|world| world.has("balancer kubernetes-internal rule")).await;
-    world.sim.inject(|call| call.path.contains("/kubernetes-internal").then(|| Fault::code(404, "ResourceNotFound")));
-    annotate(world.get("web"), ON, "blue");
-    world.restart();
-    world.settle().await;
-    let address = world.address("web");
-    assert_eq!(world.rule_count(), 2, "{}", world.state());
-
-    world.sim.heal();
-    world.get("web").annotations = service("web", &[80], &[INTERNAL]).annotations;
-    world.restart();
-    world.settle().await;
-    assert_eq!(world.address("web"), address);
-    assert_eq!(world.rule_count(), 1, "{}", world.state());
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_public_ip_made_just_before_a_restart_goes_although_lists_lag_and_reads_answer_404() {
-    let mut world = World::new(by_ip());
-    world.sim.configure(|knobs| knobs.list_lag = Duration::from_secs(20));
-    world.add(service("web", &[80], &[]));
-    world.run_to(|world| world.has("address ")).await;
-    world.delete("web");
-    world.restart();
-    let is_hidden = |call: &Call| call.kind() == "GET publicipaddresses/*";
-    world.sim.inject(move |call| is_hidden(call).then(|| Fault::code(404, "ResourceNotFound")));
-    world.run(25).await;
-    assert!(world.services.is_empty(), "the finalizer waits for the lists");
-    world.run(20).await;
-    world.sim.heal();
-    world.run(60).await;
-    assert!(!world.has("address "), "{}", world.state());
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_load_balancer_made_just_before_a_restart_goes_although_lists_lag_and_reads_answer_404() {
-    let mut world = World::new(by_ip());
-    world.sim.configure(|knobs| knobs.list_lag = Duration::from_secs(20));
-    world.add(service("web", &[80], &[INTERNAL]));
-    world.run_to(|world| world.has("balancer ")).await;
-    // A frozen Service does not make the load balancer again.
-    annotate(world.get("web"), "azure-load-balancer-tcp-idle-timeout", "soon");
-    world.restart();
-    let is_hidden = |call: &Call| call.kind() == "GET loadbalancers/*";
-    world.sim.inject(move |call| is_hidden(call).then(|| Fault::code(404, "ResourceNotFound")));
-    world.run(10).await;
-    world.delete("web");
-    world.run(35).await;
-    world.sim.heal();
-    world.run(120).await;
-    assert!(world.services.is_empty() && !world.has("balancer "), "{}", world.state());
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_new_process_makes_the_first_internal_load_balancer_without_waiting_for_the_lists() {
-    let mut world = World::new(by_ip());
-    world.add(service("going", &[81], &[INTERNAL]));
-    world.delete("going");
-    world.add(service("web", &[80], &[INTERNAL]));
-    world.run(20).await;
-    world.assert_served(&["web"]);
-    assert!(!world.services.contains_key("going"));
-}
-
-#[tokio::test(start_paused = true)]
 async fn a_node_port_stays_denied_while_the_public_ip_of_its_service_cannot_be_read() {
     let mut world = World::new(by_ip());
     world.add(service("neighbour", &[81], &[INTERNAL, ON_NODES]));
@@ -526,28 +457,29 @@ async fn a_node_port_stays_denied_while_the_public_ip_of_its_service_cannot_be_r
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_service_that_loses_its_finalizer_and_is_deleted_at_once_leaves_nothing() {
-    let mut world = World::new(json!({}));
-    world.add(service("web", &[80], &[]));
-    for stage in [Stage::NeedsFinalizer, Stage::Active, Stage::NeedsFinalizer] {
-        world.get("web").stage = stage;
+async fn the_entries_of_an_address_that_a_service_has_moved_off_go_although_its_status_was_wiped() {
+    const OLD: &str = "10.0.100.1";
+    let names_old = |world: &World| world.sim.get(&nsg_id()).to_string().contains(&format!("\"{OLD}\""));
+    for restarts in [1, 2] {
+        let mut world = World::new(by_ip());
+        world.add(service("web", &[80], &[INTERNAL, RANGE, ("azure-load-balancer-ipv4", OLD)]));
         world.settle().await;
-    }
-    world.services.clear();
-    world.settle().await;
-    assert!(world.sim.all("publicIPAddresses").is_empty(), "{}", world.state());
-}
+        world.sim.inject(|call| {
+            (call.is_write() && call.shape == "networksecuritygroups/*").then(|| Fault::code(409, "ScopeLocked"))
+        });
+        annotate(world.get("web"), "azure-load-balancer-ipv4", "10.0.100.2");
+        world.run(60).await;
+        let has_moved = !world.sim.get(&load_balancer_id("kubernetes-internal")).to_string().contains(OLD);
+        assert!(has_moved && names_old(&world), "{}", world.state());
 
-#[tokio::test(start_paused = true)]
-async fn a_service_that_waits_for_its_namespace_after_a_restart_may_have_an_unlisted_public_ip() {
-    let mut world = World::new(json!({}));
-    world.sim.configure(|knobs| knobs.list_lag = Duration::from_secs(25));
-    world.add(service("web", &[80], &[]));
-    world.run_to(|world| !world.sim.all("publicIPAddresses").is_empty()).await;
-    world.restart();
-    world.get("web").stage = Stage::NeedsNamespace;
-    world.run(1).await;
-    world.delete("web");
-    world.run(200).await;
-    assert!(world.services.is_empty() && world.sim.all("publicIPAddresses").is_empty(), "{}", world.state());
+        world.get("web").published.clear();
+        world.delete("web");
+        for _ in 0..restarts {
+            world.restart();
+            world.run(60).await;
+        }
+        world.sim.heal();
+        world.run(400).await;
+        assert!(world.services.is_empty() && !names_old(&world), "{}", world.state());
+    }
 }

@@ -209,17 +209,24 @@ async fn a_restored_service_does_not_take_a_retained_address_that_it_had_left() 
 
 #[tokio::test(start_paused = true)]
 async fn a_neighbour_on_another_port_does_not_keep_a_restored_service_from_its_retained_address() {
-    let (mut world, address) = with_a_retained_address(true).await;
-    world.restore("web");
-    world.restart();
-    world.add(service("guest", &[81], &[("azure-pip-name", &public_ip_name())]));
-    world.settle().await;
-    world.restore("web").uid = "0badcafe-0000-4000-8000-000000000010".into();
-    world.restore("guest").uid = "0badcafe-0000-4000-8000-000000000020".into();
-    world.restart();
-    world.settle().await;
-    world.assert_served(&["web", "guest"]);
-    assert_eq!([world.address("web"), world.address("guest")], [address; 2]);
+    for is_neighbour_served_first in [false, true] {
+        let (mut world, address) = with_a_retained_address(true).await;
+        world.restore("web");
+        world.restart();
+        world.add(service("guest", &[81], &[("azure-pip-name", &public_ip_name())]));
+        world.settle().await;
+        world.restore("web").uid = "0badcafe-0000-4000-8000-000000000010".into();
+        world.restore("guest").uid = "0badcafe-0000-4000-8000-000000000020".into();
+        let web = world.services.remove("web").unwrap();
+        world.restart();
+        if is_neighbour_served_first {
+            world.settle().await;
+        }
+        world.services.insert("web".into(), web);
+        world.settle().await;
+        world.assert_served(&["web", "guest"]);
+        assert_eq!([world.address("web"), world.address("guest")], [address; 2]);
+    }
 }
 
 #[tokio::test(start_paused = true)]
