@@ -158,7 +158,8 @@ impl NodeGroup {
             let id = ProviderId::of(&vm.id).ok()?;
             let before = previous.get(&id);
             let had_never_run = before.map_or(!is_first_list, |before| before.has_never_run);
-            let is_deleted_by_us = self.operations > 0 && before.is_some_and(|before| before.is_deleted_by_us);
+            let was_deleted_by_us = self.operations > 0 && before.is_some_and(|before| before.is_deleted_by_us);
+            let is_deleted_by_us = was_deleted_by_us || self.deleting.contains(&id);
             Some((id, Member { is_deleted_by_us, ..Member::new(vm, had_never_run) }))
         };
         let members: HashMap<_, _> = vms.iter().filter_map(member).collect();

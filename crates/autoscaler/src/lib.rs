@@ -13,6 +13,7 @@ mod refusal;
 mod server;
 mod service;
 mod shrink;
+mod sizes;
 mod template;
 
 /// The wire format, with a client for tests.

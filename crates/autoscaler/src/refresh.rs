@@ -10,7 +10,7 @@ use azure_ccm_arm::{Call, Error as AzureError, Name, Priority};
 use azure_ccm_backoff::Backoff;
 use azure_ccm_inventory::buffered;
 use azure_ccm_vmset::{Error, Freshness, Read, Result};
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{Instant, sleep_until, timeout};
 
 use crate::{
     Autoscaler,
@@ -20,9 +20,6 @@ use crate::{
 const GROUP_LIST_PERIOD: Duration = Duration::from_mins(1);
 /// How soon the groups are listed again while no list has succeeded.
 const FIRST_LIST_BACKOFF: Backoff = Backoff::new(SCAN_INTERVAL, GROUP_LIST_PERIOD);
-/// How soon scale sets of an unknown size are looked for. That is soon at the start, when none is known.
-const SIZES_ROUND_BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), SCAN_INTERVAL);
-const SIZES_FAILURE_BACKOFF: Backoff = Backoff::new(SCAN_INTERVAL, Duration::from_mins(5));
 
 impl Autoscaler {
     /// Reads Azure until the future is dropped: the groups once a minute, and the instances of each group while it is
@@ -159,28 +156,5 @@ impl Autoscaler {
             Err(_) => known.note_failed_list(),
         });
         listed.map(drop)
-    }
-
-    /// Reads the size of each scale set's VMs, which its template needs. Sizes that have been read cost no request.
-    async fn watch_sizes(&self) {
-        let mut rounds: u32 = 0;
-        loop {
-            sleep(SIZES_ROUND_BACKOFF.delay(rounds)).await;
-            rounds = rounds.saturating_add(1);
-            let mut failures: u32 = 0;
-            while let Err(error) = self.read_sizes().await {
-                tracing::warn!(%error, "Cannot read the sizes of VMs, so a group may be unable to grow from zero");
-                sleep(SIZES_FAILURE_BACKOFF.delay(failures)).await;
-                failures = failures.saturating_add(1);
-            }
-        }
-    }
-
-    async fn read_sizes(&self) -> Result<()> {
-        let read = Read::new(Freshness::Any, Priority::Normal);
-        for set in self.filter_map_groups(|group| group.azure.group.set.clone()) {
-            self.0.registry.inventory().size(&set.model.location, &set.model.size, read).await?;
-        }
-        Ok(())
     }
 }

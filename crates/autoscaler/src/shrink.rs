@@ -23,16 +23,16 @@ const MAX_WAITING: usize = 1000;
 /// One request of cluster-autoscaler's that has not been taken up yet.
 pub(crate) struct WaitingDeletion {
     machines: BTreeSet<ProviderId>,
-    /// Those that were not members when the request came, or that Azure has shown to be none since. Any other that Azure no
-    /// longer shows has gone already, and is not another group's.
-    not_known: BTreeSet<ProviderId>,
+    /// Those that were not members when the request came. A member that Azure no longer shows has gone already, and is not
+    /// another group's.
+    not_yet_known: Vec<ProviderId>,
     reply: oneshot::Sender<Result<(), Refusal>>,
 }
 
 impl WaitingDeletion {
     /// `accepted` are the machines of the requests before this one.
     fn check(&self, group: &NodeGroup, accepted: &BTreeSet<ProviderId>) -> Result<(), Refusal> {
-        if let Some(foreign) = self.not_known.iter().find(|machine| !group.has(machine)) {
+        if let Some(foreign) = self.not_yet_known.iter().find(|machine| !group.has(machine)) {
             return Err(Refusal::ForeignNode(foreign.to_string()));
         }
         group.plan_deletion(&(accepted | &self.machines)).map(drop)
@@ -55,8 +55,8 @@ impl Autoscaler {
             if group.waiting_deletions.len() == MAX_WAITING {
                 return Err(Refusal::Busy);
             }
-            let not_known = machines.iter().filter(|machine| !group.has(machine)).cloned().collect();
-            group.waiting_deletions.push(WaitingDeletion { machines, not_known, reply });
+            let not_yet_known = machines.iter().filter(|machine| !group.has(machine)).cloned().collect();
+            group.waiting_deletions.push(WaitingDeletion { machines, not_yet_known, reply });
             Ok(group.waiting_deletions.len() == 1)
         })?;
         if is_first {
@@ -116,22 +116,28 @@ impl Autoscaler {
         self.follow(name, deletion, sent)
     }
 
-    /// A list can leave out what exists, so each member that is to be deleted and is not in the list is asked for by name.
-    async fn read_unlisted(&self, current: &GroupRef, requests: &mut [WaitingDeletion]) -> Result<(), Refusal> {
-        let name = &current.group.name;
-        let members = requests.iter().flat_map(|request| request.machines.difference(&request.not_known));
-        let unlisted = self.with_group(name, |group| Ok(group.unlisted(members)))?;
+    /// A list can leave out what exists, so each VM that is to be deleted and is not in the list is asked for by name.
+    /// A request for a VM that cannot be read is answered with that error.
+    async fn read_unlisted(&self, current: &GroupRef, requests: &mut Vec<WaitingDeletion>) -> Result<(), Refusal> {
+        let group = &current.group;
+        let named = requests.iter().flat_map(|request| &request.machines);
+        let nearby = named.filter(|machine| machine.vm().group().as_ref() == Some(&group.resource_group));
+        let unlisted = self.with_group(&group.name, |known| Ok(known.unlisted(nearby)))?;
         let inventory = self.0.registry.inventory();
         let read = Read::new(Freshness::Since(Instant::now()), Priority::Normal);
         let answers = buffered(unlisted.iter().map(|machine| inventory.find_vm(machine.vm(), read, |_| true))).await;
         for (machine, answer) in unlisted.into_iter().zip(answers) {
-            let Some(vm) = answer? else { continue };
-            if current.group.has_vm(&vm) {
-                self.edit_group(name, |group| group.add_member(machine, &vm));
-                continue;
-            }
-            for request in requests.iter_mut().filter(|request| request.machines.contains(&machine)) {
-                request.not_known.insert(machine.clone());
+            let refusal = match answer {
+                Ok(None) => continue,
+                Ok(Some(vm)) if group.has_vm(&vm) => {
+                    self.edit_group(&group.name, |known| known.add_member(machine, &vm));
+                    continue;
+                }
+                Ok(Some(_)) => Refusal::ForeignNode(machine.to_string()),
+                Err(error) => error.into(),
+            };
+            for request in requests.extract_if(.., |request| request.machines.contains(&machine)) {
+                request.answer(Err(refusal.clone()));
             }
         }
         Ok(())

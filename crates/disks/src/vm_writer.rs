@@ -157,10 +157,9 @@ impl<'a> VmWriter<'a> {
 
     /// `None` if the sizes cannot be read. Azure then refuses a disk too many.
     async fn max_disks(&self, vm: &VirtualMachine) -> Option<usize> {
-        let vm_size = &vm.properties.hardware_profile.vm_size;
-        let name = if *vm_size == "" { &vm.sku.name } else { vm_size };
-        let size = self.registry.inventory().size(&vm.location, name, Read::new(Freshness::Any, Priority::Normal));
-        timeout(MAX_SIZES_WAIT, size).await.ok()?.ok()??.max_data_disks
+        let sizes = self.registry.inventory().sizes(&vm.location, Read::new(Freshness::Any, Priority::Normal));
+        let sizes = timeout(MAX_SIZES_WAIT, sizes).await.ok()?.ok()?;
+        sizes.get(&vm.properties.hardware_profile.vm_size).or_else(|| sizes.get(&vm.sku.name))?.max_data_disks
     }
 
     /// A disk that was deleted while it was in the list makes Azure refuse every write of that list.

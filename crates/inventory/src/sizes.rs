@@ -1,15 +1,11 @@
-//! What each size of VM has. A size does not change, so the list is read again only for a size that it lacks.
+//! What each size of VM has. A size does not change, so one that has been read is kept.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use azure_ccm_arm::{Name, ResourceId, Target};
 use serde::Deserialize;
-use tokio::time::Instant;
 
 use crate::{Freshness, Inventory, Policy, Read, Result};
-
-/// How soon the list is read again for a size that it lacks. The list has several megabytes.
-const MIN_REREAD_INTERVAL: Duration = Duration::from_mins(10);
 
 /// What a VM of one size has.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -28,7 +24,7 @@ pub struct Size {
 }
 
 /// The sizes of a region.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Sizes(HashMap<Name, Size>);
 
 #[derive(Default, Deserialize)]
@@ -81,15 +77,10 @@ impl Inventory {
         self.sizes.peek(location, Freshness::Any)?.value
     }
 
-    /// One size in a region. `None` if Azure does not list it.
-    pub async fn size(&self, location: &Name, name: &Name, read: Read) -> Result<Option<Size>> {
-        let find = |sizes: Arc<Sizes>| sizes.get(name).cloned();
-        if let Some(size) = self.known_sizes(location).and_then(find) {
-            return Ok(Some(size));
-        }
-        let freshness = Instant::now().checked_sub(MIN_REREAD_INTERVAL).map_or(Freshness::Any, Freshness::Since);
-        let sizes = self.sizes.get(location, freshness, || self.fetch_sizes(location, read)).await?;
-        Ok(sizes.value.and_then(find))
+    /// The sizes of a region. The list has several megabytes, so ask for a fresh one only if a size is missing.
+    pub async fn sizes(&self, location: &Name, read: Read) -> Result<Arc<Sizes>> {
+        let cached = self.sizes.get(location, read.freshness, || self.fetch_sizes(location, read)).await?;
+        Ok(cached.value.unwrap_or_default())
     }
 
     async fn fetch_sizes(&self, location: &Name, read: Read) -> Result<Option<Sizes>> {
@@ -97,7 +88,10 @@ impl Inventory {
         let version = self.client.profile().versions().resource_skus;
         let target =
             Target::from(skus).query("api-version", version).query("$filter", format!("location eq '{location}'"));
-        let sizes = self.client.list(target, &read.call(), size_of).await?;
-        Ok(Some(Sizes(sizes.into_iter().collect())))
+        let listed = self.client.list(target, &read.call(), size_of).await?;
+        // A list can leave out what exists.
+        let mut sizes = self.known_sizes(location).map(|known| known.0.clone()).unwrap_or_default();
+        sizes.extend(listed);
+        Ok(Some(Sizes(sizes)))
     }
 }

@@ -122,11 +122,11 @@ impl NsgTie {
     pub(crate) fn to_address(
         azure: &AzureState,
         address: IpAddr,
-        is_additional: bool,
+        may_be_shared: bool,
         ports: &Arc<BTreeSet<u16>>,
     ) -> Self {
         let mut public_ips = azure.public_ips.with_address(address).peekable();
-        let is_ours_alone = if is_additional {
+        let is_ours_alone = if may_be_shared {
             false
         } else if public_ips.peek().is_some() {
             public_ips.all(|public_ip| azure.outside_user(public_ip).is_none())

@@ -52,6 +52,9 @@ pub(crate) struct History {
 pub(crate) struct Recent {
     pub(crate) public_ips: BTreeSet<ResourceId>,
     pub(crate) frontend_addresses: BTreeSet<IpAddr>,
+    /// Those of them that were taken from the conditions. These may date from before a rollback, and another cluster may have
+    /// the address by now.
+    pub(crate) reported_addresses: BTreeSet<IpAddr>,
     pub(crate) additional_addresses: BTreeSet<IpAddr>,
     pub(crate) pinned: BTreeSet<FrontendIp>,
     /// Public IPs that the Service has pinned, or that others used on its frontend, while it had no model: it was frozen, or waited
@@ -68,19 +71,25 @@ pub(crate) struct Recent {
 
 impl History {
     pub(crate) fn begin(parsed: &ParsedService) -> Self {
+        // Conditions on a new Service date from before a rollback, since upstream does not remove them.
+        if parsed.service.stage == Stage::NeedsFinalizer && !parsed.is_published() {
+            return Self { is_new: true, ..Self::default() };
+        }
         let reported = &parsed.service.reported;
-        let mut history = Self {
-            is_new: parsed.service.stage == Stage::NeedsFinalizer && !parsed.is_published(),
+        let mut recent = Recent::default();
+        // The conditions stand in for a status that the API server has wiped.
+        if !parsed.is_published() {
+            let with_rules = reported.held_ports.iter().map(|held| &held.address);
+            recent.reported_addresses.extend(with_rules.chain(&reported.addresses_without_rules));
+            recent.frontend_addresses.clone_from(&recent.reported_addresses);
+            recent.ports.extend(reported.held_ports.iter().map(|held| held.port));
+        }
+        Self {
             had_public_ip_to_delete: reported.has_public_ip_to_delete,
             held_ports: HeldPorts::reported(parsed),
+            recent,
             ..Self::default()
-        };
-        // The conditions stand in for a status that the API server has wiped.
-        if !history.is_new && !parsed.is_published() {
-            let with_rules = reported.held_ports.iter().map(|held| &held.address);
-            history.recent.frontend_addresses.extend(with_rules.chain(&reported.addresses_without_rules));
         }
-        history
     }
 
     /// The public IPs that the Service gives up if it does not want them now.

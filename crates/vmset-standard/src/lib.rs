@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use azure_ccm_arm::{
-    Call, GroupId, Kind, Name, Operation, ResourceId, Tags,
+    Call, Error as AzureError, GroupId, Kind, Name, Operation, ResourceId, Tags,
     compute::{AvailabilitySet, VirtualMachine},
 };
 use azure_ccm_cache::{Cache, Policy};
@@ -117,7 +117,12 @@ impl VmSet for Standard {
                 return Ok(found);
             }
             // The list may lack the VM of this name, or may not have been read.
-            let namesake = self.inventory.find_vm(&group.resource(Kind::VirtualMachine, name), read, |_| true).await?;
+            let namesake = self.inventory.find_vm(&group.resource(Kind::VirtualMachine, name), read, |_| true).await;
+            let namesake = match namesake {
+                // A role that is given VM by VM gets 403 for a VM that does not exist.
+                Err(Error::Azure(AzureError::Forbidden(_))) if found.is_some() => None,
+                namesake => namesake?,
+            };
             match (found, namesake) {
                 (Some(_), Some(vm)) => toolkit::by_computer_name(vms.iter().chain([&vm]), name),
                 (None, Some(vm)) if is_resource_name_enough || vm.computer_name == *name => {

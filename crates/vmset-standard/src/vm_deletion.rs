@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use azure_ccm_arm::{
     Call, Client, Error, Operation, ResourceId,
-    compute::{DeleteOption, VirtualMachine},
+    compute::{DeleteOption, VirtualMachine, VirtualMachineProperties},
 };
 use azure_ccm_backoff::Backoff;
 use serde_json::{Value, json};
@@ -27,13 +27,21 @@ impl VmDeletion {
     pub(crate) async fn start(client: &Client, id: &ResourceId, force: bool, call: &Call) -> Result<Self, Error> {
         let vm: VirtualMachine = client.get(id, call).await?;
         // With these options Azure deletes the NIC and the disk, even if this process stops. The deletion does not wait for the update.
-        if let Some(body) = delete_options_patch(&vm)
-            && let Err(error) = client.patch(id, &body, vm.unchanged(), call).await
+        let wanted = with_delete_options(&vm);
+        if let Some(wanted) = &wanted
+            && let Err(error) = client.patch(id, &delete_options_body(wanted), vm.unchanged(), call).await
         {
             tracing::warn!(%id, %error, "Cannot set the VM's delete options; its NIC and OS disk will be deleted after it");
         }
-        let operation = client.delete_vm(id, force, call).await?;
-        Ok(Self { operation, vm })
+        let sent = client.delete_vm(id, force, call).await;
+        // The owner of a VM that stays, as one does that has a lock, may count on its disk outliving it.
+        if wanted.is_some()
+            && sent.as_ref().is_err_and(|error| !matches!(error, Error::UnknownOutcome(_)))
+            && let Err(error) = restore_delete_options(client, id, &vm.properties, call).await
+        {
+            tracing::warn!(%id, %error, "Cannot restore the delete options of a VM that Azure has not deleted");
+        }
+        Ok(Self { operation: sent?, vm })
     }
 
     /// For a deletion that could not be started, although cluster-autoscaler has been told that it is under way.
@@ -63,9 +71,9 @@ fn lasting_os_disk(vm: &VirtualMachine) -> Option<&ResourceId> {
     (disk.ephemeral.is_none() && !disk.managed.id.as_str().is_empty()).then_some(&disk.managed.id)
 }
 
-/// The PATCH that has Azure delete a VM's primary NIC and OS disk with the VM. `None` if Azure will do so already, or has no
+/// A VM's properties with which Azure deletes its primary NIC and OS disk with it. `None` if Azure will do so already, or has no
 /// delete options: a version of the API that has them shows one for every OS disk.
-fn delete_options_patch(vm: &VirtualMachine) -> Option<Value> {
+fn with_delete_options(vm: &VirtualMachine) -> Option<VirtualMachineProperties> {
     vm.properties.storage_profile.os_disk.delete_option.known()?;
     let mut wanted = vm.properties.clone();
     if lasting_os_disk(vm).is_some() {
@@ -75,14 +83,37 @@ fn delete_options_patch(vm: &VirtualMachine) -> Option<Value> {
     for nic in wanted.network_profile.interfaces.iter_mut().filter(|nic| Some(&nic.id) == primary) {
         nic.properties.delete_option = DeleteOption::Delete.into();
     }
-    if wanted == vm.properties {
-        return None;
-    }
-    let storage_profile = json!({"osDisk": wanted.storage_profile.os_disk});
-    Some(json!({"properties": {"storageProfile": storage_profile, "networkProfile": wanted.network_profile}}))
+    (wanted != vm.properties).then_some(wanted)
 }
 
-/// Tries a request again until `timeout` is up, also after a refusal.
+fn delete_options_body(vm: &VirtualMachineProperties) -> Value {
+    json!({"properties": {"storageProfile": {"osDisk": vm.storage_profile.os_disk}, "networkProfile": vm.network_profile}})
+}
+
+/// Gives a VM the delete options that it had `before`.
+async fn restore_delete_options(
+    client: &Client,
+    id: &ResourceId,
+    before: &VirtualMachineProperties,
+    call: &Call,
+) -> Result<(), Error> {
+    let vm: VirtualMachine = client.get(id, call).await?;
+    let mut wanted = vm.properties.clone();
+    wanted.storage_profile.os_disk.delete_option = before.storage_profile.os_disk.delete_option.clone();
+    for nic in &mut wanted.network_profile.interfaces {
+        let Some(old) = before.network_profile.interfaces.iter().find(|old| old.id == nic.id) else { continue };
+        if old.properties.delete_option != nic.properties.delete_option {
+            nic.properties.delete_option = old.properties.delete_option.known().unwrap_or(DeleteOption::Detach).into();
+        }
+    }
+    if wanted != vm.properties {
+        // Cluster-autoscaler is waiting for its answer, so the update is not followed to its end.
+        drop(client.patch(id, &delete_options_body(&wanted), vm.unchanged(), call).await?);
+    }
+    Ok(())
+}
+
+/// Tries a request again until `timeout` is up, also after a refusal, unless a role is missing.
 async fn with_retries<T, F>(timeout: Duration, send: impl Fn() -> F) -> Result<T, Error>
 where
     F: Future<Output = Result<T, Error>>,
@@ -91,7 +122,7 @@ where
     let mut retries = 0;
     loop {
         match send().await {
-            Err(error) if began.elapsed() < timeout && !matches!(error, Error::Fenced) => {
+            Err(error) if began.elapsed() < timeout && !matches!(error, Error::Fenced | Error::Forbidden(_)) => {
                 sleep(error.min_wait().max(RETRY_BACKOFF.delay(retries))).await;
                 retries += 1;
             }

@@ -18,13 +18,15 @@ fn add_os_disk(sim: &Sim, vm: &Vm) -> String {
 
 #[tokio::test(start_paused = true)]
 async fn a_vm_that_the_list_lacks_is_deleted_all_the_same() {
-    for (sim, set, vms) in of_each_kind() {
+    let cases = [0, 700].into_iter().flat_map(|lacked_for| of_each_kind().map(move |group| (lacked_for, group)));
+    for (lacked_for, (sim, set, vms)) in cases {
         let fixture = Fixture::start(&sim, &["2:9:workers"]).await;
         let others = json!({"value": [sim.get(&vms[1].id), sim.get(&vms[2].id)]}).to_string();
         sim.inject(move |call| {
             let is_list = !call.is_write() && call.shape.ends_with("virtualmachines");
             is_list.then(|| Fault::Raw(200, Vec::new(), others.clone()))
         });
+        sleep_secs(lacked_for).await;
         assert_eq!(fixture.delete("workers", &[&vms[0].provider_id()]).await, Code::Ok);
         assert_eq!(sim.vms_of(&set), [vms[1].id.clone(), vms[2].id.clone()]);
         assert_eq!(fixture.target("workers").await, 2);
@@ -94,4 +96,39 @@ async fn delete_options_are_not_sent_to_an_api_that_shows_none() {
     sleep_secs(60).await;
     assert!(sim.get(&vms[0].nic).is_null());
     assert!(sim.calls().iter().all(|call| call.method != "PATCH"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_vm_that_azure_refuses_to_delete_keeps_its_delete_options() {
+    let (sim, _, vms) = of_each_kind().last().unwrap();
+    let disk = add_os_disk(&sim, &vms[0]);
+    let fixture = Fixture::start(&sim, &["1:9:workers"]).await;
+    sim.inject(|call| (call.method == "DELETE").then(|| Fault::code(409, "ScopeLocked")));
+    assert_ne!(fixture.delete("workers", &[&vms[0].provider_id()]).await, Code::Ok);
+    sim.evict_vm(&vms[0].id);
+    assert!([&vms[0].nic, &disk].iter().all(|id| !sim.get(id).is_null()));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_missing_right_to_delete_nics_does_not_keep_an_agent_pool_from_growing() {
+    let (sim, _, vms) = of_each_kind().last().unwrap();
+    let fixture = Fixture::start(&sim, &["1:9:workers"]).await;
+    sim.inject(|call| (call.kind() == "DELETE networkinterfaces/*").then(|| Fault::code(403, "AuthorizationFailed")));
+    assert_eq!(fixture.delete("workers", &[&vms[0].provider_id()]).await, Code::Ok);
+    sleep_secs(60).await;
+    assert_eq!(fixture.increase("workers", 1).await, Code::Ok);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_vm_that_slips_out_of_one_list_while_it_is_being_deleted_is_not_deleted_twice() {
+    let (sim, _, vms) = of_each_kind().next().unwrap();
+    let fixture = Fixture::start(&sim, &["0:9:workers"]).await;
+    let all = json!({"value": vms.iter().map(|vm| sim.get(&vm.id)).collect::<Vec<_>>()}).to_string();
+    sim.inject(|call| call.is_write().then_some(Fault::SlowOperation(Duration::from_mins(10))));
+    assert_eq!(fixture.delete("workers", &[&vms[0].provider_id()]).await, Code::Ok);
+    sleep_secs(30).await;
+    sim.inject(move |call| call.shape.ends_with("virtualmachines").then(|| Fault::Raw(200, Vec::new(), all.clone())));
+    assert_eq!(fixture.delete("workers", &[&vms[0].provider_id()]).await, Code::Ok);
+    assert_eq!(fixture.target("workers").await, 2);
+    assert_eq!(sim.calls().iter().filter(|call| call.is_write()).count(), 1);
 }

@@ -273,9 +273,21 @@ async fn a_size_that_azure_adds_later_is_found_with_few_lists() {
     tagged(&sim, "new", json!({}));
     sim.inject(|call| (call.shape == "skus").then(|| Fault::Raw(200, Vec::new(), json!({"value": []}).to_string())));
     let fixture = Fixture::start(&sim, &["0:5:new"]).await;
-    sleep_secs(300).await;
+    sleep_secs(200).await;
     sim.heal();
     sleep_secs(3600).await;
     assert_eq!(fixture.template("new").await.status.unwrap().allocatable["cpu"].string, "4");
     assert_eq!(sim.calls().iter().filter(|call| call.shape == "skus").count(), 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_size_that_azure_never_lists_costs_few_lists_and_no_other_group_its_template() {
+    let sim = Sim::new();
+    tagged(&sim, "known", json!({}));
+    sim.edit(&tagged(&sim, "retired", json!({})), |set| set["sku"]["name"] = json!("Standard_A0"));
+    let fixture = Fixture::start(&sim, &["0:5:known", "0:5:retired"]).await;
+    sim.inject(|call| (call.shape == "skus").then(|| Fault::Raw(200, Vec::new(), json!({"value": []}).to_string())));
+    sleep_secs(6 * 3600).await;
+    assert_eq!(fixture.template("known").await.status.unwrap().allocatable["cpu"].string, "4");
+    assert!((3..=8).contains(&sim.calls().iter().filter(|call| call.shape == "skus").count()));
 }

@@ -1,9 +1,10 @@
 //! A change that meets a restart or a write under way opens nothing and leaves nothing behind.
 
-use std::time::Duration;
+use std::{net::IpAddr, time::Duration};
 
-use azure_ccm_arm::network::Family;
+use azure_ccm_arm::network::{Family, TransportProtocol};
 use azure_ccm_arm_sim::{Fault, Mode, ParentPut};
+use azure_ccm_lb::{AddressPort, Stage};
 use serde_json::json;
 
 use crate::{
@@ -462,7 +463,7 @@ async fn the_entries_of_an_address_that_a_service_has_moved_off_go_although_its_
     let names_old = |world: &World| world.sim.get(&nsg_id()).to_string().contains(&format!("\"{OLD}\""));
     for restarts in [1, 2] {
         let mut world = World::new(by_ip());
-        world.add(service("web", &[80], &[INTERNAL, RANGE, ("azure-load-balancer-ipv4", OLD)]));
+        world.add(service("web", &[80], &[INTERNAL, RANGE, DENY, ("azure-load-balancer-ipv4", OLD)]));
         world.settle().await;
         world.sim.inject(|call| {
             (call.is_write() && call.shape == "networksecuritygroups/*").then(|| Fault::code(409, "ScopeLocked"))
@@ -481,5 +482,33 @@ async fn the_entries_of_an_address_that_a_service_has_moved_off_go_although_its_
         world.sim.heal();
         world.run(400).await;
         assert!(world.services.is_empty() && !names_old(&world), "{}", world.state());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn conditions_from_before_a_rollback_cost_another_cluster_no_nsg_entry() {
+    let address: IpAddr = "10.0.100.1".parse().unwrap();
+    for (stage, port) in [(Stage::NeedsFinalizer, 80), (Stage::Active, 443)] {
+        let mut world = World::new(by_ip());
+        // Another cluster has had the address since upstream took it from the Service.
+        world.add(service("theirs", &[port], &[INTERNAL, RANGE, DENY, ("azure-load-balancer-ipv4", "10.0.100.1")]));
+        world.settle().await;
+        world.services.clear();
+        world.restart();
+        world.sim.remove(&load_balancer_id("kubernetes-internal"));
+        let rules = world.sim.get(&nsg_id())["properties"]["securityRules"].clone();
+
+        world.add(service("web", &[80], &[INTERNAL, ("azure-load-balancer-tcp-idle-timeout", "soon")]));
+        let web = world.get("web");
+        web.stage = stage;
+        web.reported.held_ports = vec![AddressPort { address, protocol: TransportProtocol::Tcp, port: 80 }];
+        world.run(60).await;
+        world.get("web").stage = Stage::Active;
+        world.run(60).await;
+        world.restart();
+        world.delete("web");
+        world.run(200).await;
+        assert!(world.services.is_empty());
+        assert_eq!(world.sim.get(&nsg_id())["properties"]["securityRules"], rules, "{stage:?}");
     }
 }

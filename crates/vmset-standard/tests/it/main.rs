@@ -4,7 +4,7 @@
 use std::{sync::Arc, time::Duration};
 
 use azure_ccm_arm::{GroupId, Priority};
-use azure_ccm_arm_sim::{GROUP, SUBSCRIPTION, Sim};
+use azure_ccm_arm_sim::{Fault, GROUP, SUBSCRIPTION, Sim};
 use azure_ccm_inventory::{Inventory, Policy};
 use azure_ccm_vmset::{
     Error, Freshness, Read, Registry, Search, VmSet,
@@ -78,4 +78,15 @@ async fn many_vms_that_are_not_named_after_their_hosts_cost_one_list() {
     let found = build(conformance::inventory(&sim)).find_by_node_names(&names, &group, Search::Quick, read).await;
     assert!(found.iter().all(|found| matches!(found, Ok(Some(_)))));
     assert!(sim.calls().iter().all(|call| call.shape == "virtualmachines"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_listed_vm_is_found_although_its_host_name_may_not_be_asked_for() {
+    let sim = Sim::new();
+    let vm = sim.add_vm("vm", "host");
+    sim.inject(|call| call.path.ends_with("/host").then(|| Fault::code(403, "AuthorizationFailed")));
+    let (read, group) = (Read::new(Freshness::Ttl, Priority::Normal), GroupId::new(SUBSCRIPTION, GROUP));
+    let kind = build(conformance::inventory(&sim));
+    let found = kind.find_by_node_names(&["host".into()], &group, Search::Thorough, read).await;
+    assert_eq!(found[0].clone().unwrap().unwrap().to_string(), vm.provider_id());
 }

@@ -62,7 +62,9 @@ impl ClaimsBuilder<'_> {
         }
         for (addresses, is_additional) in [(own, false), (additional, true)] {
             for address in addresses.into_iter().filter(|address| !self.nsg.positions_for(*address).is_empty()) {
-                self.release_address(address, is_additional, &ports);
+                let is_only_reported =
+                    recent.reported_addresses.contains(&address) && azure.frontend_with_address(address).is_none();
+                self.release_address(address, is_additional || is_only_reported, &ports);
             }
         }
         if !self.inputs.may_have_node_entries(record) {
@@ -101,11 +103,11 @@ impl ClaimsBuilder<'_> {
             && !azure.public_ips.with_address(address).any(is_of_other_cluster)
     }
 
-    fn release_address(&mut self, address: IpAddr, is_additional: bool, ports: &Arc<BTreeSet<u16>>) {
+    fn release_address(&mut self, address: IpAddr, may_be_shared: bool, ports: &Arc<BTreeSet<u16>>) {
         let azure = self.inputs.azure;
         // A load balancer that only seems absent may have rules on an address that no other one has.
         let (Some(lb), None) = (azure.uncertain_load_balancer(), azure.frontend_with_address(address)) else {
-            return self.claims.push(Claim::Release(NsgTie::to_address(azure, address, is_additional, ports)));
+            return self.claims.push(Claim::Release(NsgTie::to_address(azure, address, may_be_shared, ports)));
         };
         let mut wanted = self.desired.model().into_iter().flat_map(|model| &model.frontends);
         if !wanted.any(|frontend| frontend.address == Some(address)) {
