@@ -54,10 +54,10 @@ impl Disks {
         self.request(machine, disk, Detach { force }, |batch| batch.queue_to_detach(disk)).await
     }
 
-    /// Whether a disk is still attached, by the cache, however old that is. A VM is read again after each write through
-    /// this value, whether or not the write succeeds.
+    /// Whether a disk is still attached, by the cache. A VM is read again after each write through this value, whether or not
+    /// the write succeeds, and when its cache entry has expired, unless Azure is throttling.
     pub async fn attachment(&self, machine: &ProviderId, disk: &ResourceId) -> Result<Attachment, Error> {
-        let vm = self.registry.vm_by_list(machine, Read::new(Freshness::Any, Priority::Background)).await?;
+        let vm = self.registry.vm_by_list(machine, Read::new(Freshness::Ttl, Priority::Background)).await?;
         Ok(match vm.disks.iter().find(|attached| attached.id == *disk) {
             Some(attached) if attached.is_detaching => Attachment::Detaching,
             Some(attached) => Lun::try_from(attached.lun).map_or(Attachment::Absent, Attachment::Attached),

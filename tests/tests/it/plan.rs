@@ -200,3 +200,13 @@ async fn a_dry_run_says_what_it_would_write_and_takes_no_lease() -> Result<()> {
     assert!(!manager.log().contains("Deleted a Node"));
     Ok(())
 }
+
+#[tokio::test]
+async fn a_plan_has_the_route_of_a_node_that_is_yet_to_get_its_pod_range() -> Result<()> {
+    let cluster = Cluster::start().await?;
+    cluster.api.create(NODES, &objects::settled_node(&cluster.sim.add_vm("new", "new"))).await?;
+    let (status, said) = cluster.run("plan", ROUTES).await?;
+    let expected = ["node new: give a pod range", "node new: add a route"];
+    assert!(status == 2 && expected.iter().all(|words| said.contains(words)), "{said}");
+    Ok(())
+}

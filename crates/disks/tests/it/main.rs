@@ -184,7 +184,7 @@ async fn options_and_the_disk_itself_shape_its_entry() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn checks_cost_one_list_however_long_they_go_on() {
+async fn checks_cost_one_list_of_each_kind_in_ten_minutes() {
     let sim = Sim::new();
     let vms = [
         sim.grow(&sim.add_scale_set("uniform", Mode::Uniform), 20),
@@ -198,7 +198,7 @@ async fn checks_cost_one_list_however_long_they_go_on() {
         }
         sleep(Duration::from_mins(1)).await;
     }
-    assert_eq!(sim.take_calls().len(), 2);
+    assert_eq!(sim.take_calls().len(), 2 * 18);
     disks.attach(&vms[0].provider_id().parse().unwrap(), &disk, Options::default()).await.unwrap();
     assert!(sim.calls().iter().all(|call| !call.shape.ends_with("virtualmachines")));
 }
@@ -280,5 +280,20 @@ async fn a_false_404_for_a_disk_does_not_make_its_failed_detachment_a_success() 
         });
         assert!(fixture.disks.detach(&fixture.machine, &disk[0], false).await.is_err());
         assert_eq!(fixture.names(), ["data"]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn checks_come_to_show_a_disk_that_someone_else_has_attached() {
+    for fixture in of_each_kind() {
+        let disk = fixture.disk("theirs");
+        let check = async || fixture.disks.attachment(&fixture.machine, &disk).await.unwrap();
+        assert_eq!(check().await, Attachment::Absent);
+        fixture.attach_as_an_outsider("theirs", 3);
+        for _ in 0..10 {
+            sleep(Duration::from_secs(61)).await;
+            check().await;
+        }
+        assert_eq!(check().await, Attachment::Attached(3));
     }
 }

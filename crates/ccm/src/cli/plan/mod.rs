@@ -164,6 +164,9 @@ impl Plan {
         if context.flags.runs(Controller::Ipam) {
             for node in staying.iter().filter(|node| node.pod_cidrs.is_empty() && !node.deleting) {
                 self.objects.push(Entry::node(&node.name, "give a pod range", "it has none"));
+                if context.flags.runs(Controller::Route) {
+                    self.objects.push(Entry::node(&node.name, "add a route", "it is to get a pod range"));
+                }
             }
         }
         if context.flags.runs(Controller::Route) {
