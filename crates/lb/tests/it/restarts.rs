@@ -512,3 +512,18 @@ async fn conditions_from_before_a_rollback_cost_another_cluster_no_nsg_entry() {
         assert_eq!(world.sim.get(&nsg_id())["properties"]["securityRules"], rules, "{stage:?}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_entries_of_a_public_ip_that_was_never_published_go_on_every_port() {
+    let mut world = World::new(by_ip());
+    world.sim.inject(|call| (call.kind() == "PUT loadbalancers/*").then(|| Fault::code(409, "ScopeLocked")));
+    world.add(service("web", &[80], &[]));
+    world.run(60).await;
+    let has_entries = |world: &World| world.sim.get(&nsg_id()).to_string().contains("k8s-azure-lb_allow");
+    assert!(has_entries(&world), "{}", world.state());
+    world.get("web").ports = service("web", &[81], &[]).ports;
+    world.delete("web");
+    world.restart();
+    world.run(200).await;
+    assert!(world.services.is_empty() && !has_entries(&world), "{}", world.state());
+}

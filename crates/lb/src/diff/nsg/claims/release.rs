@@ -62,8 +62,9 @@ impl ClaimsBuilder<'_> {
         }
         for (addresses, is_additional) in [(own, false), (additional, true)] {
             for address in addresses.into_iter().filter(|address| !self.nsg.positions_for(*address).is_empty()) {
-                let is_only_reported =
-                    recent.reported_addresses.contains(&address) && azure.frontend_with_address(address).is_none();
+                let is_only_reported = recent.reported_addresses.contains(&address)
+                    && azure.frontend_with_address(address).is_none()
+                    && azure.public_ips.with_address(address).next().is_none();
                 self.release_address(address, is_additional || is_only_reported, &ports);
             }
         }
