@@ -25,7 +25,10 @@ pub const PRIVATE_LINK_OWNER: OwnershipTag = OwnershipTag { key: "k8s-azure-owne
 /// The Service that had a public IP until `azure-pip-retain` made it the user's.
 pub(crate) const RETAINED_FROM: OwnershipTag = OwnershipTag { key: "k8s-azure-retained-from", older_key: None };
 
-const ALL: [OwnershipTag; 4] = [SERVICES, CLUSTER, DNS_LABEL_OWNER, PRIVATE_LINK_OWNER];
+/// A Service with `azure-pip-retain` that left a managed public IP while another still needed it as such.
+pub(crate) const RETAIN_FOR: OwnershipTag = OwnershipTag { key: "k8s-azure-retain-for", older_key: None };
+
+const ALL: [OwnershipTag; 5] = [SERVICES, CLUSTER, DNS_LABEL_OWNER, PRIVATE_LINK_OWNER, RETAIN_FOR];
 
 impl OwnershipTag {
     /// The tag's value, unless it is absent or empty.
@@ -52,7 +55,7 @@ impl OwnershipTag {
 
 /// Makes a managed public IP the user's own, for upstream too.
 pub(crate) fn disown<P>(public_ip: &mut Resource<P>, service: &Name) {
-    for tag in [SERVICES, CLUSTER, DNS_LABEL_OWNER] {
+    for tag in [SERVICES, CLUSTER, DNS_LABEL_OWNER, RETAIN_FOR] {
         tag.write(public_ip, None);
     }
     RETAINED_FROM.write(public_ip, Some(service.as_str()));

@@ -266,7 +266,8 @@ impl ManagedChooser<'_> {
         let Some(tagged) = managed_for(self.inputs.settings, public_ip) else { return false };
         // An inherited public IP is taken over first: a replacement made sooner would leave the predecessor's rules on it.
         let is_taken_over = self.ids.all().any(|id| *id == public_ip.id) || parsed.has_published(address_of(public_ip));
-        is_taken_over && tagged.contains(&parsed.key) && !parsed.refs.retains_public_ip && !self.is_shared(public_ip)
+        let is_to_be_retained = parsed.refs.retains_public_ip || tags::RETAIN_FOR.read(public_ip).is_some();
+        is_taken_over && tagged.contains(&parsed.key) && !is_to_be_retained && !self.is_shared(public_ip)
     }
 
     /// Neither an orphan's rule nor a Service that was refused the address shares it. The tag may name one that was refused later.

@@ -278,3 +278,27 @@ async fn a_new_namesake_does_not_take_a_retained_address_for_a_rule_that_its_hei
     world.settle().await;
     assert_ne!(world.address("web"), address);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_shared_address_is_retained_for_a_service_that_left_it_first() {
+    let mut world = World::new(json!({"tags": "team=shop", "systemTags": "team"}));
+    world.add(service("web", &[80], &[]));
+    world.settle().await;
+    world.add(service("guest", &[81], &[RETAIN, ("azure-pip-name", &public_ip_name())]));
+    world.settle().await;
+    world.delete("guest");
+    world.settle().await;
+    world.restart();
+    world.settle().await;
+    world.assert_served(&["web"]);
+    annotate(world.get("web"), "azure-pip-ip-tags", "RoutingPreference=Internet");
+    world.assert_quiet().await;
+    assert_eq!(world.sim.get(&address_id("web"))["tags"]["k8s-azure-retain-for"], "default/guest");
+
+    world.delete("web");
+    world.settle().await;
+    assert!(world.services.is_empty());
+    let tags = json!({"team": "shop", "k8s-azure-retained-from": "default/guest"});
+    assert_eq!(world.sim.get(&address_id("web"))["tags"], tags);
+    assert_eq!(world.retained, [public_ip_name()]);
+}

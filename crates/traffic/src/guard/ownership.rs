@@ -16,6 +16,7 @@ const NSG_RULE_PREFIX: &str = "k8s-azure-lb";
 /// Each tag's key comes before the one that older releases of upstream wrote.
 const SERVICES_TAG: [&str; 2] = ["k8s-azure-service", "service"];
 const RETAINED_FROM_TAG: [&str; 1] = ["k8s-azure-retained-from"];
+pub(super) const RETAIN_FOR_TAG: [&str; 1] = ["k8s-azure-retain-for"];
 const CLUSTER_TAG: [&str; 2] = ["k8s-azure-cluster-name", "kubernetes-cluster-name"];
 pub(super) const DNS_LABEL_TAG: [&str; 2] = ["k8s-azure-dns-label-service", "kubernetes-dns-label-service"];
 pub(super) const LINK_OWNER_TAG: [&str; 1] = ["k8s-azure-owner-service"];

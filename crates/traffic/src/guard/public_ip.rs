@@ -7,7 +7,10 @@ use azure_ccm_arm::{
 
 use super::{
     Guard, Refusal, Service, Violation,
-    ownership::{DNS_LABEL_TAG, has_generated_name, is_tagged_for, is_temporary, tag, tagged_services, was_made_for},
+    ownership::{
+        DNS_LABEL_TAG, RETAIN_FOR_TAG, has_generated_name, is_tagged_for, is_temporary, tag, tagged_services,
+        was_made_for,
+    },
 };
 use crate::documents::{address_of, id_of};
 
@@ -51,6 +54,10 @@ pub(super) fn check_delete(guard: &Guard<'_>, id: &ResourceId) -> Result<(), Ref
             let detail = format!("public IP {name} is to be retained");
             return Err(Violation::LacksEvidence.because(detail).harming([service]));
         }
+    }
+    if !is_pruned && tag(public_ip, &RETAIN_FOR_TAG).is_some() {
+        let detail = format!("public IP {name} is to be retained for a Service that has left it");
+        return Err(Violation::LacksEvidence.because(detail).harming(users));
     }
     let lets_go = |service: &&Service| {
         let has_moved_on =

@@ -56,6 +56,10 @@ fn a_public_ip_is_deleted_only_with_evidence() {
             world.web().state = ServiceState::Deleting;
             world.web().retains_public_ip = true;
         }, Some(LacksEvidence)),
+        ("a Service that has left it asked to retain it", |world, ()| {
+            world.web().state = ServiceState::Deleting;
+            world.public_ips[0].tags.insert("k8s-azure-retain-for".into(), Some("default/other".into()));
+        }, Some(LacksEvidence)),
         ("another Service shares it", |world, ()| {
             world.web().state = ServiceState::Deleting;
             world.services.push(Service { published: vec![ip(WEB)], ..pinning(3, WEB, 81) });

@@ -163,11 +163,14 @@ impl PublicIpDiff<'_> {
         let mut services = tagged.clone();
         if let Some(services) = &mut services {
             let remaining = self.remaining(services, &leaving, actual);
-            let retaining = cleaning_up.iter().find(|left| left.parsed().refs.retains_public_ip);
-            if let Some(retaining) = retaining
-                && remaining.iter().all(|key| self.needs_no_tag(key))
-            {
-                return self.retain(actual, retaining, &leaving, findings);
+            let retaining = cleaning_up.iter().map(|left| left.parsed()).find(|left| left.refs.retains_public_ip);
+            let retained_for = retaining.map(|left| left.key.clone()).or(tags::RETAIN_FOR.read(actual).map(Name::from));
+            if let Some(key) = retained_for.filter(|_| !cleaning_up.is_empty()) {
+                if remaining.iter().all(|key| self.needs_no_tag(key)) {
+                    return self.retain(actual, &key, &leaving, findings);
+                }
+                // The request to retain the address has to outlast the Service that made it.
+                tags::RETAIN_FOR.write(&mut body, Some(key.as_str()));
             }
             // While the Service that the public IP was made for uses it, another's name can go without evidence of a release.
             let has_stale_name = !leaving.is_empty() && self.users.iter().any(|user| !user.frontend.is_pinned);
@@ -283,7 +286,7 @@ impl PublicIpDiff<'_> {
     fn retain(
         &self,
         actual: &PublicIp,
-        retaining: &Desired<'_>,
+        retained_for: &Name,
         leaving: &[&Desired<'_>],
         findings: &mut Findings,
     ) -> Option<Operation> {
@@ -291,7 +294,7 @@ impl PublicIpDiff<'_> {
             return None;
         }
         let mut body = actual.clone();
-        tags::disown(&mut body, &retaining.parsed().key);
+        tags::disown(&mut body, retained_for);
         // The label stays with the address, unless a Service takes it along to another.
         if self.must_give_up_dns_label(actual, &[]).is_some() {
             remove_dns_label(&mut body);
