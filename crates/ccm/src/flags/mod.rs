@@ -93,7 +93,7 @@ pub(crate) struct Flags {
     /// Keep the route table in step with the Nodes' pod ranges
     #[arg(long, default_value = "true", help_heading = "Pod networking")]
     configure_cloud_routes: bool,
-    /// The longest wait before a failed write of routes is tried again
+    /// The longest wait before a failed write of routes is tried again, unless Azure has refused them
     #[arg(long, default_value = "10s", value_parser = period, value_name = "DURATION", help_heading = "Pod networking")]
     pub(crate) route_reconciliation_period: Duration,
     /// Give each Node a pod range
