@@ -81,6 +81,8 @@ impl World {
                 // A rule that has yet to be closed admits whom it did, and has traffic again once its pool has members.
                 // A typo or a fault of Azure can put its closing off for any length of time, and the pool serves other Services.
                 Client::Stranger if writes_pool && self.is_still_open(exposure) => false,
+                // A new Node may be the only member, and may be added to that rule's NSG entry after it has joined the pool.
+                Client::Stranger if writes_nsg && self.is_open_rule(exposure) => false,
                 Client::Neighbour if self.is_taken_over(exposure) => false,
                 Client::Neighbour => !specs.any(|spec| spec.admits_the_virtual_network()),
                 Client::Stranger | Client::Office | Client::Probe => !specs.any(|spec| spec.admits_the_internet()),
@@ -97,8 +99,11 @@ impl World {
     }
 
     fn is_still_open(&self, exposure: &Exposure) -> bool {
-        let rule = (exposure.rule.clone(), exposure.address);
-        self.checks.open_rules.contains(&rule) || self.checks.orphans.has_rule(&exposure.rule)
+        self.is_open_rule(exposure) || self.checks.orphans.has_rule(&exposure.rule)
+    }
+
+    fn is_open_rule(&self, exposure: &Exposure) -> bool {
+        self.checks.open_rules.contains(&(exposure.rule.clone(), exposure.address))
     }
 
     /// Notes the rules that lead from the Internet to Nodes as their Services ask, and forgets those that have been closed.
