@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// Cluster-autoscaler waits 5 s by default. A write that waited longer than this would come after it has given up.
-const MAX_QUEUE_WAIT: Duration = Duration::from_secs(3);
+pub(crate) const MAX_QUEUE_WAIT: Duration = Duration::from_secs(3);
 
 /// The call for the reads and the write of one change.
 pub(crate) fn change_call(cause: String) -> Call {

@@ -24,6 +24,8 @@ pub(crate) enum Refusal {
     WouldDelete(usize),
     #[error("the group takes one change at a time, and its last has not ended")]
     Busy,
+    #[error("Azure's list lacks {0:?}, and Azure is slow to answer whether it exists")]
+    SlowRead(String),
     #[error("the server is stopping")]
     Stopping,
     #[error(transparent)]
@@ -39,7 +41,9 @@ impl From<Refusal> for Status {
             Refusal::Azure(Error::Azure(AzureError::Throttled { .. })) => Code::ResourceExhausted,
             Refusal::Azure(Error::Azure(AzureError::Forbidden(_))) => Code::PermissionDenied,
             Refusal::Azure(Error::Azure(AzureError::Refused(_)) | Error::Unconfigured(_)) => Code::FailedPrecondition,
-            Refusal::NotLoaded | Refusal::Busy | Refusal::Stopping | Refusal::Azure(_) => Code::Unavailable,
+            Refusal::NotLoaded | Refusal::Busy | Refusal::SlowRead(_) | Refusal::Stopping | Refusal::Azure(_) => {
+                Code::Unavailable
+            }
         };
         Self::new(code, refusal.to_string())
     }

@@ -8,11 +8,14 @@ use std::collections::BTreeSet;
 use azure_ccm_arm::{Name, Priority};
 use azure_ccm_inventory::buffered;
 use azure_ccm_vmset::{Freshness, ProviderId, Read};
-use tokio::{sync::oneshot, time::Instant};
+use tokio::{
+    sync::oneshot,
+    time::{Instant, timeout_at},
+};
 
 use crate::{
     Autoscaler,
-    change::change_call,
+    change::{MAX_QUEUE_WAIT, change_call},
     group::{GroupRef, ListReason, NodeGroup},
     refusal::Refusal,
 };
@@ -125,16 +128,20 @@ impl Autoscaler {
         let unlisted = self.with_group(&group.name, |known| Ok(known.unlisted(nearby)))?;
         let inventory = self.0.registry.inventory();
         let read = Read::new(Freshness::Since(Instant::now()), Priority::Normal);
-        let answers = buffered(unlisted.iter().map(|machine| inventory.find_vm(machine.vm(), read, |_| true))).await;
+        // A slow read must not put off the others' deletion until cluster-autoscaler has given up on it.
+        let deadline = Instant::now() + MAX_QUEUE_WAIT;
+        let find = |machine| timeout_at(deadline, inventory.find_vm(machine, read, |_| true));
+        let answers = buffered(unlisted.iter().map(ProviderId::vm).map(find)).await;
         for (machine, answer) in unlisted.into_iter().zip(answers) {
             let refusal = match answer {
-                Ok(None) => continue,
-                Ok(Some(vm)) if group.has_vm(&vm) => {
+                Ok(Ok(None)) => continue,
+                Ok(Ok(Some(vm))) if group.has_vm(&vm) => {
                     self.edit_group(&group.name, |known| known.add_member(machine, &vm));
                     continue;
                 }
-                Ok(Some(_)) => Refusal::ForeignNode(machine.to_string()),
-                Err(error) => error.into(),
+                Ok(Ok(Some(_))) => Refusal::ForeignNode(machine.to_string()),
+                Ok(Err(error)) => error.into(),
+                Err(_) => Refusal::SlowRead(machine.to_string()),
             };
             for request in requests.extract_if(.., |request| request.machines.contains(&machine)) {
                 request.answer(Err(refusal.clone()));
