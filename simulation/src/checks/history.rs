@@ -118,6 +118,11 @@ impl History {
         self.records.get(name).is_some_and(|record| record.may_retain)
     }
 
+    /// Whether a Service that may have asked for its public IP to be retained has pinned this address of another.
+    pub(super) fn may_retain_as_guest(&self, address: IpAddr) -> bool {
+        self.records.values().any(|record| record.may_retain && record.pinned.contains(&address))
+    }
+
     pub(super) fn held_addresses(&self, name: &str) -> &[IpAddr] {
         self.records.get(name).map_or(&[], |record| &record.addresses)
     }

@@ -295,7 +295,10 @@ impl World {
             let retained_from = text(&public_ip["tags"]["k8s-azure-retained-from"]).split('/').nth(1);
             let awaits_its_service = self.checks.orphans.unpublished.contains(name)
                 && tagged_services(public_ip).any(|service| self.specs.contains_key(service));
-            let is_retained = retained_from.is_some_and(|service| self.checks.history.may_retain(service));
+            let history = &self.checks.history;
+            let is_for_guest =
+                address(&public_ip["properties"]["ipAddress"]).is_some_and(|at| history.may_retain_as_guest(at));
+            let is_retained = retained_from.is_some_and(|service| history.may_retain(service) || is_for_guest);
             require!(
                 is_foreign
                     || is_on_frontend

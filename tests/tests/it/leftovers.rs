@@ -126,3 +126,16 @@ async fn prune_deletes_an_orphaned_load_balancer_or_leaves_its_pool_whole() -> R
     assert_eq!((status, sim.all("loadBalancers").len(), sim.all("publicIPAddresses").len()), (0, 0, 0), "{said}");
     Ok(())
 }
+
+#[tokio::test]
+async fn doctor_warns_of_a_rollback_while_a_departed_services_request_to_retain_stands() -> Result<()> {
+    let cluster = cluster_with([objects::service("web", &[])]).await?;
+    let _manager = cluster.controller_manager(&["--controllers=service"])?;
+    until("served", async || Ok(cluster.api.address("web").await?.is_some())).await?;
+    let warns = async || anyhow::Ok(cluster.run("doctor", &[]).await?.1.contains("ignore azure-pip-retain"));
+    assert!(!warns().await?);
+    let public_ip = text(&cluster.sim.all("publicIPAddresses")[0]["id"]).to_owned();
+    cluster.sim.edit(&public_ip, |public_ip| public_ip["tags"]["k8s-azure-retain-for"] = json!("shop/guest"));
+    assert!(warns().await?);
+    Ok(())
+}

@@ -111,6 +111,9 @@ pub struct PublicIpModel {
     pub zones: Vec<String>,
     /// A public IP to make with other IP tags. The frontend moves to it once Azure has accepted those.
     pub replacement: Option<ResourceId>,
+    /// A Service with `azure-pip-retain` has left the address, and its request stands in a tag.
+    #[serde(skip)]
+    pub has_request_to_retain: bool,
     #[serde(skip)]
     pub(crate) are_ip_tags_rewritten: bool,
     /// See [`crate::evidence::is_users_own`].

@@ -60,6 +60,7 @@ pub(super) fn resolve<'a>(
     let actual = public_ips.get(&model.id);
     let existing = inputs.azure.frontend_with_public_ip(&model.id);
     if let Some(actual) = actual {
+        model.has_request_to_retain = tags::RETAIN_FOR.read(actual).is_some();
         check_fit(inputs, actual, family.family, existing.is_some())
             .map_err(|problem| Blocked::found_in(Query::PublicIp(actual.id.clone()), problem))?;
         if model.are_ip_tags_rewritten {
@@ -86,6 +87,7 @@ impl PublicIpModel {
             ip_prefix: None,
             zones: Vec::new(),
             replacement: None,
+            has_request_to_retain: false,
             are_ip_tags_rewritten: false,
             is_users_own: false,
         }

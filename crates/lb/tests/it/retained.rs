@@ -298,7 +298,31 @@ async fn a_shared_address_is_retained_for_a_service_that_left_it_first() {
     world.delete("web");
     world.settle().await;
     assert!(world.services.is_empty());
-    let tags = json!({"team": "shop", "k8s-azure-retained-from": "default/guest"});
+    let tags = json!({"team": "shop", "k8s-azure-retained-from": "default/web"});
     assert_eq!(world.sim.get(&address_id("web"))["tags"], tags);
     assert_eq!(world.retained, [public_ip_name()]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_shared_address_is_retained_for_a_service_that_came_when_its_tag_was_full() {
+    let mut world = World::new(json!({}));
+    world.add(service("web", &[80], &[]));
+    world.settle().await;
+    let name = public_ip_name();
+    let pin = ("azure-pip-name", name.as_str());
+    let guests: Vec<_> = (0..6).map(|number| format!("{number}-{}", "guest".repeat(10))).collect();
+    for (guest, port) in guests.iter().zip(81..) {
+        world.add(service(guest, &[port], &[pin]));
+        world.settle().await;
+    }
+    let last = guests.last().unwrap();
+    assert!(!world.sim.get(&address_id("web"))["tags"].to_string().contains(last));
+    annotate(world.get(last), RETAIN.0, RETAIN.1);
+    world.settle().await;
+    world.assert_quiet().await;
+    for name in guests.iter().rev().map(String::as_str).chain(["web"]) {
+        world.delete(name);
+        world.settle().await;
+    }
+    assert_is_the_users(&world);
 }

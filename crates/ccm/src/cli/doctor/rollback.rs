@@ -142,7 +142,7 @@ fn service_hazards(statuses: &[ServiceStatus], nsg: Option<&SecurityGroup>) -> V
         Hazard {
             effect: "ignore azure-pip-retain, and delete the addresses of these Services when they go",
             remedy: "Pin each address with azure-pip-name, and remove the tag k8s-azure-service from its public IP.",
-            items: keys(|status| annotation(status, RETAIN).eq_ignore_ascii_case("true")),
+            items: keys(has_address_to_retain),
         },
         Hazard {
             effect: "ignore azure-load-balancer-gateway, so a frontend that it makes for these Services bypasses the gateway",
@@ -164,6 +164,12 @@ fn service_hazards(statuses: &[ServiceStatus], nsg: Option<&SecurityGroup>) -> V
 
 fn annotation<'a>(status: &'a ServiceStatus, key: &str) -> &'a str {
     status.service.annotations.get(key).map_or("", |value| value.trim())
+}
+
+fn has_address_to_retain(status: &ServiceStatus) -> bool {
+    let has_request = |frontend: &FrontendModel| matches!(&frontend.source, FrontendAddress::Public(public_ip) if public_ip.has_request_to_retain);
+    annotation(status, RETAIN).eq_ignore_ascii_case("true")
+        || status.model.iter().flat_map(|model| &model.frontends).any(has_request)
 }
 
 /// The frontends that are named after `founder` and that only other Services use. Upstream takes them for the founder's.

@@ -167,7 +167,10 @@ impl PublicIpDiff<'_> {
             let retained_for = retaining.map(|left| left.key.clone()).or(tags::RETAIN_FOR.read(actual).map(Name::from));
             if let Some(key) = retained_for.filter(|_| !cleaning_up.is_empty()) {
                 if remaining.iter().all(|key| self.needs_no_tag(key)) {
-                    return self.retain(actual, &key, &leaving, findings);
+                    // The Service that the public IP was made for may return to it, also after a restore.
+                    let maker =
+                        services.first().filter(|first| leaving.iter().any(|left| left.parsed().key == **first));
+                    return self.retain(actual, maker.unwrap_or(&key), &leaving, findings);
                 }
                 // The request to retain the address has to outlast the Service that made it.
                 tags::RETAIN_FOR.write(&mut body, Some(key.as_str()));
@@ -286,7 +289,7 @@ impl PublicIpDiff<'_> {
     fn retain(
         &self,
         actual: &PublicIp,
-        retained_for: &Name,
+        retained_from: &Name,
         leaving: &[&Desired<'_>],
         findings: &mut Findings,
     ) -> Option<Operation> {
@@ -294,7 +297,7 @@ impl PublicIpDiff<'_> {
             return None;
         }
         let mut body = actual.clone();
-        tags::disown(&mut body, retained_for);
+        tags::disown(&mut body, retained_from);
         // The label stays with the address, unless a Service takes it along to another.
         if self.must_give_up_dns_label(actual, &[]).is_some() {
             remove_dns_label(&mut body);

@@ -11,6 +11,7 @@ use crate::{
     evidence,
     history::ServiceRecord,
     inputs::Inputs,
+    tags,
 };
 
 impl PublicIpDiff<'_> {
@@ -83,7 +84,18 @@ impl PublicIpDiff<'_> {
         let is_maker =
             |record: &ServiceRecord| evidence::is_named_after(settings, &actual.name, &record.parsed.name_prefix);
         remaining.sort_by_key(|key| !services.with_key(key).any(is_maker));
+        self.make_room_for_retaining_service(&mut remaining);
         remaining
+    }
+
+    /// The tag may have no room for all Services, and only one that it names can have the public IP retained.
+    fn make_room_for_retaining_service(&self, services: &mut [Name]) {
+        let retains =
+            |key: &Name| self.inputs.services.with_key(key).any(|record| record.parsed.refs.retains_public_ip);
+        let Some(position) = services.iter().position(retains).filter(|position| *position > 1) else { return };
+        if !tags::join_services(services).split(',').any(|named| retains(&named.into())) {
+            services[1..=position].rotate_right(1);
+        }
     }
 
     /// Whether a Service that the tag names would lose nothing if the public IP became the user's: it pins the address, or is
