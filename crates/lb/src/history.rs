@@ -57,6 +57,8 @@ pub(crate) struct Recent {
     pub(crate) reported_addresses: BTreeSet<IpAddr>,
     pub(crate) additional_addresses: BTreeSet<IpAddr>,
     pub(crate) pinned: BTreeSet<FrontendIp>,
+    /// Public IPs of the alternate name on which a failure has left the Service.
+    pub(crate) kept_alternates: BTreeSet<ResourceId>,
     /// Public IPs that the Service has pinned, or that others used on its frontend, while it had no model: it was frozen, or waited
     /// for a read or for its finalizer. One whose last user leaves is kept in this Service's name.
     pub(crate) awaited_public_ips: BTreeSet<ResourceId>,
@@ -128,6 +130,9 @@ impl History {
             self.recent.public_ips.extend(public_ip.replacement.clone());
             if !frontend.is_pinned {
                 self.managed_public_ips.insert(public_ip.id.clone());
+            }
+            if public_ip.is_kept_alternate {
+                self.recent.kept_alternates.insert(public_ip.id.clone());
             }
             if public_ip.are_ip_tags_rewritten {
                 self.rewritten_ip_tags.clone_from(&model.public_ip_options.ip_tags);

@@ -116,6 +116,9 @@ pub struct PublicIpModel {
     pub has_request_to_retain: bool,
     #[serde(skip)]
     pub(crate) are_ip_tags_rewritten: bool,
+    /// The public IP has the alternate name, and a failure has ended the move back to the usual one.
+    #[serde(skip)]
+    pub(crate) is_kept_alternate: bool,
     /// See [`crate::evidence::is_users_own`].
     #[serde(skip)]
     pub(crate) is_users_own: bool,

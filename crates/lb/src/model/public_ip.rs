@@ -89,6 +89,7 @@ impl PublicIpModel {
             replacement: None,
             has_request_to_retain: false,
             are_ip_tags_rewritten: false,
+            is_kept_alternate: false,
             is_users_own: false,
         }
     }
@@ -128,7 +129,7 @@ fn keeps_other_ip_tags(inputs: &Inputs<'_>, record: &ServiceRecord, spec: &Servi
 ///
 /// IP tags cannot change in place, so a change goes by way of the alternate name: that public IP is made first, and the
 /// frontend moves to it only once Azure has accepted its tags. Then the usual name, which upstream looks for after a rollback,
-/// is made anew. An address that has been published stays, under whichever name.
+/// is made anew, unless a read or a write fails first. An address that has been published stays, under whichever name.
 struct ManagedChooser<'a> {
     inputs: &'a Inputs<'a>,
     record: &'a ServiceRecord,
@@ -146,6 +147,12 @@ impl ManagedChooser<'_> {
         let Some(&current) = existing.first() else { return self.create() };
 
         if self.has_wanted_ip_tags(current) {
+            // Staying may end the failure, and must not begin the move anew for that.
+            let has_stalled =
+                self.inputs.stalled.contains(parsed.uid()) || history.recent.kept_alternates.contains(&current.id);
+            if has_stalled && current.id == self.ids.alternate {
+                return Ok(PublicIpModel { is_kept_alternate: true, ..PublicIpModel::of(&current.id) });
+            }
             return Ok(PublicIpModel::of(&self.usual_name_in_place_of(current, &existing)));
         }
         let mut model = PublicIpModel::of(&current.id);
@@ -239,7 +246,6 @@ impl ManagedChooser<'_> {
         let parsed = &self.record.parsed;
         let stays = current.id != self.ids.alternate
             || parsed.has_published(address_of(current))
-            || self.inputs.stalled.contains(parsed.uid())
             || !self.is_replaceable(current);
         if stays {
             return current.id.clone();

@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use azure_ccm_arm_sim::{Mode, network_id};
+use azure_ccm_arm_sim::{Fault, Mode, network_id};
 use serde_json::json;
 
 use crate::{
-    azure::{children, members, nsg_id, owners_address, sides},
+    azure::{address_id, children, members, nsg_id, owners_address, sides},
+    security::RANGE,
     services::{INTERNAL, ON_NODES, annotate, service},
     world::{World, by_ip},
 };
@@ -130,4 +131,20 @@ async fn thousands_of_ranges_on_many_ports_and_nodes_make_one_rule() {
     let nsg = world.sim.get(&nsg_id());
     let sizes: Vec<_> = children(&nsg, "securityRules").iter().map(|rule| sides(rule).map(|side| side.len())).collect();
     assert_eq!(sizes, [[3000, 150, 20]]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_cannot_move_back_to_the_usual_name_settles_on_the_alternate() {
+    let mut world = World::new(by_ip());
+    world.add(service("web", &[80], &[RANGE]));
+    world.settle().await;
+    annotate(world.get("web"), "azure-pip-ip-tags", "RoutingPreference=Internet");
+    world.run_to(|world| world.sim.get(&address_id("web")).is_null()).await;
+    world.sim.inject(|call| (call.kind() == "PUT loadbalancers/*").then(|| Fault::code(409, "ScopeLocked")));
+    world.run(600).await;
+    world.assert_served(&["web"]);
+    let alternate = world.sim.get(&format!("{}-alt4", address_id("web")));
+    assert_eq!(alternate["properties"]["ipAddress"], world.address("web").to_string());
+    assert_eq!(world.sim.all("publicIPAddresses").len(), 1);
+    world.assert_quiet().await;
 }
