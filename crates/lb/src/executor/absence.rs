@@ -9,7 +9,7 @@
 //!   balancer or an NSG that we first saw, so lately. Just after a start, the same goes for a load balancer that there are signs of.
 //! - A public IP that a deleted Service was waiting for may have been made just before a start too. That Service does not wait
 //!   for the lists: the public IP is looked for once more when they can show it, and the Service's record stays until then.
-//! - An internal load balancer leaves no sign until an address is published. Just after a start it may be made all the same, but a
+//! - Until an address is published, only its subnets show an internal load balancer. Just after a start it is made if they do not, and a
 //!   Service that may be on it keeps its finalizer until the load balancer has been looked for when the lists can show it.
 
 use std::{
@@ -60,6 +60,11 @@ impl Absence {
             unlisted: HashMap::new(),
             missed_early: HashSet::new(),
         }
+    }
+
+    /// Whether the lists may still lack what an earlier process made.
+    pub(super) fn has_just_started(&self) -> bool {
+        self.started.elapsed() < LIST_LAG
     }
 
     /// When the confirming read may start. An earlier read would be no more evidence than the first.
@@ -156,9 +161,9 @@ impl Absence {
     pub(super) fn on_404(&self, inputs: &Inputs<'_>, query: &Query, is_expected: bool) -> On404 {
         let listed_at = self.unlisted.get(query);
         // An earlier process may have made a public IP and its frontend just before it ended.
-        let may_be_of_earlier_process = is_attached(inputs, query) && self.started.elapsed() < LIST_LAG;
+        let may_be_of_earlier_process = is_attached(inputs, query) && self.has_just_started();
         let is_too_new_for_lists = may_be_of_earlier_process || listed_at.is_some_and(|time| Instant::now() < *time);
-        let is_last_look = self.missed_early.contains(query) && self.started.elapsed() >= LIST_LAG;
+        let is_last_look = self.missed_early.contains(query) && !self.has_just_started();
         let is_listed_by_now = is_last_look || (listed_at.is_some() && !is_too_new_for_lists);
         if is_too_new_for_lists && is_expected {
             On404::Fail

@@ -305,7 +305,10 @@ impl Engine {
             ..WriteOptions::default()
         };
         match &operation.resource {
-            Query::LoadBalancer(lb) => options.was_deleted = self.past_writes.was_just_deleted(*lb),
+            Query::LoadBalancer(lb) => {
+                options.was_deleted = self.past_writes.was_just_deleted(*lb);
+                options.may_be_unlisted = self.absence.has_just_started();
+            }
             Query::PublicIp(id) => {
                 options.public_ip =
                     azure.public_ips.collection().presence(id).and_then(|found| found.document()).cloned()

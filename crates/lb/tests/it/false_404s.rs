@@ -210,3 +210,18 @@ async fn a_service_that_waits_for_its_namespace_after_a_restart_may_have_an_unli
     world.run(200).await;
     assert!(world.services.is_empty() && world.sim.all("publicIPAddresses").is_empty(), "{}", world.state());
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_internal_load_balancer_made_just_before_a_restart_is_not_overwritten() {
+    let mut world = World::new(by_ip());
+    world.sim.configure(|knobs| knobs.list_lag = LIST_LAG);
+    world.add(service("web", &[80], &[INTERNAL]));
+    world.run_to(|world| world.has("balancer ")).await;
+    let id = load_balancer_id("kubernetes-internal");
+    world.sim.edit(&id, |load_balancer| load_balancer["tags"] = json!({"owner": "finance"}));
+    world.restart();
+    deny(&world, id.clone(), 20);
+    world.run(120).await;
+    world.assert_served(&["web"]);
+    assert_eq!(world.sim.get(&id)["tags"]["owner"], "finance");
+}

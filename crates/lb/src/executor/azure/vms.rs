@@ -113,6 +113,21 @@ impl Azure {
         Ok(all.into_iter().map(|found| (found.address, found.nic)).collect())
     }
 
+    /// For a load balancer that answers 404: fails if a subnet names one of its frontends.
+    pub(super) async fn require_not_in_subnet(
+        &self,
+        load_balancer: &ResourceId,
+        subnet: &ResourceId,
+        call: &Call,
+    ) -> Result<(), Error> {
+        let users: SubnetUsers = or_nothing(self.client.get(subnet, call).await)?;
+        if users.properties.ip_configurations.iter().flatten().any(|user| user.id.is_within(load_balancer)) {
+            let why = format!("it shows {} in subnet {}, and answers 404 for it", load_balancer.name(), subnet.name());
+            return Err(Error::Unavailable(why.into()));
+        }
+        Ok(())
+    }
+
     async fn vm_addresses(
         &self,
         groups: &BTreeSet<GroupId>,

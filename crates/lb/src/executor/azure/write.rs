@@ -3,12 +3,13 @@
 //! A PUT that creates a resource has no precondition: whether Network honours `If-None-Match` is not known, and upstream never
 //! sends it. The planner asks for one only when the resource is known to be absent, or could only be what the PUT makes.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use azure_ccm_arm::{
     Call, Error, Missing, Name, Operation, Precondition, Resource, ResourceId,
     network::{LoadBalancer, LoadBalancerProperties, Pool, PrivateLinkService, PublicIp, SecurityGroup, Subnet},
 };
+use futures::future::try_join_all;
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::json;
 use tokio::time::{Instant, sleep};
@@ -41,6 +42,8 @@ pub(in crate::executor) struct WriteOptions {
     pub(in crate::executor) polls_operation: bool,
     /// We deleted this load balancer ourselves, and lists may go on showing it for a while.
     pub(in crate::executor) was_deleted: bool,
+    /// An earlier process may have made this load balancer, too lately for the lists to show it.
+    pub(in crate::executor) may_be_unlisted: bool,
     /// The resource as it was read, so that the audit log can name the fields that change.
     pub(in crate::executor) public_ip: Option<Arc<PublicIp>>,
     pub(in crate::executor) nsg: Option<Arc<SecurityGroup>>,
@@ -104,7 +107,7 @@ impl Azure {
     }
 
     /// The PUT would replace a load balancer that exists after all, with all that its owner has on it. Two 404s have said that
-    /// there is none; a third just now, and the list of its group, have to agree.
+    /// there is none; a third just now, and the list of its group, have to agree. While that list may lag, so do its subnets.
     async fn create_load_balancer(
         &self,
         body: &LoadBalancer,
@@ -113,11 +116,17 @@ impl Azure {
     ) -> Result<Written, Error> {
         let id = &body.id;
         let unlisted = async { if options.was_deleted { Ok(()) } else { self.require_unlisted(id, call).await } };
-        let (presence, unlisted) = tokio::join!(self.resource::<LoadBalancerProperties>(id, false, call), unlisted);
+        let frontends = body.properties.frontends.iter().filter(|_| options.may_be_unlisted && !options.was_deleted);
+        let subnets: BTreeSet<_> =
+            frontends.filter_map(|frontend| Some(&frontend.properties.subnet.as_ref()?.id)).collect();
+        let unused = try_join_all(subnets.into_iter().map(|subnet| self.require_not_in_subnet(id, subnet, call)));
+        let (presence, unlisted, unused) =
+            tokio::join!(self.resource::<LoadBalancerProperties>(id, false, call), unlisted, unused);
         if presence?.document().is_some() {
             return Ok(Written::Outdated);
         }
         unlisted?;
+        unused?;
         finish(self.put(None, body, call).await?, id, options, load_balancer_reading).await
     }
 
