@@ -280,7 +280,11 @@ impl Network {
             let properties = &public_ip["properties"];
             let label = text(&properties["dnsSettings"]["domainNameLabel"]);
             require!(spec.dns_label.as_ref().is_none_or(|asked| asked == label), "its DNS label is {label:?}")?;
-            require!(!spec.has_ip_tags || !items(&properties["ipTags"]).is_empty(), "it lacks its IP tags")?;
+            // A retained address is never replaced, and its Service is told so.
+            let is_retained = !public_ip["tags"]["k8s-azure-retained-from"].is_null();
+            let is_told = items(&service["status"]["conditions"]).iter().any(|one| one["reason"] == "IPTagsKept");
+            let has_ip_tags = !items(&properties["ipTags"]).is_empty();
+            require!(!spec.has_ip_tags || has_ip_tags || (is_retained && is_told), "it lacks its IP tags")?;
         }
         Ok(())
     }

@@ -117,12 +117,13 @@ fn check_fit(inputs: &Inputs<'_>, public_ip: &PublicIp, family: Family, is_attac
     }
 }
 
-/// Whether a managed public IP has other IP tags than the Service asks for, and will not be changed in place.
+/// Whether a managed or retained public IP has other IP tags than the Service asks for, and will not be changed in place.
 fn keeps_other_ip_tags(inputs: &Inputs<'_>, record: &ServiceRecord, spec: &ServiceSpec, public_ip: &PublicIp) -> bool {
     let is_managed = managed_for(inputs.settings, public_ip).is_some();
+    let is_retained = tags::RETAINED_FROM.read(public_ip).is_some();
     let may_change_them = inputs.settings.options.enable_ip_tag_mutation && is_first_user(inputs, record, public_ip);
     let has_others = spec.public_ip.ip_tags.as_ref().is_some_and(|wanted| *wanted != ip_tags_of(public_ip));
-    is_managed && has_others && !may_change_them
+    (is_managed || is_retained) && has_others && !may_change_them
 }
 
 /// Chooses among the names that a managed public IP may have.

@@ -326,3 +326,13 @@ async fn a_shared_address_is_retained_for_a_service_that_came_when_its_tag_was_f
     }
     assert_is_the_users(&world);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_returns_to_its_retained_address_is_told_that_it_keeps_its_ip_tags() {
+    let (mut world, address) = with_a_retained_address(false).await;
+    world.get("web").annotations.clear();
+    annotate(world.get("web"), "azure-pip-ip-tags", "RoutingPreference=Internet");
+    world.settle().await;
+    assert_eq!(world.address("web"), address);
+    assert!(world.warnings("web").iter().any(|warning| warning.starts_with("IPTagsKept")));
+}
