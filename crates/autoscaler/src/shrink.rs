@@ -128,8 +128,8 @@ impl Autoscaler {
         let unlisted = self.with_group(&group.name, |known| Ok(known.unlisted(nearby)))?;
         let inventory = self.0.registry.inventory();
         let read = Read::new(Freshness::Since(Instant::now()), Priority::Normal);
-        // A slow read must not put off the others' deletion until cluster-autoscaler has given up on it.
-        let deadline = Instant::now() + MAX_QUEUE_WAIT;
+        // A slow read must end in time for the other requests, including those that are still waiting for the group's lock.
+        let deadline = Instant::now() + MAX_QUEUE_WAIT / 2;
         let find = |machine| timeout_at(deadline, inventory.find_vm(machine, read, |_| true));
         let answers = buffered(unlisted.iter().map(ProviderId::vm).map(find)).await;
         for (machine, answer) in unlisted.into_iter().zip(answers) {

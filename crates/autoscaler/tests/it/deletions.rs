@@ -135,13 +135,21 @@ async fn a_vm_that_slips_out_of_one_list_while_it_is_being_deleted_is_not_delete
 
 #[tokio::test(start_paused = true)]
 async fn a_slow_read_of_one_unlisted_vm_does_not_put_off_the_deletion_of_another() {
-    let (sim, set, vms) = of_each_kind().next().unwrap();
-    let fixture = Fixture::start(&sim, &["0:9:workers"]).await;
-    sim.delete_vm(&vms[0]);
-    let id = vms[0].id.clone();
-    sim.inject(move |call| call.path.eq_ignore_ascii_case(&id).then_some(Fault::Delay(Duration::from_secs(25))));
-    let delete = async |vm: &Vm| fixture.delete("workers", &[&vm.provider_id()]).await;
-    let both = async { tokio::join!(delete(&vms[0]), delete(&vms[1])) };
-    assert_eq!(tokio::time::timeout(Duration::from_secs(5), both).await, Ok((Code::Unavailable, Code::Ok)));
-    assert_eq!(sim.vms_of(&set), [vms[2].id.clone()]);
+    for other_comes_after in [0, 5].map(Duration::from_millis) {
+        let (sim, set, vms) = of_each_kind().next().unwrap();
+        let fixture = Fixture::start(&sim, &["0:9:workers"]).await;
+        sim.delete_vm(&vms[0]);
+        let id = vms[0].id.clone();
+        sim.inject(move |call| {
+            let delay = if call.path.eq_ignore_ascii_case(&id) { 25_000 } else { 200 };
+            Some(Fault::Delay(Duration::from_millis(delay)))
+        });
+        let delete = async |vm: &Vm, after: Duration| {
+            tokio::time::sleep(after).await;
+            fixture.delete("workers", &[&vm.provider_id()]).await
+        };
+        let both = async { tokio::join!(delete(&vms[0], Duration::ZERO), delete(&vms[1], other_comes_after)) };
+        assert_eq!(tokio::time::timeout(Duration::from_secs(5), both).await, Ok((Code::Unavailable, Code::Ok)));
+        assert_eq!(sim.vms_of(&set), [vms[2].id.clone()]);
+    }
 }
