@@ -52,6 +52,8 @@ fn address_port(address: Option<IpAddr>, port: &str, protocol: &str) -> Option<A
 
 #[cfg(test)]
 mod tests {
+    use proptest::{collection::vec, prelude::*, sample::Index, test_runner::RngSeed};
+
     use super::*;
 
     const STORED: &str = "Served. Ports: 10.0.0.9 0/ALL 192.0.2.7 443/TCP 53/UDP 2001:db8::7 443/TCP";
@@ -85,10 +87,29 @@ mod tests {
         }
     }
 
-    #[test]
-    fn a_message_that_is_cut_short_gives_no_port_that_it_did_not_list() {
-        for length in 0..STORED.len() {
-            assert!(stored_ports().starts_with(&read(&STORED[..length]).held_ports), "{}", &STORED[..length]);
+    fn any_port() -> impl Strategy<Value = AddressPort> {
+        let parts = (any::<IpAddr>(), proptest::sample::select(TransportProtocol::ALL), any::<u16>());
+        parts.prop_map(|(address, protocol, port)| AddressPort { address, protocol, port })
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn any_lists_read_back_and_a_cut_among_the_ports_invents_none(
+            addresses in vec(any::<IpAddr>(), 0..=MAX_ADDRESSES),
+            ports in vec(any_port(), 0..20),
+            cut: Index,
+        ) {
+            let mut reported = Reported::default();
+            reported.addresses_without_rules = addresses;
+            let ports_start = append("Served", &reported).len();
+            reported.held_ports = ports;
+            let message = append("Served", &reported);
+            prop_assert_eq!(&read(&message), &reported);
+
+            let length = ports_start + cut.index(message.len() - ports_start + 1);
+            prop_assert!(reported.held_ports.starts_with(&read(&message[..length]).held_ports));
         }
     }
 }
