@@ -16,6 +16,7 @@ use crate::{
     inputs::Inputs,
     names,
     spec::{FamilySpec, FrontendIpSource, PublicIpSource},
+    tags,
 };
 
 /// The public IP that was made for an earlier Service of this name, if the Service asks for one like it.
@@ -148,12 +149,15 @@ pub(super) fn predecessors(
             FrontendAddress::Public(model) => inputs.azure.public_ips.get(&model.id),
             FrontendAddress::Private(_) => None,
         };
-        // Only a managed public IP says by name whose it is. On any other address, the same port is the tie.
+        // Only a managed public IP says by name whose it is, as far as its tag has room. Otherwise the same port is the tie.
+        let key = &record.parsed.key;
         let services = public_ip.and_then(|public_ip| managed_for(inputs.settings, public_ip));
-        if services.as_ref().is_some_and(|services| !services.contains(&record.parsed.key)) {
+        let is_untagged = services.as_ref().is_some_and(|services| !services.contains(key));
+        if is_untagged && services.as_ref().is_some_and(|services| tags::has_room_for(services, key)) {
             continue;
         }
-        let is_its_alone = !address.spec.ip_source.is_pinned() && services.is_some_and(|services| services.len() == 1);
+        let is_its_alone =
+            !address.spec.ip_source.is_pinned() && services.is_some_and(|services| services == [key.clone()]);
         for rule in index.rules_on(frontend) {
             let Some(prefix) = names::prefix_in(&rule.name) else { continue };
             if inputs.services.with_prefix(&prefix).is_some() || predecessors.contains(&prefix) {
@@ -161,11 +165,15 @@ pub(super) fn predecessors(
             }
             let mut wanted = address.spec.rules.iter();
             let has_wanted_port = wanted.any(|wanted| is_forwarded_port(rule, wanted.protocol, wanted.frontend_port));
-            let made_the_address = !address.spec.ip_source.is_pinned()
-                && public_ip.is_some_and(|public_ip| {
-                    was_made_for_namesake(inputs, record, public_ip)
-                        && is_named_after(inputs.settings, &public_ip.name, &prefix)
-                });
+            let is_makers =
+                public_ip.is_some_and(|public_ip| is_named_after(inputs.settings, &public_ip.name, &prefix));
+            // The tag always has room for the Service that the public IP was made for.
+            if is_untagged && is_makers {
+                continue;
+            }
+            let made_the_address = is_makers
+                && !address.spec.ip_source.is_pinned()
+                && public_ip.is_some_and(|public_ip| was_made_for_namesake(inputs, record, public_ip));
             if has_wanted_port || made_the_address || is_its_alone {
                 predecessors.push(prefix);
             }

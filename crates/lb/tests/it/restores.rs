@@ -307,3 +307,34 @@ async fn a_service_can_drop_a_pin_and_ask_for_ip_tags_that_its_predecessors_publ
     let [only] = &world.sim.all("publicIPAddresses")[..] else { panic!("{}", world.state()) };
     assert_eq!(only["properties"]["ipTags"][0]["tag"], "Internet");
 }
+
+#[tokio::test(start_paused = true)]
+async fn services_that_share_an_address_are_all_restored_although_its_tag_has_no_room_for_some() {
+    let mut world = World::new(by_ip());
+    world.add(service("web", &[80], &[]));
+    world.settle().await;
+    let address = world.address("web");
+    let pin = address.to_string();
+    let guests: Vec<_> = (0..6).map(|number| format!("{number}-{}", "guest".repeat(10))).collect();
+    for (guest, port) in guests.iter().zip(81..) {
+        world.add(service(guest, &[port], &[("azure-load-balancer-ipv4", &pin)]));
+        world.settle().await;
+    }
+    assert!(!world.sim.all("publicIPAddresses")[0]["tags"].to_string().contains(&guests[5]));
+
+    let names: Vec<_> = guests.iter().map(String::as_str).chain(["web"]).collect();
+    for (number, name) in names.iter().enumerate() {
+        world.restore(name).uid = format!("0badcaf{number}-0000-4000-8000-000000000010").as_str().into();
+    }
+    world.restart();
+    world.settle().await;
+    world.assert_served(&names);
+    assert!(names.iter().all(|name| world.address(name) == address));
+    world.assert_quiet().await;
+    for name in names {
+        world.delete(name);
+    }
+    world.settle().await;
+    assert!(world.sim.all("loadBalancers").is_empty(), "{}", world.state());
+    assert!(world.sim.all("publicIPAddresses").is_empty(), "{}", world.state());
+}
