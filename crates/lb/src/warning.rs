@@ -38,6 +38,10 @@ pub enum Warning {
     )]
     IpTagsKept(Name),
     #[error(
+        "public IP {0} keeps its IP tags, since it was retained and is now yours; name a public IP that has the tags you want in azure-pip-name, or restore azure-pip-ip-tags"
+    )]
+    IpTagsOfRetained(Name),
+    #[error(
         "public IP {0} keeps its IP tags, since Azure gave a new address other ones than azure-pip-ip-tags asks for; look for a policy that rewrites them"
     )]
     IpTagsRewritten(Name),
@@ -72,7 +76,7 @@ impl Warning {
             Self::InvalidTag(_) => "InvalidTag",
             Self::DefaultProbePath(_) => "DefaultHealthProbePath",
             Self::TcpProbeKept(_) => "HealthProbeKept",
-            Self::IpTagsKept(_) | Self::IpTagsRewritten(_) => "IPTagsKept",
+            Self::IpTagsKept(_) | Self::IpTagsOfRetained(_) | Self::IpTagsRewritten(_) => "IPTagsKept",
             Self::NodesDeniedOnAllPorts => "NodesDeniedOnAllPorts",
             Self::ShutByNsgRule { .. } => "ShutByNSGRule",
             Self::OpenedByNsgRule { .. } => "OpenedByNSGRule",

@@ -137,5 +137,11 @@ async fn doctor_warns_of_a_rollback_while_a_departed_services_request_to_retain_
     let public_ip = text(&cluster.sim.all("publicIPAddresses")[0]["id"]).to_owned();
     cluster.sim.edit(&public_ip, |public_ip| public_ip["tags"]["k8s-azure-retain-for"] = json!("shop/guest"));
     assert!(warns().await?);
+
+    let name = text(&cluster.sim.get(&public_ip)["name"]).to_owned();
+    let annotations = json!({"service.beta.kubernetes.io/azure-pip-name": name});
+    cluster.api.patch(&format!("{SERVICES}/web"), json!({"metadata": {"annotations": annotations}})).await?;
+    cluster.sim.edit(&public_ip, |public_ip| public_ip["tags"] = json!({"k8s-azure-retain-for": "shop/guest"}));
+    assert!(!warns().await?, "the remedy that doctor gives has been followed");
     Ok(())
 }

@@ -60,13 +60,14 @@ pub(super) fn resolve<'a>(
     let actual = public_ips.get(&model.id);
     let existing = inputs.azure.frontend_with_public_ip(&model.id);
     if let Some(actual) = actual {
-        model.has_request_to_retain = tags::RETAIN_FOR.read(actual).is_some();
+        model.has_request_to_retain = !model.is_users_own && tags::RETAIN_FOR.read(actual).is_some();
         check_fit(inputs, actual, family.family, existing.is_some())
             .map_err(|problem| Blocked::found_in(Query::PublicIp(actual.id.clone()), problem))?;
         if model.are_ip_tags_rewritten {
             warnings.push(Warning::IpTagsRewritten(actual.name.clone()));
         } else if model.replacement.is_none() && keeps_other_ip_tags(inputs, record, spec, actual) {
-            warnings.push(Warning::IpTagsKept(actual.name.clone()));
+            let warning = if model.is_users_own { Warning::IpTagsOfRetained } else { Warning::IpTagsKept };
+            warnings.push(warning(actual.name.clone()));
         }
     }
     if actual.is_none() || model.replacement.is_some() {

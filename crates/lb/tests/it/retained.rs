@@ -334,5 +334,29 @@ async fn a_service_that_returns_to_its_retained_address_is_told_that_it_keeps_it
     annotate(world.get("web"), "azure-pip-ip-tags", "RoutingPreference=Internet");
     world.settle().await;
     assert_eq!(world.address("web"), address);
-    assert!(world.warnings("web").iter().any(|warning| warning.starts_with("IPTagsKept")));
+    let warnings = world.warnings("web");
+    let warning = warnings.iter().find(|warning| warning.starts_with("IPTagsKept")).unwrap();
+    assert!(!warning.contains("enableIPTagMutationForExistingPublicIP"), "that key leaves a retained address alone");
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_address_that_a_guest_retained_while_its_maker_pinned_it_stays_the_makers_through_a_restore() {
+    let mut world = World::new(json!({}));
+    world.add(service("web", &[80], &[]));
+    world.settle().await;
+    let address = world.address("web");
+    annotate(world.get("web"), "azure-pip-name", &public_ip_name());
+    world.add(service("guest", &[81], &[RETAIN, ("azure-pip-name", &public_ip_name())]));
+    world.settle().await;
+    world.delete("guest");
+    world.settle().await;
+    world.get("web").annotations.clear();
+    world.settle().await;
+    assert_eq!(world.address("web"), address);
+
+    world.restore("web");
+    world.restart();
+    world.settle().await;
+    world.assert_served(&["web"]);
+    assert_eq!(world.address("web"), address);
 }

@@ -167,10 +167,8 @@ impl PublicIpDiff<'_> {
             let retained_for = retaining.map(|left| left.key.clone()).or(tags::RETAIN_FOR.read(actual).map(Name::from));
             if let Some(key) = retained_for.filter(|_| !cleaning_up.is_empty()) {
                 if remaining.iter().all(|key| self.needs_no_tag(key)) {
-                    // The Service that the public IP was made for may return to it, also after a restore.
-                    let maker =
-                        services.first().filter(|first| leaving.iter().any(|left| left.parsed().key == **first));
-                    return self.retain(actual, maker.unwrap_or(&key), &leaving, findings);
+                    // The tag's first Service has the best claim, and may return to the address, also after a restore.
+                    return self.retain(actual, services.first()?, &leaving, findings);
                 }
                 // The request to retain the address has to outlast the Service that made it.
                 tags::RETAIN_FOR.write(&mut body, Some(key.as_str()));
