@@ -250,7 +250,6 @@ impl World {
         state::describe(&self.sim, &self.machines, self.services.keys())
     }
 
-    /// The writes that Azure has been sent since this was last called.
     /// Whether the description of Azure's state has these words.
     pub fn has(&self, words: &str) -> bool {
         self.state().contains(words)
@@ -260,6 +259,7 @@ impl World {
         self.state().lines().filter(|line| line.contains(" rule ")).count()
     }
 
+    /// The writes that Azure has been sent since this was last called.
     pub fn writes(&self) -> Vec<String> {
         self.sim.take_calls().iter().filter(|call| call.is_write()).map(|call| call.kind()).collect()
     }
