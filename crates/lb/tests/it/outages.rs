@@ -244,6 +244,21 @@ async fn a_model_that_cannot_be_written_is_not_tried_again_for_each_of_its_insta
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_model_that_keeps_colliding_is_not_written_as_often_as_the_budget_allows() {
+    let mut world = World::empty(json!({}));
+    world.add_set("set", Mode::Uniform, 1);
+    let writes_model = |call: &Call| call.kind() == "PUT virtualmachinescalesets/*";
+    world.sim.inject(move |call| writes_model(call).then(|| Fault::code(412, "PreconditionFailed")));
+    world.add(service("web", &[80], &[]));
+    world.run(1200).await;
+    world.sim.take_calls();
+    world.run(3600).await;
+    // The budget allows a scale set 240 writes an hour. A try is four writes in over 3 s, and a pause of a minute follows it.
+    let writes = world.sim.take_calls().iter().filter(|call| writes_model(call)).count();
+    assert!((1..230).contains(&writes), "{writes} writes");
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_public_ip_that_was_never_read_back_goes_once_the_role_is_back() {
     let mut world = World::new(json!({}));
     world.sim.add_group(SUBSCRIPTION, OTHER_GROUP.1);

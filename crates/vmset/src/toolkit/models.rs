@@ -103,7 +103,7 @@ impl ModelWriter {
         for model in &models {
             merge(&mut wanted, model);
         }
-        if models.is_empty() && (wanted.join.is_empty() || self.has_just_failed(&set, &wanted)) {
+        if models.is_empty() && (wanted.join.is_empty() || self.has_just_failed_to_join(&set, &wanted)) {
             return change_machines(machines);
         }
 
@@ -122,10 +122,14 @@ impl ModelWriter {
         stream::select(model_outcomes, machine_outcomes.flatten_stream()).boxed()
     }
 
-    fn has_just_failed(&self, set: &ResourceId, wanted: &PoolChange) -> bool {
+    fn has_just_failed_to_join(&self, set: &ResourceId, wanted: &PoolChange) -> bool {
         let sets = self.sets.lock();
         let failure = sets.get(set).and_then(SetState::recent_failure);
         failure.is_some_and(|failure| wanted.join.iter().all(|pool| failure.change.join.contains(pool)))
+    }
+
+    fn has_recent_failure(&self, set: &ResourceId) -> bool {
+        self.sets.lock().get(set).and_then(SetState::recent_failure).is_some()
     }
 
     fn submit(
@@ -193,7 +197,8 @@ impl ModelWriter {
         };
         let write_twice = async {
             match self.write(set, request).await {
-                Err(error) if is_passing(&error) => {
+                // While a fault lasts, the caller's backoff sets the pace. Second tries would use up the set's budget of writes.
+                Err(error) if is_passing(&error) && !self.has_recent_failure(set) => {
                     sleep(RETRY_PAUSE).await;
                     self.write(set, request).await
                 }
