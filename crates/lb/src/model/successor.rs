@@ -153,7 +153,10 @@ pub(super) fn predecessors(
         let key = &record.parsed.key;
         let services = public_ip.and_then(|public_ip| managed_for(inputs.settings, public_ip));
         let is_untagged = services.as_ref().is_some_and(|services| !services.contains(key));
-        if is_untagged && services.as_ref().is_some_and(|services| tags::has_room_for(services, key)) {
+        // While a Service that the tag names is missing, any of the rules may be that Service's.
+        let is_missing = |named: &Name| inputs.services.with_key(named).next().is_none();
+        let is_of_others = |services: &Vec<Name>| tags::has_room_for(services, key) || services.iter().any(is_missing);
+        if is_untagged && services.as_ref().is_some_and(is_of_others) {
             continue;
         }
         let is_its_alone =

@@ -308,20 +308,45 @@ async fn a_service_can_drop_a_pin_and_ask_for_ip_tags_that_its_predecessors_publ
     assert_eq!(only["properties"]["ipTags"][0]["tag"], "Internet");
 }
 
-#[tokio::test(start_paused = true)]
-async fn services_that_share_an_address_are_all_restored_although_its_tag_has_no_room_for_some() {
+/// `web` on port 80, and so many guests on its address, from port 81 on, that the tag has no room for the last ones.
+async fn with_full_tag() -> (World, Vec<String>) {
     let mut world = World::new(by_ip());
     world.add(service("web", &[80], &[]));
     world.settle().await;
-    let address = world.address("web");
-    let pin = address.to_string();
+    let pin = world.address("web").to_string();
     let guests: Vec<_> = (0..6).map(|number| format!("{number}-{}", "guest".repeat(10))).collect();
     for (guest, port) in guests.iter().zip(81..) {
         world.add(service(guest, &[port], &[("azure-load-balancer-ipv4", &pin)]));
         world.settle().await;
     }
     assert!(!world.sim.all("publicIPAddresses")[0]["tags"].to_string().contains(&guests[5]));
+    (world, guests)
+}
 
+#[tokio::test(start_paused = true)]
+async fn a_stranger_gets_no_port_of_a_service_that_a_full_tag_names_and_that_is_restored_late() {
+    let (mut world, guests) = with_full_tag().await;
+    let address = world.address("web");
+    let mut late = world.lose(&guests[0]);
+    let stranger = "stranger".repeat(7);
+    world.add(service(&stranger, &[81], &[("azure-load-balancer-ipv4", &address.to_string())]));
+    world.restore(&guests[5]);
+    world.restart();
+    world.run(120).await;
+    assert!(!world.is_served(&stranger), "{}", world.state());
+
+    late.uid = "0badcaf0-0000-4000-8000-000000000010".into();
+    late.published.clear();
+    world.lose(&stranger);
+    world.add(late);
+    world.run(120).await;
+    world.assert_served(&["web", &guests[0], &guests[5]]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn services_that_share_an_address_are_all_restored_although_its_tag_has_no_room_for_some() {
+    let (mut world, guests) = with_full_tag().await;
+    let address = world.address("web");
     let names: Vec<_> = guests.iter().map(String::as_str).chain(["web"]).collect();
     for (number, name) in names.iter().enumerate() {
         world.restore(name).uid = format!("0badcaf{number}-0000-4000-8000-000000000010").as_str().into();
