@@ -6,7 +6,7 @@ use crate::{Kind, Priority};
 
 /// Decides whether a write may be sent, at the last moment before it is.
 pub trait WriteGate: Send + Sync {
-    /// `None` forbids the write. Otherwise the value is held until Azure has answered.
+    /// `None` forbids the write. Otherwise the value is held until Azure has answered, even if the caller stops waiting.
     fn enter(&self) -> Option<Box<dyn Send>>;
 }
 

@@ -162,7 +162,7 @@ impl Pipeline {
             return Err(FailedAttempt::RetryAtOnce(Error::Throttled { until }));
         }
         let message = self.build(request, &authorization)?;
-        let _write_under_way = match &settings.write_gate {
+        let write_under_way = match &settings.write_gate {
             Some(gate) if route.is_write() => Some(gate.enter().ok_or(Error::Fenced)?),
             _ => None,
         };
@@ -173,7 +173,10 @@ impl Pipeline {
         } else {
             deadline.saturating_duration_since(sent).clamp(MIN_READ_TIMEOUT, ATTEMPT_TIMEOUT)
         };
-        let answer = settings.transport.send(message, timeout).await;
+        let answer = match write_under_way {
+            Some(held) => settings.transport.send_to_the_end(message, timeout, held).await,
+            None => settings.transport.send(message, timeout).await,
+        };
 
         let response = answer.as_ref().ok();
         let fault = response.filter(|response| !response.status().is_success()).map(reply::fault);

@@ -1,9 +1,9 @@
 //! Starts the watches once, and the controllers anew with each config.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use azure_ccm_autoscaler::Listener;
-use azure_ccm_component::{clients::Clients, flags::given, health::Health, node::NodeView, watch::Index};
+use azure_ccm_component::{clients::Clients, fence::Fence, flags::given, health::Health, node::NodeView, watch::Index};
 use kube::{Api, runtime::watcher};
 use tokio::{sync::watch, task::JoinSet};
 
@@ -15,6 +15,9 @@ use crate::{
     routes, services,
     source::Setup,
 };
+
+/// How long new controllers wait for Azure to answer the writes of the old ones.
+const MAX_WRITE_WAIT: Duration = Duration::from_secs(12);
 
 /// The state that the controllers share, and that outlives a reload of the config.
 struct Shared {
@@ -28,7 +31,13 @@ struct Shared {
 }
 
 /// Ends only if a controller or a watch does, which is a fault.
-pub(crate) async fn run(flags: Arc<Flags>, clients: Clients, health: Health, mut setup: watch::Receiver<Arc<Setup>>) {
+pub(crate) async fn run(
+    flags: Arc<Flags>,
+    clients: Clients,
+    health: Health,
+    fence: Fence,
+    mut setup: watch::Receiver<Arc<Setup>>,
+) {
     let mut watches = JoinSet::new();
     let shared = Shared::start(&flags, &clients, &mut watches);
     loop {
@@ -44,6 +53,10 @@ pub(crate) async fn run(flags: Arc<Flags>, clients: Clients, health: Health, mut
             Ok(()) = setup.changed() => controllers.shutdown().await,
             Some(_) = controllers.join_next() => return,
             _ = watches.join_next() => return,
+        }
+        // A write that arrived after the new controllers had read Azure could create an address for a Service that has gone.
+        if !fence.wait_for_writes(MAX_WRITE_WAIT).await {
+            tracing::warn!("The controllers start again although an earlier write has no answer yet");
         }
     }
 }
@@ -116,5 +129,69 @@ fn start_controllers(context: &Arc<Context>, shared: &Shared, controllers: &mut 
     }
     if flags.runs(Controller::Route) {
         controllers.spawn(routes::run(Arc::clone(context), all_nodes.clone()));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::convert::Infallible;
+
+    use azure_ccm_arm::{Call, Client, Precondition, Priority, ResourceId, Transport};
+    use azure_ccm_arm_sim::{GROUP, SUBSCRIPTION, Sim, network_id};
+    use kube::client::Body;
+    use parking_lot::Mutex;
+    use serde_json::json;
+    use tokio::time::{sleep, timeout};
+    use tower::{ServiceExt, service_fn};
+
+    use super::*;
+    use crate::source::Source;
+
+    #[tokio::test(start_paused = true)]
+    async fn new_controllers_start_only_once_the_writes_of_the_old_ones_have_arrived() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let config = json!({"subscriptionId": SUBSCRIPTION, "resourceGroup": GROUP, "location": "eastus",
+            "tenantId": "tenant", "aadClientId": "client", "aadClientSecret": "secret"});
+        std::fs::write(&file, config.to_string()).unwrap();
+        let config_flag = format!("--cloud-config={}", file.path().display());
+        let arguments =
+            ["program", &config_flag, "--controllers=service", "--instance-metadata-endpoint=http://127.0.0.1:1"];
+        let flags: Arc<Flags> =
+            Arc::new(azure_ccm_component::flags::parse(&[], arguments.map(Into::into)).unwrap().flags);
+
+        let sim = Sim::new();
+        let table: ResourceId = network_id("routeTables", "late").parse().unwrap();
+        let azure = sim.clone();
+        let slow_writes = service_fn(move |request: http::Request<_>| {
+            let azure = azure.clone();
+            async move {
+                if request.method() == http::Method::PUT {
+                    sleep(Duration::from_secs(3)).await;
+                }
+                azure.oneshot(request).await
+            }
+        });
+        // Each start of the Service controller lists the Services.
+        let had_arrived_at_starts = Arc::new(Mutex::new(Vec::new()));
+        let (starts, path) = (Arc::clone(&had_arrived_at_starts), table.to_string());
+        let api = service_fn(move |request: http::Request<Body>| {
+            if request.uri().path().ends_with("/services") {
+                starts.lock().push(!sim.get(&path).is_null());
+            }
+            std::future::pending::<Result<http::Response<Body>, Infallible>>()
+        });
+        let fence = Fence::new(false);
+        let clients = flags.kube.guard(kube::Client::new(api, "default"), fence.clone());
+        let mut source = Source::new(&flags, &clients, Transport::from_service(slow_writes), fence.clone());
+        let (publisher, setup) = watch::channel(Arc::new(source.first().await.unwrap()));
+        let client = Client::new(setup.borrow().settings.clone());
+        tokio::spawn(run(flags, clients, Health::default(), fence, setup));
+
+        let (body, call) = (json!({"location": "eastus"}), Call::new(Priority::Normal));
+        let write = client.put(&table, &body, Precondition::None, &call);
+        assert!(timeout(Duration::from_secs(1), write).await.is_err());
+        publisher.send_modify(|_| {});
+        sleep(Duration::from_secs(5)).await;
+        assert_eq!(*had_arrived_at_starts.lock(), [false, true]);
     }
 }

@@ -171,7 +171,7 @@ impl Worker {
             clients = clients.into_dry_run();
             dry_run = Some(DryRun::endless(|| count_withheld("azure")));
         }
-        let mut source = Source::new(&flags, &clients, transport, fence);
+        let mut source = Source::new(&flags, &clients, transport, fence.clone());
         source.dry_run = dry_run;
         let (publisher, setup) = watch::channel(Arc::new(source.first().await?));
 
@@ -184,7 +184,7 @@ impl Worker {
         if may_start.await.is_err() {
             return Ok(());
         }
-        controllers::run(flags, clients, health, setup).await;
+        controllers::run(flags, clients, health, fence, setup).await;
         Err(Fatal::ControllerStopped)
     }
 }

@@ -31,10 +31,10 @@ pub struct Fence {
 impl Fence {
     /// With `needs_lease`, the fence is closed until [`Fence::open_until`]. Without, it is open.
     pub fn new(needs_lease: bool) -> Self {
-        Self {
-            state: Arc::new(Mutex::new(if needs_lease { State::NotYet } else { State::Open })),
-            writes: TaskTracker::new(),
-        }
+        let writes = TaskTracker::new();
+        // Only a closed tracker can be waited for. It goes on counting.
+        writes.close();
+        Self { state: Arc::new(Mutex::new(if needs_lease { State::NotYet } else { State::Open })), writes }
     }
 
     /// Allows writes until `deadline`, unless the fence has been shut.
@@ -59,7 +59,11 @@ impl Fence {
     /// Forbids writes for good, and waits for those under way. Gives whether they ended in time.
     pub async fn shut(&self, max_wait: Duration) -> bool {
         *self.state.lock() = State::Shut;
-        self.writes.close();
+        self.wait_for_writes(max_wait).await
+    }
+
+    /// Waits until no write is under way. Gives whether that came about in time.
+    pub async fn wait_for_writes(&self, max_wait: Duration) -> bool {
         tokio::time::timeout(max_wait, self.writes.wait()).await.is_ok()
     }
 }
