@@ -1,11 +1,12 @@
 //! The one way to Azure: budget, token, write gate, send, classify, retry.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use http::{HeaderMap, Request, Response, header};
+use http::{Request, Response, header};
 use parking_lot::Mutex;
 use tokio::{sync::OnceCell, time::Instant};
+use tracing::Instrument;
 use url::Url;
 
 use crate::{
@@ -42,6 +43,32 @@ pub(crate) struct Outgoing<'a> {
 impl<'a> Outgoing<'a> {
     pub(crate) fn read(route: &'a Route, url: &'a Url, call: &'a Call) -> Self {
         Self { route, url, body: Bytes::new(), precondition: Precondition::None, fields: None, call }
+    }
+}
+
+/// A request that the budget has admitted, with all that its answer needs. A write may outlive its caller, so nothing is borrowed.
+struct Admitted {
+    route: Route,
+    call: Call,
+    fields: Option<String>,
+    waited: Duration,
+    timeout: Duration,
+    permit: Permit,
+    authorization: Authorization,
+    _write_under_way: Option<Box<dyn Send>>,
+}
+
+/// What became of a request that was sent.
+#[derive(Clone, Copy)]
+struct Ending<'a> {
+    took: Duration,
+    response: Option<&'a Response<Bytes>>,
+    fault: Option<&'a Fault>,
+}
+
+impl Ending<'_> {
+    fn status(self) -> Option<u16> {
+        self.response.map(|response| response.status().as_u16())
     }
 }
 
@@ -93,7 +120,7 @@ impl Pipeline {
     }
 
     /// Sends a request until it succeeds, fails for good, or its time is up.
-    pub(crate) async fn send(&self, request: Outgoing<'_>) -> Result<Response<Bytes>> {
+    pub(crate) async fn send(self: &Arc<Self>, request: Outgoing<'_>) -> Result<Response<Bytes>> {
         if self.settings.dry_run.is_some() && request.route.is_write() {
             return Err(Error::Fenced);
         }
@@ -125,7 +152,11 @@ impl Pipeline {
             .unwrap_or_else(|_| Err(Error::SignIn("no token in time".into())))
     }
 
-    async fn attempt(&self, request: &Outgoing<'_>, deadline: Instant) -> Result<Response<Bytes>, FailedAttempt> {
+    async fn attempt(
+        self: &Arc<Self>,
+        request: &Outgoing<'_>,
+        deadline: Instant,
+    ) -> Result<Response<Bytes>, FailedAttempt> {
         let Outgoing { route, call, .. } = *request;
         let settings = &self.settings;
         // The token is fetched before the wait for the budget too, so that a slow sign-in does not come between admission and sending.
@@ -135,30 +166,14 @@ impl Pipeline {
         let ceiling = route.kind.and_then(|kind| settings.ceilings.get(&kind)).copied().unwrap_or_default();
         let admitted =
             settings.budget.admit(route, call.priority, ceiling, deadline.min(arrived + call.max_queue_wait)).await;
-        let group = route.path.group().map(|group| group.name).unwrap_or_default();
-        let mut exchange = Exchange {
-            subscription: route.subscription.as_str(),
-            group: group.as_str(),
-            kind: route.kind,
-            verb: route.verb,
-            priority: call.priority,
-            waited: arrived.elapsed(),
-            took: None,
-            status: None,
-            code: None,
-            throttled: false,
-        };
-        let observe = |exchange: &Exchange<'_>| {
-            if let Some(observer) = &settings.observer {
-                observer.exchanged(exchange);
-            }
-        };
-        let permit = admitted.map_err(|until| Error::Throttled { until }).inspect_err(|_| observe(&exchange))?;
+        let waited = arrived.elapsed();
+        let observe_unsent = || self.observe(route, call, waited, None);
+        let permit = admitted.map_err(|until| Error::Throttled { until }).inspect_err(|_| observe_unsent())?;
 
         // The token may have lapsed in the queue, and a 429 may come while another is fetched.
         let authorization = self.authorize(route, deadline).await?;
         if let Some(until) = permit.closed_until() {
-            observe(&exchange);
+            observe_unsent();
             return Err(FailedAttempt::RetryAtOnce(Error::Throttled { until }));
         }
         let message = self.build(request, &authorization)?;
@@ -166,26 +181,40 @@ impl Pipeline {
             Some(gate) if route.is_write() => Some(gate.enter().ok_or(Error::Fenced)?),
             _ => None,
         };
-        let sent = Instant::now();
         // A write that is sent gets its full time, however late: cutting it short would only hide its outcome.
         let timeout = if route.is_write() {
             ATTEMPT_TIMEOUT
         } else {
-            deadline.saturating_duration_since(sent).clamp(MIN_READ_TIMEOUT, ATTEMPT_TIMEOUT)
+            deadline.saturating_duration_since(Instant::now()).clamp(MIN_READ_TIMEOUT, ATTEMPT_TIMEOUT)
         };
-        let answer = match write_under_way {
-            Some(held) => settings.transport.send_to_the_end(message, timeout, held).await,
-            None => settings.transport.send(message, timeout).await,
+        let admitted = Admitted {
+            route: route.clone(),
+            call: call.clone(),
+            fields: request.fields.clone(),
+            waited,
+            timeout,
+            permit,
+            authorization,
+            _write_under_way: write_under_way,
         };
+        let delivery = Arc::clone(self).deliver(message, admitted);
+        if route.is_write() { outlive_caller(delivery).await? } else { delivery.await }
+    }
+
+    async fn deliver(
+        self: Arc<Self>,
+        message: Request<Bytes>,
+        admitted: Admitted,
+    ) -> Result<Response<Bytes>, FailedAttempt> {
+        let route = &admitted.route;
+        let sent = Instant::now();
+        let answer = self.settings.transport.send(message, admitted.timeout).await;
 
         let response = answer.as_ref().ok();
         let fault = response.filter(|response| !response.status().is_success()).map(reply::fault);
-        exchange.took = Some(sent.elapsed());
-        exchange.status = response.map(|response| response.status().as_u16());
-        exchange.code = fault.as_ref().map(|fault| fault.code.as_str());
-        exchange.throttled = fault.as_ref().is_some_and(reply::is_throttling);
-        observe(&exchange);
-        log(request, &exchange, response.map(Response::headers));
+        let ending = Ending { took: sent.elapsed(), response, fault: fault.as_ref() };
+        self.observe(route, &admitted.call, admitted.waited, Some(ending));
+        log(&admitted, ending);
 
         let response = answer.map_err(|error| {
             if route.is_write() && error.maybe_received {
@@ -194,7 +223,26 @@ impl Pipeline {
                 Error::Unavailable(error.reason.into())
             }
         })?;
-        self.classify(route, response, fault, permit, &authorization)
+        self.classify(route, response, fault, admitted.permit, &admitted.authorization)
+    }
+
+    /// `ending` is `None` for a request that the budget kept back.
+    fn observe(&self, route: &Route, call: &Call, waited: Duration, ending: Option<Ending<'_>>) {
+        let Some(observer) = &self.settings.observer else { return };
+        let group = route.path.group().map(|group| group.name).unwrap_or_default();
+        let fault = ending.and_then(|ending| ending.fault);
+        observer.exchanged(&Exchange {
+            subscription: route.subscription.as_str(),
+            group: group.as_str(),
+            kind: route.kind,
+            verb: route.verb,
+            priority: call.priority,
+            waited,
+            took: ending.map(|ending| ending.took),
+            status: ending.and_then(Ending::status),
+            code: fault.map(|fault| fault.code.as_str()),
+            throttled: fault.is_some_and(reply::is_throttling),
+        });
     }
 
     /// Tells the budget and the token cache what an answer says, and decides whether to try again.
@@ -254,11 +302,27 @@ impl Pipeline {
     }
 }
 
+/// Goes on with a write if its caller stops waiting, since the write may arrive all the same. The write gate, the budget and the
+/// audit log then still learn of its answer.
+async fn outlive_caller<T: Send + 'static>(write: impl Future<Output = T> + Send + 'static) -> Result<T> {
+    let mut write = Box::pin(write);
+    // The sending begins in the caller's task, so that nothing comes between it and the check of the write gate.
+    tokio::select! {
+        biased;
+        outcome = &mut write => return Ok(outcome),
+        () = std::future::ready(()) => {}
+    }
+    tokio::spawn(write.in_current_span()).await.map_err(|error| Error::UnknownOutcome(error.to_string().into()))
+}
+
 /// Each write is one line of the audit trail; reads show only when debugging.
-fn log(request: &Outgoing<'_>, exchange: &Exchange<'_>, headers: Option<&HeaderMap>) {
-    let Exchange { verb, status, code, .. } = *exchange;
+fn log(request: &Admitted, ending: Ending<'_>) {
+    let verb = request.route.verb;
     let resource = request.route.path.as_str();
-    let correlation_id = headers.and_then(|headers| reply::header(headers, "x-ms-correlation-request-id"));
+    let status = ending.status();
+    let code = ending.fault.map(|fault| fault.code.as_str());
+    let correlation_id =
+        ending.response.and_then(|response| reply::header(response.headers(), "x-ms-correlation-request-id"));
     if request.route.is_write() {
         let method = request.route.method.as_str();
         let cause = request.call.cause.as_deref().map(ToString::to_string);

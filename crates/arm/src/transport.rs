@@ -64,29 +64,6 @@ impl Transport {
         send(&self.proxied, request, timeout).await
     }
 
-    /// As [`Self::send`], but goes on, and keeps `held` until the end, if the caller stops waiting. A request that has been sent
-    /// may arrive whatever becomes of its sender.
-    pub(crate) async fn send_to_the_end(
-        &self,
-        request: Request<Bytes>,
-        timeout: Duration,
-        held: Box<dyn Send>,
-    ) -> Result<Response<Bytes>, TransportError> {
-        let sender = self.proxied.clone();
-        let mut exchange = Box::pin(async move {
-            let _held = held;
-            send(&sender, request, timeout).await
-        });
-        // The sending begins in the caller's task, so that nothing comes between it and the caller's last checks.
-        tokio::select! {
-            biased;
-            answer = &mut exchange => return answer,
-            () = std::future::ready(()) => {}
-        }
-        let ended = tokio::spawn(exchange).await;
-        ended.map_err(|error| TransportError { reason: error.to_string(), maybe_received: true })?
-    }
-
     pub(crate) async fn send_direct(
         &self,
         request: Request<Bytes>,

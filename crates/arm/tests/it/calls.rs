@@ -1,4 +1,4 @@
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use azure_ccm_arm::{Client, Error, Missing, Precondition, WriteGate, compute::VirtualMachine, network::RouteTable};
 use azure_ccm_arm_sim::{Fault, Mode};
@@ -113,6 +113,32 @@ async fn a_shut_gate_stops_writes_and_not_reads() {
     assert!(matches!(client.delete(table(), Precondition::None, &normal()).await, Err(Error::Fenced)));
     assert!(client.get::<Value>(table(), &normal()).await.is_ok());
     assert_eq!(sim.calls().len(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_429_counts_although_the_writes_caller_has_stopped_waiting() {
+    let (sim, _) = start();
+    let azure = sim.clone();
+    let mut settings = settings(&sim);
+    let (writes, mut sent) = tokio::sync::mpsc::channel(8);
+    settings.transport = azure_ccm_arm::Transport::from_service(tower::service_fn(move |request: http::Request<_>| {
+        let (azure, writes) = (azure.clone(), writes.clone());
+        async move {
+            if request.method() != http::Method::PUT {
+                return tower::ServiceExt::oneshot(azure, request).await;
+            }
+            writes.send(tokio::time::Instant::now()).await.unwrap();
+            tokio::time::sleep(Duration::from_secs(2)).await;
+            Ok(http::Response::builder().status(429).header("retry-after", "30").body("".into()).unwrap())
+        }
+    }));
+    let client = Client::new(settings);
+    let write = async || client.put(table(), &json!({}), Precondition::None, &normal().once()).await;
+    assert!(tokio::time::timeout(Duration::from_secs(1), write()).await.is_err());
+    tokio::time::sleep(Duration::from_secs(2)).await;
+    assert!(write().await.is_err());
+    let first = sent.try_recv().unwrap();
+    assert!(sent.try_recv().unwrap() >= first + Duration::from_secs(32));
 }
 
 #[tokio::test(start_paused = true)]
