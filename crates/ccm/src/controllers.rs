@@ -1,9 +1,9 @@
 //! Starts the watches once, and the controllers anew with each config.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use azure_ccm_autoscaler::Listener;
-use azure_ccm_component::{clients::Clients, fence::Fence, flags::given, health::Health, node::NodeView, watch::Index};
+use azure_ccm_component::{clients::Clients, flags::given, health::Health, node::NodeView, watch::Index};
 use kube::{Api, runtime::watcher};
 use tokio::{sync::watch, task::JoinSet};
 
@@ -12,12 +12,11 @@ use crate::{
     context::Context,
     flags::{Controller, Flags},
     nodes::{self, Initialiser, Ipam, Lifecycle},
-    routes, services,
+    routes,
+    run::DRAIN_TIME,
+    services,
     source::Setup,
 };
-
-/// How long new controllers wait for Azure to answer the writes of the old ones.
-const MAX_WRITE_WAIT: Duration = Duration::from_secs(12);
 
 /// The state that the controllers share, and that outlives a reload of the config.
 struct Shared {
@@ -31,13 +30,7 @@ struct Shared {
 }
 
 /// Ends only if a controller or a watch does, which is a fault.
-pub(crate) async fn run(
-    flags: Arc<Flags>,
-    clients: Clients,
-    health: Health,
-    fence: Fence,
-    mut setup: watch::Receiver<Arc<Setup>>,
-) {
+pub(crate) async fn run(flags: Arc<Flags>, clients: Clients, health: Health, mut setup: watch::Receiver<Arc<Setup>>) {
     let mut watches = JoinSet::new();
     let shared = Shared::start(&flags, &clients, &mut watches);
     loop {
@@ -55,7 +48,7 @@ pub(crate) async fn run(
             _ = watches.join_next() => return,
         }
         // A write that arrived after the new controllers had read Azure could create an address for a Service that has gone.
-        if !fence.wait_for_writes(MAX_WRITE_WAIT).await {
+        if !clients.fence().wait_for_writes(DRAIN_TIME).await {
             tracing::warn!("The controllers start again although an earlier write has no answer yet");
         }
     }
@@ -134,10 +127,11 @@ fn start_controllers(context: &Arc<Context>, shared: &Shared, controllers: &mut 
 
 #[cfg(test)]
 mod tests {
-    use std::convert::Infallible;
+    use std::{convert::Infallible, time::Duration};
 
     use azure_ccm_arm::{Call, Client, Precondition, Priority, ResourceId, Transport};
     use azure_ccm_arm_sim::{GROUP, SUBSCRIPTION, Sim, network_id};
+    use azure_ccm_component::fence::Fence;
     use kube::client::Body;
     use parking_lot::Mutex;
     use serde_json::json;
@@ -182,10 +176,10 @@ mod tests {
         });
         let fence = Fence::new(false);
         let clients = flags.kube.guard(kube::Client::new(api, "default"), fence.clone());
-        let mut source = Source::new(&flags, &clients, Transport::from_service(slow_writes), fence.clone());
+        let mut source = Source::new(&flags, &clients, Transport::from_service(slow_writes), fence);
         let (publisher, setup) = watch::channel(Arc::new(source.first().await.unwrap()));
         let client = Client::new(setup.borrow().settings.clone());
-        tokio::spawn(run(flags, clients, Health::default(), fence, setup));
+        tokio::spawn(run(flags, clients, Health::default(), setup));
 
         let (body, call) = (json!({"location": "eastus"}), Call::new(Priority::Normal));
         let write = client.put(&table, &body, Precondition::None, &call);

@@ -26,8 +26,9 @@ use crate::{
     source::{Source, SourceError},
 };
 
-/// With the release of the Lease, this stays under the 30 s that a pod is given by default.
-const DRAIN_TIME: Duration = Duration::from_secs(12);
+/// How long a stop or a reload of the config waits for writes under way. With the release of the Lease, this stays under the
+/// 30 s that a pod is given by default.
+pub(crate) const DRAIN_TIME: Duration = Duration::from_secs(12);
 /// The stack size of a main thread. Only the pages that are used take memory.
 const WORKER_STACK_SIZE: usize = 8 << 20;
 
@@ -171,7 +172,7 @@ impl Worker {
             clients = clients.into_dry_run();
             dry_run = Some(DryRun::endless(|| count_withheld("azure")));
         }
-        let mut source = Source::new(&flags, &clients, transport, fence.clone());
+        let mut source = Source::new(&flags, &clients, transport, fence);
         source.dry_run = dry_run;
         let (publisher, setup) = watch::channel(Arc::new(source.first().await?));
 
@@ -184,7 +185,7 @@ impl Worker {
         if may_start.await.is_err() {
             return Ok(());
         }
-        controllers::run(flags, clients, health, fence, setup).await;
+        controllers::run(flags, clients, health, setup).await;
         Err(Fatal::ControllerStopped)
     }
 }

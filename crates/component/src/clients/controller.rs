@@ -48,6 +48,11 @@ impl Clients {
         self.dry_run.is_some()
     }
 
+    /// The fence before these clients' writes.
+    pub fn fence(&self) -> &Fence {
+        &self.fence
+    }
+
     /// The process's own identity, with no rate limit or fence: for watches, the Lease and access reviews.
     pub fn unfenced(&self) -> Client {
         self.own.clone()

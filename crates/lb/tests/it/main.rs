@@ -35,3 +35,4 @@ mod stalls;
 mod state;
 mod traces;
 mod world;
+mod writes_under_way;
