@@ -87,11 +87,6 @@ pub(crate) fn join_services(services: &[Name]) -> String {
     value
 }
 
-/// Whether [`SERVICES`] could name one more Service beside these.
-pub(crate) fn has_room_for(services: &[Name], service: &Name) -> bool {
-    join_services(services).len() + ",".len() + service.as_str().len() <= MAX_TAG_VALUE_LENGTH
-}
-
 /// Whether Azure takes this tag.
 pub(crate) fn is_valid(key: &str, value: &str) -> bool {
     (1..=MAX_TAG_KEY_LENGTH).contains(&key.chars().count())

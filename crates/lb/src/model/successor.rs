@@ -10,13 +10,12 @@ use azure_ccm_arm::{
 
 use super::{FrontendAddress, ResolvedAddress};
 use crate::{
-    actual::{FrontendIp, address_of, is_forwarded_port},
+    actual::{FrontendIp, LoadBalancerIndex, address_of, is_forwarded_port},
     evidence::{is_named_after, managed_for},
     history::ServiceRecord,
     inputs::Inputs,
     names,
     spec::{FamilySpec, FrontendIpSource, PublicIpSource},
-    tags,
 };
 
 /// The public IP that was made for an earlier Service of this name, if the Service asks for one like it.
@@ -152,15 +151,9 @@ pub(super) fn predecessors(
         // Only a managed public IP says by name whose it is, as far as its tag has room. Otherwise the same port is the tie.
         let key = &record.parsed.key;
         let services = public_ip.and_then(|public_ip| managed_for(inputs.settings, public_ip));
-        let is_untagged = services.as_ref().is_some_and(|services| !services.contains(key));
-        // While a Service that the tag names is missing, any of the rules may be that Service's.
-        let is_missing = |named: &Name| inputs.services.with_key(named).next().is_none();
-        let is_of_others = |services: &Vec<Name>| tags::has_room_for(services, key) || services.iter().any(is_missing);
-        if is_untagged && services.as_ref().is_some_and(is_of_others) {
-            continue;
-        }
+        let tagged_instead = services.as_deref().filter(|services| !services.contains(key));
         let is_its_alone =
-            !address.spec.ip_source.is_pinned() && services.is_some_and(|services| services == [key.clone()]);
+            !address.spec.ip_source.is_pinned() && services.as_ref().is_some_and(|services| *services == [key.clone()]);
         for rule in index.rules_on(frontend) {
             let Some(prefix) = names::prefix_in(&rule.name) else { continue };
             if inputs.services.with_prefix(&prefix).is_some() || predecessors.contains(&prefix) {
@@ -170,17 +163,36 @@ pub(super) fn predecessors(
             let has_wanted_port = wanted.any(|wanted| is_forwarded_port(rule, wanted.protocol, wanted.frontend_port));
             let is_makers =
                 public_ip.is_some_and(|public_ip| is_named_after(inputs.settings, &public_ip.name, &prefix));
-            // The tag always has room for the Service that the public IP was made for.
-            if is_untagged && is_makers {
-                continue;
-            }
             let made_the_address = is_makers
                 && !address.spec.ip_source.is_pinned()
                 && public_ip.is_some_and(|public_ip| was_made_for_namesake(inputs, record, public_ip));
-            if has_wanted_port || made_the_address || is_its_alone {
+            let may_be_of =
+                |tagged: &Name| may_have_left(inputs, tagged, index, frontend, &prefix, address.spec.family);
+            // The tag always has room for the Service that the public IP was made for.
+            let may_be_anothers = || tagged_instead.is_some_and(|tagged| is_makers || tagged.iter().any(may_be_of));
+            if (has_wanted_port || made_the_address || is_its_alone) && !may_be_anothers() {
                 predecessors.push(prefix);
             }
         }
     }
     predecessors
+}
+
+/// Whether the rules with this prefix on a frontend may be those of the predecessor of the Service `key`. Any may be while no
+/// such Service exists, and none once it has rules of its own there.
+fn may_have_left(
+    inputs: &Inputs<'_>,
+    key: &Name,
+    index: &LoadBalancerIndex,
+    frontend: &Name,
+    prefix: &Name,
+    family: Family,
+) -> bool {
+    let awaits_them = |record: &ServiceRecord| {
+        let mut left = index.rules_on(frontend).filter(|rule| names::prefix_in(&rule.name).as_ref() == Some(prefix));
+        !index.is_used_by(frontend, &record.parsed.name_prefix)
+            && left.any(|rule| record.parsed.asks_for_port_of(rule, family))
+    };
+    let mut records = inputs.services.with_key(key).peekable();
+    records.peek().is_none() || records.any(awaits_them)
 }

@@ -16,6 +16,8 @@ use crate::{
     world::{World, by_ip},
 };
 
+const TIMEOUT: &str = "azure-load-balancer-tcp-idle-timeout";
+
 #[tokio::test(start_paused = true)]
 async fn a_restored_service_takes_its_address_to_the_load_balancer_that_it_asks_for() {
     let mut world = with_two_load_balancers();
@@ -261,7 +263,6 @@ async fn a_service_that_is_restored_with_its_status_keeps_the_private_address_th
 
 #[tokio::test(start_paused = true)]
 async fn a_frozen_service_that_is_restored_with_its_status_keeps_its_address_and_its_port_from_a_neighbour() {
-    const TIMEOUT: &str = "azure-load-balancer-tcp-idle-timeout";
     let mut losses = Vec::new();
     for neighbours_port in [81, 80] {
         let mut world = World::new(by_ip());
@@ -325,22 +326,56 @@ async fn with_full_tag() -> (World, Vec<String>) {
 
 #[tokio::test(start_paused = true)]
 async fn a_stranger_gets_no_port_of_a_service_that_a_full_tag_names_and_that_is_restored_late() {
+    for (stage, timeout) in [(Stage::Active, "4"), (Stage::NeedsFinalizer, "4"), (Stage::Active, "soon")] {
+        let (mut world, guests) = with_full_tag().await;
+        let address = world.address("web");
+        let mut late = world.lose(&guests[0]);
+        let stranger = "stranger".repeat(7);
+        world.add(service(&stranger, &[81], &[("azure-load-balancer-ipv4", &address.to_string())]));
+        world.restore(&guests[5]);
+        world.restart();
+        world.run(120).await;
+        assert!(!world.is_served(&stranger), "{}", world.state());
+
+        late.uid = "0badcaf0-0000-4000-8000-000000000010".into();
+        late.published.clear();
+        late.stage = stage;
+        annotate(&mut late, TIMEOUT, timeout);
+        world.add(late);
+        world.run(120).await;
+        world.get(&guests[0]).stage = Stage::Active;
+        annotate(world.get(&guests[0]), TIMEOUT, "4");
+        world.run(120).await;
+        world.assert_served(&["web", &guests[0], &guests[5]]);
+        assert!(!world.is_served(&stranger), "{}", world.state());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_restored_service_that_a_full_tag_did_not_name_gets_its_port_although_the_tag_has_room_by_now() {
     let (mut world, guests) = with_full_tag().await;
-    let address = world.address("web");
     let mut late = world.lose(&guests[0]);
-    let stranger = "stranger".repeat(7);
-    world.add(service(&stranger, &[81], &[("azure-load-balancer-ipv4", &address.to_string())]));
     world.restore(&guests[5]);
     world.restart();
+    for guest in &guests[1..5] {
+        world.delete(guest);
+    }
     world.run(120).await;
-    assert!(!world.is_served(&stranger), "{}", world.state());
-
     late.uid = "0badcaf0-0000-4000-8000-000000000010".into();
     late.published.clear();
-    world.lose(&stranger);
     world.add(late);
     world.run(120).await;
     world.assert_served(&["web", &guests[0], &guests[5]]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_frozen_service_that_has_its_rules_does_not_hold_up_the_restore_of_one_that_a_full_tag_does_not_name() {
+    let (mut world, guests) = with_full_tag().await;
+    annotate(world.get(&guests[0]), TIMEOUT, "soon");
+    world.restore(&guests[5]);
+    world.restart();
+    world.run(120).await;
+    world.assert_served(&[&guests[5]]);
 }
 
 #[tokio::test(start_paused = true)]
