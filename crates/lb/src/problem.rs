@@ -84,6 +84,10 @@ pub(crate) enum Problem {
     )]
     BoundTo(Name),
     #[error(
+        "its address is the last frontend of load balancer {0}, which may not take it, and which has to stay for a backend pool that is not the Service's; let that one take it, or choose another address"
+    )]
+    BoundAsLastFrontend(Name),
+    #[error(
         "its address is on load balancer {0}, which may not take it, and cannot move because of rule {1}, whose Service is gone; remove that with `cloud-controller-manager prune`"
     )]
     BoundByOrphan(Name, Name),

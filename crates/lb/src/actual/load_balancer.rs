@@ -224,15 +224,6 @@ impl LoadBalancerIndex {
         self.document.sku.is(NetworkSku::Basic)
     }
 
-    /// Whether the load balancer outlives its last Service. `own_pools` go with that Service.
-    pub(crate) fn must_stay(&self, settings: &Settings, own_pools: &HashSet<Name>) -> bool {
-        let is_foreign =
-            |pool: &Pool| settings.cluster_pool_family(&pool.name).is_none() && !own_pools.contains(&pool.name);
-        self.is_basic()
-            || settings.options.preconfigured_pools.covers(self.lb.internal)
-            || self.pools().iter().any(is_foreign)
-    }
-
     pub(crate) fn frontend_id(&self, name: &Name) -> ResourceId {
         self.id.child("frontendIPConfigurations", name)
     }

@@ -19,6 +19,7 @@ use crate::{
     actual::{LoadBalancerIndex, NsgRule, Query, name_of, pools_of},
     evidence::ReleasedPublicIp,
     inputs::Inputs,
+    model,
     operation::Request,
     settings::LbId,
 };
@@ -102,7 +103,7 @@ impl Pruner<'_> {
     }
 
     fn frontends(&self, index: &LoadBalancerIndex) -> Option<Removal> {
-        let Inputs { settings, azure, .. } = self.inputs;
+        let azure = self.inputs.azure;
         let mut orphans = self.parts_of(index, OrphanKind::Frontend);
         orphans
             .retain(|orphan| !index.is_frontend_used(&orphan.id.name()) && azure.private_link_on(&orphan.id).is_none());
@@ -110,7 +111,7 @@ impl Pruner<'_> {
             return without_parts(index, orphans);
         }
         // Azure refuses a write that takes a load balancer's last frontend.
-        if index.must_stay(settings, &HashSet::new()) || self.wanted.contains(&index.lb) {
+        if model::must_stay(self.inputs, index, &HashSet::new()) || self.wanted.contains(&index.lb) {
             orphans.pop();
             return without_parts(index, orphans);
         }

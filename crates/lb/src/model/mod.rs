@@ -24,7 +24,7 @@ use serde::Serialize;
 pub(crate) use self::{
     allocations::{Allocations, Capacity, HeldUp},
     placement::eligible_load_balancers,
-    pool::{is_local_pool_of, needs_vm_addresses},
+    pool::{is_local_pool_of, must_stay, needs_vm_addresses},
     private_ip::subnet,
     private_link::{is_ours as is_our_private_link, unlisted_group as unlisted_private_link_group},
     successor::{is_first_user, predecessors_by_public_ip, was_made_for_namesake},

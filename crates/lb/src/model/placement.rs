@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use azure_ccm_arm::{Name, ResourceId, network::Rule};
 use azure_ccm_config::{LabelSelector, LoadBalancerEntry};
 
-use super::{Allocations, PoolMembers, ResolvedAddress, ServiceModel, allocations::Load};
+use super::{Allocations, PoolMembers, ResolvedAddress, ServiceModel, allocations::Load, must_stay};
 use crate::{
     Service, Settings,
     actual::LoadBalancerIndex,
@@ -37,7 +37,7 @@ pub(super) fn choose(
     bound.dedup();
     match bound[..] {
         [lb] if candidates.contains(&lb.configuration) && lb.internal == spec.internal => return Ok(lb),
-        [.., lb] => return Err(why_bound(inputs, lb, addresses, predecessors)),
+        [.., lb] => return Err(why_bound(inputs, record, lb, addresses, predecessors)),
         [] => {}
     }
     if let Some(configuration) = current.iter().find(|configuration| candidates.contains(configuration)) {
@@ -102,12 +102,18 @@ fn bound_to(
     // An address can be on one load balancer only, and Azure does not let go of a load balancer's last frontend.
     let leaves_too = |other: &Name| parsed.is_owner_of(other) && !is_shared(other);
     let has_last_frontend = || index.frontends().iter().all(|other| other.name == *frontend || leaves_too(&other.name));
-    let is_stuck = || has_last_frontend() && index.must_stay(inputs.settings, &parsed.local_pool_names().collect());
+    let is_stuck = || has_last_frontend() && must_stay(inputs, index, &parsed.local_pool_names().collect());
     (address.spec.ip_source.is_pinned() || is_shared(frontend) || is_stuck()).then_some(*lb)
 }
 
-/// An orphaned rule on the address is named as the cause, since no Service shows it.
-fn why_bound(inputs: &Inputs<'_>, lb: LbId, addresses: &[ResolvedAddress<'_>], predecessors: &[Name]) -> Problem {
+/// An orphaned rule on the address, or Azure's limit on last frontends, is named as the cause, since no Service shows it.
+fn why_bound(
+    inputs: &Inputs<'_>,
+    record: &ServiceRecord,
+    lb: LbId,
+    addresses: &[ResolvedAddress<'_>],
+    predecessors: &[Name],
+) -> Problem {
     let index = inputs.azure.load_balancer(lb);
     let unpinned = addresses.iter().filter(|address| !address.spec.ip_source.is_pinned());
     let frontends = unpinned.filter_map(|address| address.existing.as_ref()).filter(|(on, _)| *on == lb);
@@ -115,8 +121,11 @@ fn why_bound(inputs: &Inputs<'_>, lb: LbId, addresses: &[ResolvedAddress<'_>], p
         let is_of_predecessor = predecessors.iter().any(|prefix| rule.name.starts_with(prefix.as_str()));
         inputs.services.is_of_gone_service(&rule.name) && !is_of_predecessor
     };
+    let has_last_frontend = frontends.clone().count() == index.frontends().len();
+    let own_pools = record.parsed.local_pool_names().collect();
     match frontends.flat_map(|(_, frontend)| index.rules_on(frontend)).find(is_orphan) {
         Some(rule) => Problem::BoundByOrphan(index.name(), rule.name.clone()),
+        None if has_last_frontend && must_stay(inputs, index, &own_pools) => Problem::BoundAsLastFrontend(index.name()),
         None => Problem::BoundTo(index.name()),
     }
 }

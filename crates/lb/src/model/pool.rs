@@ -1,5 +1,7 @@
 //! Chooses the backend pool of a Service's rules: the cluster's, or among several load balancers a Local Service's own.
 
+use std::collections::HashSet;
+
 use azure_ccm_arm::{
     Child, Name,
     network::{Family, Pool, Rule},
@@ -76,6 +78,24 @@ pub(crate) fn is_local_pool_of(
     name: &Name,
 ) -> bool {
     index.pool(name).is_some_and(|pool| owner(inputs, record, index, pool) == Owner::TheService)
+}
+
+/// Whether a load balancer outlives its last Service. `own_pools` go with that Service.
+pub(crate) fn must_stay(inputs: &Inputs<'_>, index: &LoadBalancerIndex, own_pools: &HashSet<Name>) -> bool {
+    let Inputs { settings, services, .. } = inputs;
+    // A Local Service gets its pool before its rules, and may be frozen in between. It gets another pool once it can go on.
+    let is_unused_local_pool = |name: &Name| {
+        let is_owner = |record: &ServiceRecord| {
+            record.parsed.local_pool_names().any(|own| own == *name) && is_local_pool_of(inputs, record, index, name)
+        };
+        index.rules_using_pool(name) == 0 && services.all().any(is_owner)
+    };
+    let can_go = |name: &Name| {
+        settings.cluster_pool_family(name).is_some() || own_pools.contains(name) || is_unused_local_pool(name)
+    };
+    index.is_basic()
+        || settings.options.preconfigured_pools.covers(index.lb.internal)
+        || !index.pools().iter().all(|pool| can_go(&pool.name))
 }
 
 /// Whether the addresses of the VMs have to be read to tell if a pool is a Local Service's own.

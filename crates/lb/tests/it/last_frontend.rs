@@ -5,7 +5,8 @@ use azure_ccm_lb::Stage;
 use serde_json::{Value, json};
 
 use crate::{
-    azure::{add_owners_pool, children, load_balancer_id, owners_address},
+    azure::{add_owners_pool, children, load_balancer_id, owners_address, push},
+    multiple::{ON, with_two_load_balancers},
     services::{INTERNAL, annotate, service},
     world::{World, by_ip},
 };
@@ -171,4 +172,55 @@ async fn the_public_ip_of_a_last_frontend_goes_with_it_although_it_had_passed_to
         world.settle().await;
         assert_eq!(world.sim.all("publicIPAddresses").len(), 1, "{has_namesake}:\n{}", world.state());
     }
+}
+
+/// `web` has the only frontend of `kubernetes`. The Local Service `late` was frozen after it got a pool there, and before it got rules.
+async fn with_the_unused_pool_of_a_frozen_service() -> World {
+    let mut world = with_two_load_balancers();
+    world.add(service("web", &[80], &[(ON, "kubernetes")]));
+    world.settle().await;
+    push(&world.sim, &load_balancer_id("kubernetes"), "backendAddressPools", json!({"name": "default-late"}));
+    world.add(service("late", &[80], &[(ON, "kubernetes"), (INTERNAL.0, "yes!")]));
+    world.get("late").health_check_port = Some(32_000);
+    world.restart();
+    world.settle().await;
+    assert!(world.has("pool default-late"), "{}", world.state());
+    world
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_unused_pool_of_a_frozen_service_keeps_no_deleted_services_public_ip() {
+    let mut world = with_the_unused_pool_of_a_frozen_service().await;
+    world.delete("web");
+    world.settle().await;
+    assert!(world.sim.all("publicIPAddresses").is_empty(), "{}", world.state());
+
+    annotate(world.get("late"), INTERNAL.0, "false");
+    world.settle().await;
+    world.assert_served(&["late"]);
+    world.assert_clears().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_unused_pool_of_a_frozen_service_keeps_no_address_from_moving() {
+    let mut world = with_the_unused_pool_of_a_frozen_service().await;
+    let address = world.address("web");
+    annotate(world.get("web"), ON, "blue");
+    world.settle().await;
+    world.assert_served(&["web"]);
+    assert_eq!(world.address("web"), address);
+    assert!(load_balancer(&world).is_null(), "{}", world.state());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_cannot_take_the_last_frontend_along_is_told_why() {
+    let mut world = with_two_load_balancers();
+    world.add(service("web", &[80], &[(ON, "kubernetes")]));
+    world.settle().await;
+    add_owners_pool(&world.sim);
+    world.restart();
+    annotate(world.get("web"), ON, "blue");
+    world.settle().await;
+    world.assert_fails("web", "last frontend");
+    assert!(world.has(" rule <web>"), "{}", world.state());
 }

@@ -12,10 +12,11 @@ use azure_ccm_arm::{
 
 use super::{LoadBalancerChange, PartNames};
 use crate::{
-    Settings, Uid,
+    Uid,
     actual::{LoadBalancerIndex, Query, frontends_of, name_of, non_balancing_rules, pools_of},
     diff::user_tags,
     inputs::Inputs,
+    model,
     operation::{Action, Operation, OperationKind, Request, Urgency},
     tags,
 };
@@ -49,7 +50,7 @@ pub(crate) fn operations<'a>(
     let resource = Query::LoadBalancer(index.lb);
     let (adding, removing): (Vec<_>, Vec<_>) =
         changes.iter().map(AsRef::as_ref).partition(|change| change.adds_or_changes());
-    if !would_be_deleted(inputs.settings, index, &removing) {
+    if !would_be_deleted(inputs, index, &removing) {
         return LoadBalancerOperations { write: write(inputs, index, changes, placed), deletion: None };
     }
     // A Service that is on its way takes the place of the last frontend in one write, which spares every Node a leave and a
@@ -65,7 +66,7 @@ pub(crate) fn operations<'a>(
 }
 
 /// One that is merely found with no frontend may be someone's preparation, so that alone is no reason to delete it.
-fn would_be_deleted(settings: &Settings, index: &LoadBalancerIndex, removing: &[&LoadBalancerChange]) -> bool {
+fn would_be_deleted(inputs: &Inputs<'_>, index: &LoadBalancerIndex, removing: &[&LoadBalancerChange]) -> bool {
     let frontend_count = index.frontends().len();
     if frontend_count == 0
         || removing.iter().map(|change| change.released.frontends.len()).sum::<usize>() < frontend_count
@@ -74,7 +75,7 @@ fn would_be_deleted(settings: &Settings, index: &LoadBalancerIndex, removing: &[
     }
     let removed = removed_by(index.document(), removing);
     index.frontends().iter().all(|frontend| removed.frontends.contains(&frontend.name))
-        && !index.must_stay(settings, &removed.pools)
+        && !model::must_stay(inputs, index, &removed.pools)
 }
 
 fn write<'a>(

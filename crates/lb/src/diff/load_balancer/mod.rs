@@ -20,7 +20,7 @@ use crate::{
     Pending, Uid,
     actual::{FrontendIp, LoadBalancerIndex, Query, frontends_of, is_forwarded_port},
     inputs::Inputs,
-    model::{Blocked, FrontendAddress, FrontendModel, ServiceModel},
+    model::{self, Blocked, FrontendAddress, FrontendModel, ServiceModel},
     operation::{Fingerprint, Requester},
     settings::LbId,
     traceability,
@@ -312,7 +312,7 @@ impl LoadBalancerChange {
         let released = &self.released;
         let is_unused = |name: &&Name| index.frontend(name).is_some() && !index.is_frontend_used(name);
         let unused_frontends = released.frontends.iter().filter(is_unused).count();
-        let is_stuck = index.frontends().len() == 1 && index.must_stay(inputs.settings, &released.pools);
+        let is_stuck = index.frontends().len() == 1 && model::must_stay(inputs, index, &released.pools);
         (unused_frontends > 0 && !is_stuck)
             || released.probes.iter().any(|name| index.probe(name).is_some() && index.rules_using_probe(name) == 0)
             || released.pools.iter().any(|name| index.rules_using_pool(name) == 0)
