@@ -369,13 +369,18 @@ async fn a_restored_service_that_a_full_tag_did_not_name_gets_its_port_although_
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_frozen_service_that_has_its_rules_does_not_hold_up_the_restore_of_one_that_a_full_tag_does_not_name() {
-    let (mut world, guests) = with_full_tag().await;
-    annotate(world.get(&guests[0]), TIMEOUT, "soon");
-    world.restore(&guests[5]);
-    world.restart();
-    world.run(120).await;
-    world.assert_served(&[&guests[5]]);
+async fn a_frozen_service_does_not_hold_up_the_restore_of_one_that_a_full_tag_does_not_name() {
+    for is_restored_too in [false, true] {
+        let (mut world, guests) = with_full_tag().await;
+        if is_restored_too {
+            world.restore(&guests[0]).uid = "0badcaf0-0000-4000-8000-000000000010".into();
+        }
+        annotate(world.get(&guests[0]), TIMEOUT, "soon");
+        world.restore(&guests[5]);
+        world.restart();
+        world.run(120).await;
+        world.assert_served(&[&guests[5]]);
+    }
 }
 
 #[tokio::test(start_paused = true)]
