@@ -84,7 +84,7 @@ pub(crate) enum Problem {
     )]
     BoundTo(Name),
     #[error(
-        "its address is the last frontend of load balancer {0}, which may not take it, and which has to stay for a backend pool that is not the Service's; let that one take it, or choose another address"
+        "its address is the last frontend of load balancer {0}, which may not take it, and which cannot be deleted because it has another backend pool, preconfigured pools or the Basic SKU; let that one take it, or choose another address"
     )]
     BoundAsLastFrontend(Name),
     #[error(

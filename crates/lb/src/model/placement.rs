@@ -95,15 +95,17 @@ fn bound_to(
     };
     let index = inputs.azure.load_balancer(*lb);
     let parsed = &record.parsed;
-    let is_taken_over = |rule: &Rule| {
-        parsed.is_owner_of(&rule.name) || predecessors.iter().any(|prefix| rule.name.starts_with(prefix.as_str()))
-    };
+    let is_taken_over = |rule: &Rule| is_own_or_inherited(record, predecessors, rule);
     let is_shared = |frontend: &Name| !index.rules_on(frontend).all(is_taken_over);
     // An address can be on one load balancer only, and Azure does not let go of a load balancer's last frontend.
     let leaves_too = |other: &Name| parsed.is_owner_of(other) && !is_shared(other);
     let has_last_frontend = || index.frontends().iter().all(|other| other.name == *frontend || leaves_too(&other.name));
     let is_stuck = || has_last_frontend() && must_stay(inputs, index, &parsed.local_pool_names().collect());
     (address.spec.ip_source.is_pinned() || is_shared(frontend) || is_stuck()).then_some(*lb)
+}
+
+fn is_own_or_inherited(record: &ServiceRecord, predecessors: &[Name], rule: &Rule) -> bool {
+    record.parsed.is_owner_of(&rule.name) || predecessors.iter().any(|prefix| rule.name.starts_with(prefix.as_str()))
 }
 
 /// An orphaned rule on the address, or Azure's limit on last frontends, is named as the cause, since no Service shows it.
@@ -121,11 +123,13 @@ fn why_bound(
         let is_of_predecessor = predecessors.iter().any(|prefix| rule.name.starts_with(prefix.as_str()));
         inputs.services.is_of_gone_service(&rule.name) && !is_of_predecessor
     };
-    let has_last_frontend = frontends.clone().count() == index.frontends().len();
+    let is_taken_over = |rule: &Rule| is_own_or_inherited(record, predecessors, rule);
+    let has_all_frontends =
+        frontends.clone().count() == index.frontends().len() && index.all_rules().all(is_taken_over);
     let own_pools = record.parsed.local_pool_names().collect();
     match frontends.flat_map(|(_, frontend)| index.rules_on(frontend)).find(is_orphan) {
         Some(rule) => Problem::BoundByOrphan(index.name(), rule.name.clone()),
-        None if has_last_frontend && must_stay(inputs, index, &own_pools) => Problem::BoundAsLastFrontend(index.name()),
+        None if has_all_frontends && must_stay(inputs, index, &own_pools) => Problem::BoundAsLastFrontend(index.name()),
         None => Problem::BoundTo(index.name()),
     }
 }

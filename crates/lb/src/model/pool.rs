@@ -88,7 +88,7 @@ pub(crate) fn must_stay(inputs: &Inputs<'_>, index: &LoadBalancerIndex, own_pool
         let is_owner = |record: &ServiceRecord| {
             record.parsed.local_pool_names().any(|own| own == *name) && is_local_pool_of(inputs, record, index, name)
         };
-        index.rules_using_pool(name) == 0 && services.all().any(is_owner)
+        settings.is_multiple() && index.rules_using_pool(name) == 0 && services.all().any(is_owner)
     };
     let can_go = |name: &Name| {
         settings.cluster_pool_family(name).is_some() || own_pools.contains(name) || is_unused_local_pool(name)

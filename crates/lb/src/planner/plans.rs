@@ -9,7 +9,7 @@ use super::group::{GroupWork, ServicePlan};
 use crate::{
     Pending, Uid,
     actual::Query,
-    diff::{self, backend_pool::PoolUsers},
+    diff::{self, backend_pool::PoolUsers, load_balancer::LoadBalancerChange},
     inputs::Inputs,
     multimap::MultiMap,
     operation::Operation,
@@ -136,9 +136,13 @@ impl Plans {
     pub(super) fn shared_operations(&self, inputs: &Inputs<'_>) -> SharedOperations {
         let mut shared = SharedOperations::default();
         for index in inputs.azure.load_balancers() {
-            let changes = self.work.values().flat_map(|work| &work.load_balancer_changes);
-            let changes = changes.filter(|change| change.lb == index.lb).cloned().collect();
-            let operations = diff::load_balancer::operations(inputs, index, changes, self.placed.get(&index.lb));
+            let operations = diff::load_balancer::operations(
+                inputs,
+                index,
+                self.changes_of(index.lb),
+                self.placed.get(&index.lb),
+                |uid| self.has_last_frontend_elsewhere(inputs, uid),
+            );
             shared.writes.extend(operations.write);
             shared.deletions.extend(operations.deletion.map(|deletion| (index.lb, deletion)));
         }
@@ -148,5 +152,20 @@ impl Plans {
         shared.writes.extend(diff::public_ip::repairs_of_orphans(inputs));
         shared.writes.extend(diff::subnet::repairs(inputs.azure));
         shared
+    }
+
+    fn changes_of(&self, lb: LbId) -> Vec<Arc<LoadBalancerChange>> {
+        let changes = self.work.values().flat_map(|work| &work.load_balancer_changes);
+        changes.filter(|change| change.lb == lb).cloned().collect()
+    }
+
+    /// Whether a Service's address is still on another load balancer than it is placed on, which is losing its last frontend.
+    fn has_last_frontend_elsewhere(&self, inputs: &Inputs<'_>, uid: &Uid) -> bool {
+        let Some(model) = self.get(uid).and_then(|plan| plan.model.as_ref()) else { return false };
+        inputs.azure.load_balancers().iter().any(|index| {
+            index.lb != model.lb
+                && diff::load_balancer::holds_address_of(index, model)
+                && diff::load_balancer::would_be_deleted(inputs, index, &self.changes_of(index.lb))
+        })
     }
 }

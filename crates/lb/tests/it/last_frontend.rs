@@ -224,3 +224,33 @@ async fn a_service_that_cannot_take_the_last_frontend_along_is_told_why() {
     world.assert_fails("web", "last frontend");
     assert!(world.has(" rule <web>"), "{}", world.state());
 }
+
+#[tokio::test(start_paused = true)]
+async fn two_services_that_each_have_a_last_frontend_can_swap_load_balancers() {
+    let mut world = with_two_load_balancers();
+    world.add(service("web", &[80], &[(ON, "kubernetes")]));
+    world.add(service("api", &[80], &[(ON, "blue")]));
+    world.settle().await;
+    let addresses = [world.address("web"), world.address("api")];
+    annotate(world.get("web"), ON, "blue");
+    annotate(world.get("api"), ON, "kubernetes");
+    world.run(120).await;
+    assert!(world.has("blue rule <web>") && world.has("kubernetes rule <api>"), "{}", world.state());
+    world.assert_served(&["web", "api"]);
+    assert_eq!([world.address("web"), world.address("api")], addresses);
+    world.assert_clears().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_shared_address_is_not_said_to_be_bound_by_a_pool() {
+    let mut world = with_two_load_balancers();
+    world.add(service("web", &[80], &[(ON, "kubernetes")]));
+    world.settle().await;
+    world.add(service("guest", &[81], &[("azure-load-balancer-ipv4", &world.address("web").to_string())]));
+    world.settle().await;
+    add_owners_pool(&world.sim);
+    world.restart();
+    annotate(world.get("web"), ON, "blue");
+    world.settle().await;
+    world.assert_fails("web", "its address is on load balancer kubernetes");
+}

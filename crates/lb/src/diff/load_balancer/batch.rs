@@ -40,23 +40,25 @@ pub(crate) struct LoadBalancerOperations {
     pub(crate) deletion: Option<Operation>,
 }
 
-/// `placed` are the Services whose model has this load balancer.
+/// `placed` are the Services whose model has this load balancer. `has_last_frontend_elsewhere` says whether one of them can
+/// come only once another load balancer has let go of its last frontend.
 pub(crate) fn operations<'a>(
     inputs: &Inputs<'_>,
     index: &LoadBalancerIndex,
     changes: Vec<Arc<LoadBalancerChange>>,
     placed: impl Iterator<Item = &'a Uid> + Clone,
+    has_last_frontend_elsewhere: impl Fn(&Uid) -> bool,
 ) -> LoadBalancerOperations {
     let resource = Query::LoadBalancer(index.lb);
-    let (adding, removing): (Vec<_>, Vec<_>) =
-        changes.iter().map(AsRef::as_ref).partition(|change| change.adds_or_changes());
-    if !would_be_deleted(inputs, index, &removing) {
+    if !would_be_deleted(inputs, index, &changes) {
         return LoadBalancerOperations { write: write(inputs, index, changes, placed), deletion: None };
     }
     // A Service that is on its way takes the place of the last frontend in one write, which spares every Node a leave and a
     // join. One that is stuck is not waited for: it may need what the last frontend holds, such as a DNS label.
+    // Nor is one that has another load balancer's last frontend: two that swap places would wait for each other.
+    let (adding, removing): (Vec<_>, Vec<_>) = changes.iter().partition(|change| change.adds_or_changes());
     let mut deletion = None;
-    if placed.clone().all(|uid| inputs.stalled.contains(uid)) {
+    if placed.clone().all(|uid| inputs.stalled.contains(uid) || has_last_frontend_elsewhere(uid)) {
         let request = Request::DeleteLoadBalancer(Arc::clone(index.document()));
         let services = removing.iter().map(|change| change.service.clone()).collect();
         deletion = Some(Operation::send(resource, OperationKind::DeleteLoadBalancer, request, services));
@@ -65,15 +67,21 @@ pub(crate) fn operations<'a>(
     LoadBalancerOperations { write, deletion }
 }
 
-/// One that is merely found with no frontend may be someone's preparation, so that alone is no reason to delete it.
-fn would_be_deleted(inputs: &Inputs<'_>, index: &LoadBalancerIndex, removing: &[&LoadBalancerChange]) -> bool {
+/// Whether the changes that add nothing would take a load balancer's last frontend, and it can go with that. One that is merely
+/// found with no frontend may be someone's preparation, so that alone is no reason to delete it.
+pub(crate) fn would_be_deleted(
+    inputs: &Inputs<'_>,
+    index: &LoadBalancerIndex,
+    changes: &[Arc<LoadBalancerChange>],
+) -> bool {
+    let removing: Vec<_> = changes.iter().map(AsRef::as_ref).filter(|change| !change.adds_or_changes()).collect();
     let frontend_count = index.frontends().len();
     if frontend_count == 0
         || removing.iter().map(|change| change.released.frontends.len()).sum::<usize>() < frontend_count
     {
         return false;
     }
-    let removed = removed_by(index.document(), removing);
+    let removed = removed_by(index.document(), &removing);
     index.frontends().iter().all(|frontend| removed.frontends.contains(&frontend.name))
         && !model::must_stay(inputs, index, &removed.pools)
 }

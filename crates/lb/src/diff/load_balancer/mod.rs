@@ -12,7 +12,7 @@ use azure_ccm_arm::{
 };
 
 pub(crate) use self::{
-    batch::{LoadBalancerBatch, operations},
+    batch::{LoadBalancerBatch, operations, would_be_deleted},
     rules::are_rules_in_place,
 };
 use super::{Desired, Finding, Findings, public_ip};
@@ -98,7 +98,7 @@ pub(super) fn diff(
     changes
 }
 
-fn holds_address_of(index: &LoadBalancerIndex, model: &ServiceModel) -> bool {
+pub(crate) fn holds_address_of(index: &LoadBalancerIndex, model: &ServiceModel) -> bool {
     model.frontends.iter().filter_map(FrontendModel::ip).any(|ip| index.frontend_with_ip(&ip).is_some())
 }
 
@@ -312,8 +312,8 @@ impl LoadBalancerChange {
         let released = &self.released;
         let is_unused = |name: &&Name| index.frontend(name).is_some() && !index.is_frontend_used(name);
         let unused_frontends = released.frontends.iter().filter(is_unused).count();
-        let is_stuck = index.frontends().len() == 1 && model::must_stay(inputs, index, &released.pools);
-        (unused_frontends > 0 && !is_stuck)
+        let is_stuck = || index.frontends().len() == 1 && model::must_stay(inputs, index, &released.pools);
+        (unused_frontends > 0 && !is_stuck())
             || released.probes.iter().any(|name| index.probe(name).is_some() && index.rules_using_probe(name) == 0)
             || released.pools.iter().any(|name| index.rules_using_pool(name) == 0)
     }
