@@ -166,7 +166,8 @@ pub(super) fn predecessors(
             let made_the_address = is_makers
                 && !address.spec.ip_source.is_pinned()
                 && public_ip.is_some_and(|public_ip| was_made_for_namesake(inputs, record, public_ip));
-            let may_be_of = |tagged: &Name| may_have_left(inputs, tagged, index, frontend, &prefix);
+            let may_be_of =
+                |tagged: &Name| may_have_left(inputs, tagged, index, frontend, &prefix, address.spec.family);
             // The tag always has room for the Service that the public IP was made for.
             let may_be_anothers = || tagged_instead.is_some_and(|tagged| is_makers || tagged.iter().any(may_be_of));
             if (has_wanted_port || made_the_address || is_its_alone) && !may_be_anothers() {
@@ -179,14 +180,22 @@ pub(super) fn predecessors(
 
 /// Whether the rules with this prefix on a frontend may be those of the predecessor of the Service `key`. Any may be while no
 /// such Service exists, and none once it has rules of its own there.
-fn may_have_left(inputs: &Inputs<'_>, key: &Name, index: &LoadBalancerIndex, frontend: &Name, prefix: &Name) -> bool {
-    let awaits_them = |record: &ServiceRecord| {
+fn may_have_left(
+    inputs: &Inputs<'_>,
+    key: &Name,
+    index: &LoadBalancerIndex,
+    frontend: &Name,
+    prefix: &Name,
+    family: Family,
+) -> bool {
+    let awaits_them = |ServiceRecord { parsed, .. }: &ServiceRecord| {
+        // A Service whose annotations cannot be read asks for every rule, so its ports count too.
+        let has_port_of = |rule: &Rule| {
+            parsed.service.ports.iter().any(|port| is_forwarded_port(rule, port.protocol.in_rule(), port.port))
+        };
         let mut left = index.rules_on(frontend).filter(|rule| names::prefix_in(&rule.name).as_ref() == Some(prefix));
-        // The ports are read from the Service itself, since it may be frozen for an annotation.
-        let ports = &record.parsed.service.ports;
-        let has_port_of =
-            |rule: &Rule| ports.iter().any(|port| is_forwarded_port(rule, port.protocol.in_rule(), port.port));
-        !record.parsed.is_deleting() && !index.is_used_by(frontend, &record.parsed.name_prefix) && left.any(has_port_of)
+        !index.is_used_by(frontend, &parsed.name_prefix)
+            && left.any(|rule| parsed.asks_for_port_of(rule, family) && has_port_of(rule))
     };
     let mut records = inputs.services.with_key(key).peekable();
     records.peek().is_none() || records.any(awaits_them)

@@ -384,6 +384,18 @@ async fn a_frozen_service_does_not_hold_up_the_restore_of_one_that_a_full_tag_do
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_port_without_a_rule_does_not_hold_up_the_restore_of_a_service_that_a_full_tag_does_not_name() {
+    let (mut world, guests) = with_full_tag().await;
+    world.get(&guests[0]).ports[0].port = 86;
+    world.get(&guests[0]).annotations.insert("service.beta.kubernetes.io/port_86_no_lb_rule".into(), "true".into());
+    world.settle().await;
+    world.restore(&guests[5]);
+    world.restart();
+    world.run(120).await;
+    world.assert_served(&[&guests[5]]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn services_that_share_an_address_are_all_restored_although_its_tag_has_no_room_for_some() {
     let (mut world, guests) = with_full_tag().await;
     let address = world.address("web");
