@@ -32,8 +32,8 @@ pub(super) fn choose(
     let candidates = candidates(&inputs.settings.options.multiple, &record.parsed.service, spec, &current)?;
     let of_its_kind = |configuration: &ConfigurationId| LbId { configuration: *configuration, internal: spec.internal };
 
-    let mut bound: Vec<_> =
-        addresses.iter().filter_map(|address| bound_to(inputs, record, address, predecessors, allocations)).collect();
+    let bound_by = |address| bound_to(inputs, record, address, addresses, predecessors, allocations);
+    let mut bound: Vec<_> = addresses.iter().filter_map(bound_by).collect();
     bound.dedup();
     match bound[..] {
         [lb] if candidates.contains(&lb.configuration) && lb.internal == spec.internal => return Ok(lb),
@@ -82,11 +82,12 @@ fn current_configurations(
     in_azure.map(|lb| lb.configuration).chain(record.history.configuration).collect()
 }
 
-/// The load balancer that an address ties a Service to.
+/// The load balancer that one of a Service's `addresses` ties it to.
 fn bound_to(
     inputs: &Inputs<'_>,
     record: &ServiceRecord,
     address: &ResolvedAddress<'_>,
+    addresses: &[ResolvedAddress<'_>],
     predecessors: &[Name],
     allocations: &Allocations<'_>,
 ) -> Option<LbId> {
@@ -98,7 +99,10 @@ fn bound_to(
     let is_taken_over = |rule: &Rule| is_own_or_inherited(record, predecessors, rule);
     let is_shared = |frontend: &Name| !index.rules_on(frontend).all(is_taken_over);
     // An address can be on one load balancer only, and Azure does not let go of a load balancer's last frontend.
-    let leaves_too = |other: &Name| parsed.is_owner_of(other) && !is_shared(other);
+    let has_its_address = |other: &Name| {
+        addresses.iter().filter_map(|address| address.existing.as_ref()).any(|(on, name)| on == lb && name == other)
+    };
+    let leaves_too = |other: &Name| (parsed.is_owner_of(other) || has_its_address(other)) && !is_shared(other);
     let has_last_frontend = || index.frontends().iter().all(|other| other.name == *frontend || leaves_too(&other.name));
     let is_stuck = || has_last_frontend() && must_stay(inputs, index, &parsed.local_pool_names().collect());
     (address.spec.ip_source.is_pinned() || is_shared(frontend) || is_stuck()).then_some(*lb)

@@ -11,6 +11,7 @@ use crate::{
     actual::Query,
     diff::{self, backend_pool::PoolUsers, load_balancer::LoadBalancerChange},
     inputs::Inputs,
+    model::ServiceModel,
     multimap::MultiMap,
     operation::Operation,
     problem::Problem,
@@ -141,7 +142,7 @@ impl Plans {
                 index,
                 self.changes_of(index.lb),
                 self.placed.get(&index.lb),
-                |uid| self.has_last_frontend_elsewhere(inputs, uid),
+                |uid| self.is_held_up(inputs, uid),
             );
             shared.writes.extend(operations.write);
             shared.deletions.extend(operations.deletion.map(|deletion| (index.lb, deletion)));
@@ -159,11 +160,20 @@ impl Plans {
         changes.filter(|change| change.lb == lb).cloned().collect()
     }
 
-    /// Whether a Service's address is still on another load balancer than it is placed on, which is losing its last frontend.
-    fn has_last_frontend_elsewhere(&self, inputs: &Inputs<'_>, uid: &Uid) -> bool {
-        let Some(model) = self.get(uid).and_then(|plan| plan.model.as_ref()) else { return false };
+    /// Whether a Service may never get to the load balancer that it is placed on, if that one waits for it.
+    fn is_held_up(&self, inputs: &Inputs<'_>, uid: &Uid) -> bool {
+        let Some(plan) = self.get(uid) else { return false };
+        inputs.stalled.contains(uid)
+            || plan.problem.is_some()
+            || plan.model.as_ref().is_some_and(|model| self.has_awaited_last_frontend(inputs, model))
+    }
+
+    /// Whether an address is still the last frontend of another load balancer, which waits for a Service to take its place. Two
+    /// Services that swap load balancers would wait for each other.
+    fn has_awaited_last_frontend(&self, inputs: &Inputs<'_>, model: &ServiceModel) -> bool {
         inputs.azure.load_balancers().iter().any(|index| {
             index.lb != model.lb
+                && self.placed.get(&index.lb).next().is_some()
                 && diff::load_balancer::holds_address_of(index, model)
                 && diff::load_balancer::would_be_deleted(inputs, index, &self.changes_of(index.lb))
         })

@@ -1,6 +1,7 @@
 //! Azure refuses to take a load balancer's last frontend. The load balancer has to go with it, or another frontend has to come.
 
-use azure_ccm_arm_sim::{Fault, network_id};
+use azure_ccm_arm::network::Family;
+use azure_ccm_arm_sim::{Fault, LOCATION, Mode, network_id};
 use azure_ccm_lb::Stage;
 use serde_json::{Value, json};
 
@@ -214,11 +215,7 @@ async fn the_unused_pool_of_a_frozen_service_keeps_no_address_from_moving() {
 
 #[tokio::test(start_paused = true)]
 async fn a_service_that_cannot_take_the_last_frontend_along_is_told_why() {
-    let mut world = with_two_load_balancers();
-    world.add(service("web", &[80], &[(ON, "kubernetes")]));
-    world.settle().await;
-    add_owners_pool(&world.sim);
-    world.restart();
+    let mut world = on_a_load_balancer_that_has_to_stay(&["web"]).await;
     annotate(world.get("web"), ON, "blue");
     world.settle().await;
     world.assert_fails("web", "last frontend");
@@ -253,4 +250,89 @@ async fn a_shared_address_is_not_said_to_be_bound_by_a_pool() {
     annotate(world.get("web"), ON, "blue");
     world.settle().await;
     world.assert_fails("web", "its address is on load balancer kubernetes");
+}
+
+/// The Services are on `kubernetes`, which has to stay.
+async fn on_a_load_balancer_that_has_to_stay(names: &[&str]) -> World {
+    let mut world = with_two_load_balancers();
+    for name in names {
+        world.add(service(name, &[80], &[(ON, "kubernetes")]));
+        world.settle().await;
+    }
+    add_owners_pool(&world.sim);
+    world.restart();
+    world.settle().await;
+    world
+}
+
+#[tokio::test(start_paused = true)]
+async fn of_services_that_all_leave_a_load_balancer_that_has_to_stay_one_keeps_its_rules_there() {
+    let mut world = on_a_load_balancer_that_has_to_stay(&["web", "api"]).await;
+    annotate(world.get("web"), ON, "blue");
+    annotate(world.get("api"), ON, "blue");
+    world.run(120).await;
+    let (moved, bound) = if world.is_served("web") { ("web", "api") } else { ("api", "web") };
+    assert!(world.has(&format!("blue rule <{moved}>")), "{}", world.state());
+    assert!(world.has(&format!("kubernetes rule <{bound}>")), "{}", world.state());
+    world.assert_fails(bound, "last frontend");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_moves_while_the_only_other_is_deleted_keeps_its_rules() {
+    for (moving, deleted) in [("web", "api"), ("api", "web")] {
+        let mut world = on_a_load_balancer_that_has_to_stay(&["web", "api"]).await;
+        annotate(world.get(moving), ON, "blue");
+        world.delete(deleted);
+        world.run(120).await;
+        assert!(world.has(&format!(" rule <{moving}>")), "{}", world.state());
+        assert!(!world.services.contains_key(deleted));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_restored_dual_stack_service_keeps_its_rules_on_last_frontends_that_cannot_move() {
+    let mut world = with_two_load_balancers();
+    world.sim.configure(|knobs| knobs.dual_stack = true);
+    world.add_set("dual", Mode::Uniform, 2);
+    world.add(service("web", &[80], &[(ON, "kubernetes")]));
+    world.get("web").families = vec![Family::V4, Family::V6];
+    world.settle().await;
+    add_owners_pool(&world.sim);
+    world.restore("web");
+    world.restart();
+    world.settle().await;
+    annotate(world.get("web"), ON, "blue");
+    world.run(120).await;
+    assert_eq!(children(&load_balancer(&world), "loadBalancingRules").len(), 2, "{}", world.state());
+    world.assert_fails("web", "last frontend");
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_last_service_does_not_wait_for_one_that_a_users_private_link_service_keeps_from_coming() {
+    let mut world = with_two_load_balancers();
+    world.add(service("web", &[80], &[(ON, "kubernetes")]));
+    world.add(service("api", &[80], &[(ON, "blue")]));
+    world.settle().await;
+    let frontend = json!({"id": children(&load_balancer(&world), "frontendIPConfigurations")[0]["id"]});
+    let link = json!({"location": LOCATION, "properties": {"loadBalancerFrontendIpConfigurations": [frontend]}});
+    world.sim.put(&network_id("privateLinkServices", "owner"), link);
+    world.restart();
+    annotate(world.get("web"), ON, "blue");
+    world.run(120).await;
+    world.assert_fails("web", "owner");
+    world.delete("api");
+    world.run(120).await;
+    assert!(!world.services.contains_key("api"), "{}", world.state());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_comes_with_a_last_frontend_takes_the_place_of_the_last_one() {
+    let mut world = with_two_load_balancers();
+    world.add(service("web", &[80], &[(ON, "blue")]));
+    world.add(service("old", &[80], &[(ON, "kubernetes")]));
+    world.settle().await;
+    annotate(world.get("web"), ON, "kubernetes");
+    world.delete("old");
+    world.run_while(|world| !load_balancer(world).is_null()).await;
+    assert!(world.has("kubernetes rule <web>") && !world.services.contains_key("old"), "{}", world.state());
 }

@@ -40,25 +40,24 @@ pub(crate) struct LoadBalancerOperations {
     pub(crate) deletion: Option<Operation>,
 }
 
-/// `placed` are the Services whose model has this load balancer. `has_last_frontend_elsewhere` says whether one of them can
-/// come only once another load balancer has let go of its last frontend.
+/// `placed` are the Services whose model has this load balancer. `is_held_up` says whether one of them may never come.
 pub(crate) fn operations<'a>(
     inputs: &Inputs<'_>,
     index: &LoadBalancerIndex,
     changes: Vec<Arc<LoadBalancerChange>>,
     placed: impl Iterator<Item = &'a Uid> + Clone,
-    has_last_frontend_elsewhere: impl Fn(&Uid) -> bool,
+    is_held_up: impl Fn(&Uid) -> bool,
 ) -> LoadBalancerOperations {
     let resource = Query::LoadBalancer(index.lb);
     if !would_be_deleted(inputs, index, &changes) {
+        let changes = without_last_move(index, changes);
         return LoadBalancerOperations { write: write(inputs, index, changes, placed), deletion: None };
     }
     // A Service that is on its way takes the place of the last frontend in one write, which spares every Node a leave and a
     // join. One that is stuck is not waited for: it may need what the last frontend holds, such as a DNS label.
-    // Nor is one that has another load balancer's last frontend: two that swap places would wait for each other.
     let (adding, removing): (Vec<_>, Vec<_>) = changes.iter().partition(|change| change.adds_or_changes());
     let mut deletion = None;
-    if placed.clone().all(|uid| inputs.stalled.contains(uid) || has_last_frontend_elsewhere(uid)) {
+    if placed.clone().all(is_held_up) {
         let request = Request::DeleteLoadBalancer(Arc::clone(index.document()));
         let services = removing.iter().map(|change| change.service.clone()).collect();
         deletion = Some(Operation::send(resource, OperationKind::DeleteLoadBalancer, request, services));
@@ -84,6 +83,22 @@ pub(crate) fn would_be_deleted(
     let removed = removed_by(index.document(), &removing);
     index.frontends().iter().all(|frontend| removed.frontends.contains(&frontend.name))
         && !model::must_stay(inputs, index, &removed.pools)
+}
+
+/// If all Services take their addresses off a load balancer that has to stay, one address cannot go. That Service's change is
+/// left out, so that it still has its rules when it finds itself bound to the load balancer.
+fn without_last_move(
+    index: &LoadBalancerIndex,
+    mut changes: Vec<Arc<LoadBalancerChange>>,
+) -> Vec<Arc<LoadBalancerChange>> {
+    let is_move = |change: &Arc<LoadBalancerChange>| !change.moving_frontends.is_empty();
+    let moves: Vec<_> = changes.iter().filter(|change| is_move(change)).map(AsRef::as_ref).collect();
+    let moving: HashSet<_> = moves.iter().flat_map(|change| &change.moving_frontends).collect();
+    let takes_all = moves.len() > 1 && index.frontends().iter().all(|frontend| moving.contains(&frontend.name));
+    if takes_all && let Some(first) = changes.iter().position(is_move) {
+        changes.remove(first);
+    }
+    changes
 }
 
 fn write<'a>(
@@ -175,10 +190,11 @@ impl LoadBalancerBatch {
         let mut removed = removed_by(&self.base, &changes);
         let frontends = &self.base.properties.frontends;
         let adds_frontend = changes.iter().any(|change| !change.frontends.is_empty());
-        // Azure refuses a write that takes a load balancer's last frontend.
+        let is_moving = |name: &Name| changes.iter().any(|change| change.moving_frontends.contains(name));
+        // Azure refuses a write that takes a load balancer's last frontend. The one that stays should hold up no move.
         if !adds_frontend
             && frontends.iter().all(|frontend| removed.frontends.contains(&frontend.name))
-            && let Some(last) = frontends.first()
+            && let Some(last) = frontends.iter().min_by_key(|frontend| is_moving(&frontend.name))
         {
             removed.frontends.remove(&last.name);
         }

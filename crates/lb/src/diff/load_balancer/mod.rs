@@ -40,6 +40,8 @@ pub(crate) struct LoadBalancerChange {
     dropped_rules: Vec<Name>,
     /// Parts that go if no rule is left that uses them.
     released: PartNames,
+    /// The frontends whose addresses the Service takes to another load balancer.
+    moving_frontends: Vec<Name>,
     /// The Service is losing traffic until the change is made.
     is_urgent: bool,
 }
@@ -85,9 +87,11 @@ pub(super) fn diff(
             // An address can be on one load balancer only, so a move takes it off the old one first. A Service that gets
             // another address keeps the old one until the new one works.
             let is_target = desired.model().is_some_and(|model| model.lb == index.lb);
-            let has_its_address = desired.model().is_some_and(|model| holds_address_of(index, model));
-            if !is_target && (may_leave_others || has_its_address) {
+            let with_its_address =
+                || desired.model().into_iter().flat_map(|model| frontends_with_address_of(index, model));
+            if !is_target && (may_leave_others || with_its_address().next().is_some()) {
                 let mut change = LoadBalancerChange::new(desired, index.lb, Pending::Cleanup);
+                change.moving_frontends = with_its_address().map(|frontend| frontend.name.clone()).collect();
                 diff.release(index, &mut change, &HashSet::new(), &PartNames::default());
                 changes.ready.push(change);
             }
@@ -99,7 +103,14 @@ pub(super) fn diff(
 }
 
 pub(crate) fn holds_address_of(index: &LoadBalancerIndex, model: &ServiceModel) -> bool {
-    model.frontends.iter().filter_map(FrontendModel::ip).any(|ip| index.frontend_with_ip(&ip).is_some())
+    frontends_with_address_of(index, model).next().is_some()
+}
+
+fn frontends_with_address_of<'a>(
+    index: &'a LoadBalancerIndex,
+    model: &'a ServiceModel,
+) -> impl Iterator<Item = &'a Frontend> {
+    model.frontends.iter().filter_map(FrontendModel::ip).filter_map(|ip| index.frontend_with_ip(&ip))
 }
 
 struct ServiceDiff<'a> {
@@ -295,6 +306,7 @@ impl LoadBalancerChange {
             rules: Vec::new(),
             dropped_rules: Vec::new(),
             released: PartNames::default(),
+            moving_frontends: Vec::new(),
             is_urgent: false,
         }
     }
