@@ -213,6 +213,19 @@ async fn the_unused_pool_of_a_frozen_service_keeps_no_address_from_moving() {
     assert!(load_balancer(&world).is_null(), "{}", world.state());
 }
 
+/// The Services are on `kubernetes`, which has to stay.
+async fn on_a_load_balancer_that_has_to_stay(names: &[&str]) -> World {
+    let mut world = with_two_load_balancers();
+    for name in names {
+        world.add(service(name, &[80], &[(ON, "kubernetes")]));
+        world.settle().await;
+    }
+    add_owners_pool(&world.sim);
+    world.restart();
+    world.settle().await;
+    world
+}
+
 #[tokio::test(start_paused = true)]
 async fn a_service_that_cannot_take_the_last_frontend_along_is_told_why() {
     let mut world = on_a_load_balancer_that_has_to_stay(&["web"]).await;
@@ -222,12 +235,18 @@ async fn a_service_that_cannot_take_the_last_frontend_along_is_told_why() {
     assert!(world.has(" rule <web>"), "{}", world.state());
 }
 
-#[tokio::test(start_paused = true)]
-async fn two_services_that_each_have_a_last_frontend_can_swap_load_balancers() {
+/// `web` is on `kubernetes`, and `api` is on `blue`.
+async fn with_one_service_on_each_load_balancer() -> World {
     let mut world = with_two_load_balancers();
     world.add(service("web", &[80], &[(ON, "kubernetes")]));
     world.add(service("api", &[80], &[(ON, "blue")]));
     world.settle().await;
+    world
+}
+
+#[tokio::test(start_paused = true)]
+async fn two_services_that_each_have_a_last_frontend_can_swap_load_balancers() {
+    let mut world = with_one_service_on_each_load_balancer().await;
     let addresses = [world.address("web"), world.address("api")];
     annotate(world.get("web"), ON, "blue");
     annotate(world.get("api"), ON, "kubernetes");
@@ -250,19 +269,6 @@ async fn a_shared_address_is_not_said_to_be_bound_by_a_pool() {
     annotate(world.get("web"), ON, "blue");
     world.settle().await;
     world.assert_fails("web", "its address is on load balancer kubernetes");
-}
-
-/// The Services are on `kubernetes`, which has to stay.
-async fn on_a_load_balancer_that_has_to_stay(names: &[&str]) -> World {
-    let mut world = with_two_load_balancers();
-    for name in names {
-        world.add(service(name, &[80], &[(ON, "kubernetes")]));
-        world.settle().await;
-    }
-    add_owners_pool(&world.sim);
-    world.restart();
-    world.settle().await;
-    world
 }
 
 #[tokio::test(start_paused = true)]
@@ -309,10 +315,7 @@ async fn a_restored_dual_stack_service_keeps_its_rules_on_last_frontends_that_ca
 
 #[tokio::test(start_paused = true)]
 async fn the_last_service_does_not_wait_for_one_that_a_users_private_link_service_keeps_from_coming() {
-    let mut world = with_two_load_balancers();
-    world.add(service("web", &[80], &[(ON, "kubernetes")]));
-    world.add(service("api", &[80], &[(ON, "blue")]));
-    world.settle().await;
+    let mut world = with_one_service_on_each_load_balancer().await;
     let frontend = json!({"id": children(&load_balancer(&world), "frontendIPConfigurations")[0]["id"]});
     let link = json!({"location": LOCATION, "properties": {"loadBalancerFrontendIpConfigurations": [frontend]}});
     world.sim.put(&network_id("privateLinkServices", "owner"), link);
